@@ -1,0 +1,1 @@
+"""A tile-kernel compiler for NVIDIA Hopper."""

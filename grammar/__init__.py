@@ -1,0 +1,1 @@
+"""The IR: its nodes, types, dialects, text and verifier."""

@@ -1,0 +1,156 @@
+"""The `math` dialect: ops on each element, at every level. Operands broadcast by axis name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cutile.grammar.declare import Axes, declare
+from cutile.grammar.dialects.shapes import aligned, joined
+from cutile.grammar.dtypes import BOOL, Array, DType, convert
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Op
+from cutile.grammar.types import Type, ValueType
+
+FLOATS, INTEGERS = ("float",), ("int", "uint")
+NUMBERS, BITS = FLOATS + INTEGERS, ("bool", *INTEGERS)
+ANY = ("bool", *NUMBERS)
+
+
+class Pointwise(NamedTuple):
+    """An op whose operands share one element type, of one of `kinds`. Its result has that type unless it `tests`."""
+
+    arity: int
+    kinds: tuple[str, ...]
+    numpy: Callable[..., Any]
+    cute: str  # the expression for one element; bare function names are those of the emitter's prelude
+    tests: bool = False
+
+
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+
+
+def _fma(x: Array, y: Array, z: Array) -> Array:
+    return np.asarray(x.astype(np.float64) * y + z, x.dtype)
+
+
+POINTWISE = {
+    "add": Pointwise(2, NUMBERS, np.add, "{0} + {1}"),
+    "sub": Pointwise(2, NUMBERS, np.subtract, "{0} - {1}"),
+    "mul": Pointwise(2, NUMBERS, np.multiply, "{0} * {1}"),
+    "div": Pointwise(2, FLOATS, np.divide, "divide({0}, {1})"),
+    "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})"),
+    "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})"),
+    "mod": Pointwise(2, INTEGERS, np.mod, "floor_modulo({0}, {1})"),
+    "pow": Pointwise(2, FLOATS, np.power, "cute.math.pow({0}, {1})"),
+    "neg": Pointwise(1, NUMBERS, np.negative, "-{0}"),
+    "abs": Pointwise(1, NUMBERS, np.abs, "absolute({0})"),
+    "max": Pointwise(2, NUMBERS, np.maximum, "maximum({0}, {1})"),
+    "min": Pointwise(2, NUMBERS, np.minimum, "minimum({0}, {1})"),
+    "exp": Pointwise(1, FLOATS, np.exp, "cute.math.exp({0})"),
+    "exp2": Pointwise(1, FLOATS, np.exp2, "exp2({0})"),
+    "expm1": Pointwise(1, FLOATS, np.expm1, "cute.math.expm1({0})"),
+    "log": Pointwise(1, FLOATS, np.log, "cute.math.log({0})"),
+    "log2": Pointwise(1, FLOATS, np.log2, "cute.math.log2({0})"),
+    "log1p": Pointwise(1, FLOATS, np.log1p, "cute.math.log1p({0})"),
+    "sqrt": Pointwise(1, FLOATS, np.sqrt, "square_root({0})"),
+    "rsqrt": Pointwise(1, FLOATS, lambda x: 1 / np.sqrt(x), "cute.math.rsqrt({0})"),
+    "sin": Pointwise(1, FLOATS, np.sin, "cute.math.sin({0})"),
+    "cos": Pointwise(1, FLOATS, np.cos, "cute.math.cos({0})"),
+    "tanh": Pointwise(1, FLOATS, np.tanh, "cute.math.tanh({0})"),
+    "erf": Pointwise(1, FLOATS, _erf, "cute.math.erf({0})"),
+    "floor": Pointwise(1, FLOATS, np.floor, "cute.math.floor({0})"),
+    "ceil": Pointwise(1, FLOATS, np.ceil, "cute.math.ceil({0})"),
+    "round": Pointwise(1, FLOATS, np.rint, "cute.math.roundeven({0})"),
+    "and": Pointwise(2, BITS, np.bitwise_and, "{0} & {1}"),
+    "or": Pointwise(2, BITS, np.bitwise_or, "{0} | {1}"),
+    "xor": Pointwise(2, BITS, np.bitwise_xor, "{0} ^ {1}"),
+    "not": Pointwise(1, BITS, np.invert, "invert({0})"),
+    "shl": Pointwise(2, INTEGERS, np.left_shift, "shift_left({0}, {1})"),
+    "shr": Pointwise(2, INTEGERS, np.right_shift, "shift_right({0}, {1})"),
+    "lt": Pointwise(2, NUMBERS, np.less, "{0} < {1}", tests=True),
+    "le": Pointwise(2, NUMBERS, np.less_equal, "{0} <= {1}", tests=True),
+    "eq": Pointwise(2, ANY, np.equal, "{0} == {1}", tests=True),
+    "ne": Pointwise(2, ANY, np.not_equal, "invert({0} == {1})", tests=True),
+}
+
+
+def _result(op: Op, dtype: DType) -> list[Type]:
+    return [ValueType.of(dtype, joined(operand.tile.shape for operand in op.operands))]
+
+
+def _broadcast(op: Op, arrays: Sequence[Array]) -> list[Array]:
+    axes = op.result.tile.axes
+    return [aligned(array, operand.tile.axes, axes) for operand, array in zip(op.operands, arrays, strict=True)]
+
+
+def _common_dtype(op: Op, first: int = 0) -> DType:
+    dtypes = [operand.tile.dtype for operand in op.operands[first:]]
+    if len(set(dtypes)) > 1:
+        names = " and ".join(dtype.name for dtype in dtypes)
+        raise TileError(f"{op.name} needs operands of one element type, but has {names}", "convert with math.cast")
+    return dtypes[0]
+
+
+def _declare_row(name: str, row: Pointwise) -> None:
+    def rule(op: Op, axes: Axes) -> list[Type]:
+        dtype = _common_dtype(op)
+        if dtype.kind not in row.kinds:
+            raise TileError(f"{name} takes {' or '.join(row.kinds)} values, not {dtype}", "cast the operand first")
+        return _result(op, BOOL if row.tests else dtype)
+
+    def meaning(op: Op, *arrays: Array) -> Array:
+        dtype = op.operands[0].dtype
+        wide = dtype.arithmetic
+        result = np.asarray(row.numpy(*(convert(array, dtype, wide) for array in _broadcast(op, arrays))))
+        return result if row.tests else convert(result, wide, dtype)
+
+    rule.__doc__ = f"`{name}` of each element."
+    declare(f"math.{name}", " ".join("xyz"[: row.arity]))(rule).means(meaning)
+
+
+for _name, _row in POINTWISE.items():
+    _declare_row(_name, _row)
+
+
+@declare("math.where", "condition x y")
+def where(op: Op, axes: Axes) -> list[Type]:
+    """`x` where the condition holds, else `y`."""
+    if op.operands[0].dtype is not BOOL:
+        raise TileError(f"the condition of where is {op.operands[0].dtype}, not bool", "compare it with something")
+    return _result(op, _common_dtype(op, first=1))
+
+
+@where.means
+def _where(op: Op, *arrays: Array) -> Array:
+    condition, x, y = _broadcast(op, arrays)
+    return np.where(condition, x, y)
+
+
+@declare("math.cast", "x", typed=True)
+def cast(op: Op, axes: Axes) -> list[Type]:
+    """`x` in another element type. Floats round to nearest, and saturate as fp8 or integers. Integers wrap."""
+    return _result(op, op.result.tile.dtype)
+
+
+@cast.means
+def _cast(op: Op, x: Array) -> Array:
+    return convert(x, op.operands[0].dtype, op.result.dtype)
+
+
+@declare("math.bitcast", "x", typed=True)
+def bitcast(op: Op, axes: Axes) -> list[Type]:
+    """The bits of `x`, read as another element type of the same size."""
+    source, target = op.operands[0].dtype, op.result.tile.dtype
+    if source.size != target.size or BOOL in (source, target):
+        raise TileError(f"the bits of {source} cannot be read as {target}", "use two number types of one size")
+    return _result(op, target)
+
+
+@bitcast.means
+def _bitcast(op: Op, x: Array) -> Array:
+    return x.view(op.result.dtype.numpy)

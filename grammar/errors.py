@@ -1,0 +1,46 @@
+"""Source locations, and the one error that a user's mistake raises."""
+
+from __future__ import annotations
+
+import linecache
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Location:
+    """A place in the user's source. Lines and columns count from 1; column 0 means the whole line."""
+
+    file: str
+    line: int
+    column: int = 0
+    text: str | None = field(default=None, compare=False)  # the line itself, where no file holds it
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def excerpt(self) -> str:
+        """The source line with a caret under it, or nothing if the source is not at hand."""
+        text = (linecache.getline(self.file, self.line) if self.text is None else self.text).rstrip()
+        code = text.lstrip()
+        if not code:
+            return ""
+        caret = max(self.column - 1 - (len(text) - len(code)), 0)
+        first = max(caret - 80, 0)
+        return f"\n    {code[first : first + 160].expandtabs(1)}\n    {' ' * (caret - first)}^"
+
+
+class TileError(Exception):
+    """A mistake in a kernel, its arguments or its schedule: where, what, and how to fix it."""
+
+    def __init__(self, message: str, fix: str = "", location: Location | None = None) -> None:
+        super().__init__(message, fix, location)
+        self.message, self.fix, self.location = message, fix, location
+
+    def at(self, location: Location | None) -> TileError:
+        """This error, placed at `location` unless it has a place already."""
+        self.location = self.location or location
+        return self
+
+    def __str__(self) -> str:
+        text = f"{self.location}: {self.message}{self.location.excerpt()}" if self.location else self.message
+        return f"{text}\nfix: {self.fix}" if self.fix else text
