@@ -3,7 +3,19 @@
 from __future__ import annotations
 
 import linecache
+import os
+from contextlib import suppress
 from dataclasses import dataclass, field
+
+_LARGEST_SOURCE = 2**24
+
+
+def _source_line(file: str, line: int) -> str:
+    """A `.tile` text can name any file as its source, so this opens only a regular file of a sane size."""
+    with suppress(OSError, LookupError, SyntaxError, ValueError):
+        if file in linecache.cache or (os.path.isfile(file) and 0 < os.path.getsize(file) <= _LARGEST_SOURCE):
+            return linecache.getline(file, line)
+    return ""
 
 
 @dataclass(frozen=True)
@@ -20,7 +32,7 @@ class Location:
 
     def excerpt(self) -> str:
         """The source line with a caret under it, or nothing if the source is not at hand."""
-        text = (linecache.getline(self.file, self.line) if self.text is None else self.text).rstrip()
+        text = (_source_line(self.file, self.line) if self.text is None else self.text).rstrip()
         code = text.lstrip()
         if not code:
             return ""

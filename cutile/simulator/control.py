@@ -1,0 +1,94 @@
+"""The handlers of the `tile` dialect's structure: levels, walks, branches, regions, loads, stores and prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cutile.grammar.dialects.regions import accessed_type
+from cutile.grammar.dialects.shapes import aligned
+from cutile.grammar.dtypes import Array, convert
+from cutile.grammar.nodes import Op
+from cutile.simulator.interpreter import Interpreter, Results, Running, handles
+from cutile.simulator.memory import Tensor
+from cutile.simulator.regions import Region, Route
+
+
+def _runs(whole: Region, axis: str, ends: Tensor) -> Iterator[Region]:
+    stops = ends.array.tolist()
+    for group, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
+        yield whole.narrowed(ends.type.axes[0], group, group + 1).narrowed(axis, start, stop)
+
+
+@handles("tile.level")
+def _level(interpreter: Interpreter, op: Op, ends: Tensor | None = None) -> Running:
+    whole = Region.whole(interpreter.extents)
+    for region in [whole] if ends is None else _runs(whole, op["runs"], ends):
+        for tile in region.tiles(op["tiles"]):
+            yield from interpreter.run(op.body, [tile])
+    return ()
+
+
+@handles("tile.walk")
+def _walk(interpreter: Interpreter, op: Op, region: Region, *initial: Array) -> Running:
+    carried: Results = initial
+    for step in region.tiles(op["tiles"]):
+        carried = yield from interpreter.run(op.body, [step, *carried])
+    return carried
+
+
+@handles("tile.if")
+def _if(interpreter: Interpreter, op: Op, condition: Array) -> Running:
+    return interpreter.run(op.bodies[0 if condition else 1])
+
+
+@handles("tile.yield")
+def _yield(interpreter: Interpreter, op: Op, *values: Array) -> Results:
+    return ()
+
+
+@handles("tile.range")
+def _range(interpreter: Interpreter, op: Op, region: Region, start: Array, stop: Array) -> Results:
+    return [region.narrowed(op["axis"], int(start), int(stop))]
+
+
+@handles("tile.route")
+def _route(interpreter: Interpreter, op: Op, region: Region, index: Array) -> Results:
+    return [region.routed(op["axis"], Route(index, op.operands[1].tile.axes))]
+
+
+@handles("tile.extent")
+def _extent(interpreter: Interpreter, op: Op) -> Results:
+    return [np.asarray(interpreter.extents[op["axis"]], op.result.dtype.numpy)]
+
+
+@handles("tile.start")
+def _start(interpreter: Interpreter, op: Op, region: Region) -> Results:
+    return [np.asarray(region.windows[op["axis"]].start, op.result.dtype.numpy)]
+
+
+@handles("tile.valid")
+def _valid(interpreter: Interpreter, op: Op, region: Region) -> Results:
+    return [np.asarray(region.windows[op["axis"]].length, op.result.dtype.numpy)]
+
+
+@handles("tile.load")
+def _load(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region) -> Results:
+    return [tensor.load(region, op.result.tile)]
+
+
+@handles("tile.store")
+def _store(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region, value: Array) -> Results:
+    source, target = op.operands[2].tile, accessed_type(op.operands[0], op.operands[1], interpreter.axes)
+    tensor.store(region, target, aligned(convert(value, source.dtype, target.dtype), source.axes, target.axes))
+    return ()
+
+
+@handles("tile.print")
+def _print(interpreter: Interpreter, op: Op, value: Array) -> Results:
+    axes = op.operands[0].tile.axes
+    for place, element in np.ndenumerate(value):
+        indices = ", ".join(f"{axis}={index}" for axis, index in zip(axes, place, strict=True))
+        print(f"{op['label']}[{indices}] = {element!s}" if axes else f"{op['label']} = {element!s}")
+    return ()

@@ -1,0 +1,96 @@
+"""Loads and stores of tiles: by slicing where a tile is a box of its array, and by indexing each element otherwise."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cutile.grammar.dialects.shapes import aligned
+from cutile.grammar.dtypes import Array
+from cutile.grammar.types import Projection, TensorType, ValueType
+from cutile.simulator.regions import Region
+
+
+def _dimensions(tile: ValueType) -> tuple[int, ...]:
+    return tuple(size for _, size in tile.shape)
+
+
+def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(map(slice, shape))
+
+
+def _coordinates(region: Region, axis: str, tile: ValueType) -> Array:
+    """Where each place of a tile lies along an axis, as an array that broadcasts against the tile."""
+    if axis in region.routes:
+        indices, axes = region.routes[axis]
+        return aligned(indices, axes, tile.axes).astype(np.int64)
+    start = region.windows[axis].start
+    if axis not in tile.sizes:
+        return np.asarray(start, np.int64)
+    return aligned(np.arange(start, start + tile.sizes[axis]), (axis,), tile.axes)
+
+
+class Tensor:
+    """An array in global memory. If the kernel `changes` it, under any name, loaded tiles are copies and not views."""
+
+    def __init__(self, array: Array, type: TensorType, changes: bool) -> None:
+        self.array, self.type, self.changes = array, type, changes
+        self.axes = type.axes
+        self.is_direct = type.dims == self.axes
+
+    def load(self, region: Region, tile: ValueType) -> Array:
+        shape = _dimensions(tile)
+        box = self._box(region, tile, within_windows=False)
+        if box is not None and box.shape == shape:
+            return box.copy(order="K") if self.changes else box
+        loaded = np.zeros(shape, self.array.dtype)
+        if box is None:
+            inside, indices = self._elements(region, tile, within_windows=False)
+            loaded[inside] = self.array[indices]
+        else:
+            loaded[_corner(box.shape)] = box
+        return loaded
+
+    def store(self, region: Region, tile: ValueType, value: Array) -> None:
+        value = np.broadcast_to(value, _dimensions(tile))
+        adds = self.type.access == "accumulate"
+        box = self._box(region, tile, within_windows=True)
+        if box is not None:
+            box[...] = box + value[_corner(box.shape)] if adds else value[_corner(box.shape)]
+            return
+        inside, indices = self._elements(region, tile, within_windows=True)
+        if adds:
+            np.add.at(self.array, indices, value[inside])
+        else:
+            self.array[indices] = value[inside]
+
+    def _box(self, region: Region, tile: ValueType, within_windows: bool) -> Array | None:
+        """A view of the tile's leading places that lie in the array, in the tile's order of axes, if that is a box."""
+        if not self.is_direct:
+            return None
+        sizes = tile.sizes
+        index: list[slice | int] = []
+        for axis, extent in zip(self.axes, self.array.shape, strict=True):
+            start, end = region.windows[axis]
+            stop = min(start + sizes.get(axis, 1), end if within_windows else extent)
+            if axis in region.routes or (axis not in sizes and start >= stop):
+                return None
+            index.append(slice(start, stop) if axis in sizes else start)
+        kept = [axis for axis in self.axes if axis in sizes]
+        return self.array[(*index, ...)].transpose([kept.index(axis) for axis in sizes])
+
+    def _elements(self, region: Region, tile: ValueType, within_windows: bool) -> tuple[Array, tuple[Array, ...]]:
+        """Which places of the tile lie in the array, and the index of each of those in every dimension."""
+        coordinates = {axis: _coordinates(region, axis, tile) for axis in self.axes}
+        indices = [_project(projection, coordinates) for projection in self.type.projections]
+        inside = np.ones(_dimensions(tile), bool)
+        for index, extent in zip(indices, self.array.shape, strict=True):
+            inside &= (index >= 0) & (index < extent)
+        for axis in self.axes:
+            if within_windows and axis not in region.routes:
+                inside &= coordinates[axis] < region.windows[axis].end
+        return inside, tuple(np.broadcast_to(index, inside.shape)[inside] for index in indices)
+
+
+def _project(projection: Projection, coordinates: dict[str, Array]) -> Array:
+    total = sum(coefficient * coordinates[axis] for axis, coefficient in projection.terms)
+    return np.asarray((total + projection.offset) // projection.divisor)
