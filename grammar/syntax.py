@@ -20,6 +20,7 @@ _MOST_DIGITS = 20
 Node = Tree[Token]
 
 _CLOSING = {"(": ")", "[": "]", "{": "}", "<": ">"}
+_STARTS_OF_TYPES = {"NAME", "ALIAS", "DOTTED"}
 _WORDS = {
     "NAME": "a name",
     "DOTTED": "a dotted name",
@@ -114,9 +115,8 @@ class Source:
     def _unexpected(self, token: Token, accepted: set[str], last: Token | None, opened: list[Token]) -> TileError:
         at_end = token.type == "$END"
         found = _WORDS["$END"] if at_end else f"`{shorten(token, 40)}`"
-        if last is None or (len(opened) == 0 and accepted >= {"EQUAL", "COMMA"}):
-            place = self.location(1, 1) if at_end and last is None else self.at(last or token)
-            return TileError(f"expected a kernel, but found {last or found}", "begin with tile.kernel @name {", place)
+        if last is None or (not opened and accepted >= {"EQUAL", "COMMA"}):
+            return TileError("expected a kernel here", "begin with tile.kernel @name {", self.at(last or token))
         if at_end and opened:
             bracket = opened[-1]
             return TileError(f"this `{bracket}` is never closed", f"add its `{_CLOSING[bracket]}`", self.at(bracket))
@@ -130,7 +130,7 @@ class Source:
 def _in_words(accepted: set[str]) -> str:
     if accepted >= {"NUMBER", "LSQB"}:
         words, accepted = ["a value"], accepted & {"RSQB", "MORETHAN"}
-    elif accepted >= {"NAME", "ALIAS", "DOTTED"}:
+    elif accepted == _STARTS_OF_TYPES:
         words, accepted = ["a type"], set()
     elif accepted >= {"NAME", "DOTTED"}:
         words, accepted = ["an op"], accepted - {"NAME", "DOTTED", "STRING"}
@@ -143,6 +143,8 @@ def _in_words(accepted: set[str]) -> str:
 def _fix(token: Token, accepted: set[str], opened: list[Token]) -> str:
     if not opened:
         return 'a file holds one kernel, then lines such as #0 = hopper.layout<...> and !0 = "file.py":12'
+    if accepted == _STARTS_OF_TYPES:
+        return "write a type such as f32 or tile.value<f32, [M: 64]>"
     if opened[-1] == "{" and ("SEMICOLON" in accepted or "EQUAL" in accepted or accepted == {"DOTTED"}):
         return "write an op as: results = dialect.name (operands) [key: value] : types { body } !location"
     if token == ";" or (token in _CLOSING.values() and token != _CLOSING[opened[-1]]):

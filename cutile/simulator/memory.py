@@ -9,6 +9,8 @@ from cutile.grammar.dtypes import Array
 from cutile.grammar.types import Projection, TensorType, ValueType
 from cutile.simulator.regions import Region
 
+_BEYOND_ANY_ARRAY = 2**58  # terms are clipped to this, so that a wild index cannot wrap back into range
+
 
 def _dimensions(tile: ValueType) -> tuple[int, ...]:
     return tuple(size for _, size in tile.shape)
@@ -29,13 +31,34 @@ def _coordinates(region: Region, axis: str, tile: ValueType) -> Array:
     return aligned(np.arange(start, start + tile.sizes[axis]), (axis,), tile.axes)
 
 
+def _project(projection: Projection, coordinates: dict[str, Array]) -> Array:
+    total = np.asarray(projection.offset, np.int64)
+    for axis, coefficient in projection.terms:
+        bound = _BEYOND_ANY_ARRAY // abs(coefficient)
+        total = total + coefficient * np.clip(coordinates[axis], -bound, bound)
+    return total // projection.divisor
+
+
+def _single_place(projection: Projection, region: Region, sizes: dict[str, int], within_windows: bool) -> int | None:
+    """A dimension's index, if the whole tile has the same one."""
+    total = projection.offset
+    for axis, coefficient in projection.terms:
+        route, window = region.routes.get(axis), region.windows[axis]
+        if route is not None and not route.axes:
+            total += coefficient * int(route.indices)
+        elif route is None and axis not in sizes and (window.length or not within_windows):
+            total += coefficient * window.start
+        else:
+            return None
+    return total // projection.divisor
+
+
 class Tensor:
     """An array in global memory. If the kernel `changes` it, under any name, loaded tiles are copies and not views."""
 
     def __init__(self, array: Array, type: TensorType, changes: bool) -> None:
         self.array, self.type, self.changes = array, type, changes
-        self.axes = type.axes
-        self.is_direct = type.dims == self.axes
+        self.axes, self.projections = type.axes, type.projections
 
     def load(self, region: Region, tile: ValueType) -> Array:
         shape = _dimensions(tile)
@@ -65,23 +88,24 @@ class Tensor:
 
     def _box(self, region: Region, tile: ValueType, within_windows: bool) -> Array | None:
         """A view of the tile's leading places that lie in the array, in the tile's order of axes, if that is a box."""
-        if not self.is_direct:
-            return None
-        sizes = tile.sizes
+        sizes, kept = tile.sizes, []
         index: list[slice | int] = []
-        for axis, extent in zip(self.axes, self.array.shape, strict=True):
-            start, end = region.windows[axis]
-            stop = min(start + sizes.get(axis, 1), end if within_windows else extent)
-            if axis in region.routes or (axis not in sizes and start >= stop):
+        for dim, projection, extent in zip(self.type.dims, self.projections, self.array.shape, strict=True):
+            if isinstance(dim, str) and dim in sizes and dim not in region.routes:
+                start, end = region.windows[dim]
+                index.append(slice(start, min(start + sizes[dim], end if within_windows else extent)))
+                kept.append(dim)
+                continue
+            place = _single_place(projection, region, sizes, within_windows)
+            if place is None or not 0 <= place < extent:
                 return None
-            index.append(slice(start, stop) if axis in sizes else start)
-        kept = [axis for axis in self.axes if axis in sizes]
+            index.append(place)
         return self.array[(*index, ...)].transpose([kept.index(axis) for axis in sizes])
 
     def _elements(self, region: Region, tile: ValueType, within_windows: bool) -> tuple[Array, tuple[Array, ...]]:
         """Which places of the tile lie in the array, and the index of each of those in every dimension."""
         coordinates = {axis: _coordinates(region, axis, tile) for axis in self.axes}
-        indices = [_project(projection, coordinates) for projection in self.type.projections]
+        indices = [_project(projection, coordinates) for projection in self.projections]
         inside = np.ones(_dimensions(tile), bool)
         for index, extent in zip(indices, self.array.shape, strict=True):
             inside &= (index >= 0) & (index < extent)
@@ -89,8 +113,3 @@ class Tensor:
             if within_windows and axis not in region.routes:
                 inside &= coordinates[axis] < region.windows[axis].end
         return inside, tuple(np.broadcast_to(index, inside.shape)[inside] for index in indices)
-
-
-def _project(projection: Projection, coordinates: dict[str, Array]) -> Array:
-    total = sum(coefficient * coordinates[axis] for axis, coefficient in projection.terms)
-    return np.asarray((total + projection.offset) // projection.divisor)

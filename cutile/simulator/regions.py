@@ -44,7 +44,7 @@ class Region(NamedTuple):
     def tiles(self, sizes: Mapping[str, int]) -> Iterator[Region]:
         """The tiles of this region, last axis fastest."""
         starts = [range(*self.windows[axis], size) for axis, size in sizes.items()]
-        for corner in itertools.product(*starts):
+        for corner in itertools.product(*starts) if all(starts) else ():
             cuts = {
                 axis: Window(start, min(start + size, self.windows[axis].end))
                 for (axis, size), start in zip(sizes.items(), corner, strict=True)
