@@ -1,1 +1,136 @@
 """A tile-kernel compiler for NVIDIA Hopper."""
+
+from cutile.grammar.dtypes import BF16 as bfloat16
+from cutile.grammar.dtypes import BOOL as bool
+from cutile.grammar.dtypes import E4M3 as float8_e4m3fn
+from cutile.grammar.dtypes import E5M2 as float8_e5m2
+from cutile.grammar.dtypes import F16 as float16
+from cutile.grammar.dtypes import F32 as float32
+from cutile.grammar.dtypes import F64 as float64
+from cutile.grammar.dtypes import I8 as int8
+from cutile.grammar.dtypes import I16 as int16
+from cutile.grammar.dtypes import I32 as int32
+from cutile.grammar.dtypes import I64 as int64
+from cutile.grammar.dtypes import U8 as uint8
+from cutile.grammar.dtypes import U16 as uint16
+from cutile.grammar.dtypes import U32 as uint32
+from cutile.grammar.dtypes import DType
+from cutile.grammar.errors import TileError
+from cutile.grammar.schedule import Schedule
+from cutile.language.control import print, when
+from cutile.language.functions import (
+    abs,
+    ceil,
+    clip,
+    cos,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    fma,
+    gelu,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    maximum,
+    minimum,
+    relu,
+    round,
+    rsqrt,
+    sigmoid,
+    silu,
+    sin,
+    softplus,
+    sqrt,
+    tanh,
+)
+from cutile.language.operands import Operand
+from cutile.language.ranking import argmax, argmin, topk
+from cutile.language.reductions import all, any, cumsum, dot, max, min, prod, sum
+from cutile.language.regions import Region, blocks, extent
+from cutile.language.shaping import concat, full, stack, zeros
+from cutile.language.specs import Axis, TileSpec, accumulate, axes, fuse, read, update, write
+from cutile.language.tiles import Tile, where
+
+__all__ = [
+    "Axis",
+    "DType",
+    "Operand",
+    "Region",
+    "Schedule",
+    "Tile",
+    "TileError",
+    "TileSpec",
+    "abs",
+    "accumulate",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "axes",
+    "bfloat16",
+    "blocks",
+    "bool",
+    "ceil",
+    "clip",
+    "concat",
+    "cos",
+    "cumsum",
+    "dot",
+    "erf",
+    "exp",
+    "exp2",
+    "expm1",
+    "extent",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "float64",
+    "floor",
+    "fma",
+    "full",
+    "fuse",
+    "gelu",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "log",
+    "log1p",
+    "log2",
+    "max",
+    "maximum",
+    "min",
+    "minimum",
+    "print",
+    "prod",
+    "read",
+    "relu",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "sin",
+    "softplus",
+    "sqrt",
+    "stack",
+    "sum",
+    "tanh",
+    "topk",
+    "uint8",
+    "uint16",
+    "uint32",
+    "update",
+    "when",
+    "where",
+    "write",
+    "zeros",
+]  # fmt: skip

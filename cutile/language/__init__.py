@@ -1,0 +1,1 @@
+"""The kernel language: Python objects that record `tile` ops while a kernel's function runs."""

@@ -1,0 +1,131 @@
+"""A kernel's tensor parameters: loads, stores and atomic additions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import EllipsisType
+
+from cutile.grammar.dtypes import DType
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Value
+from cutile.grammar.types import TensorType
+from cutile.language.context import build, current
+from cutile.language.overhang import Span, Spans, join_spans, masked
+from cutile.language.promotion import fits
+from cutile.language.regions import Region
+from cutile.language.tiles import Tile, TileLike, Unusable, as_tile, operand
+
+
+class Operand:
+    """An array in the kernel's arguments. Indexing it by a region loads or stores a tile."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"<operand {self.value.name}>"
+
+    @property
+    def type(self) -> TensorType:
+        return self.value.tensor
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    def __getitem__(self, key: Region | EllipsisType) -> Tile:
+        if self.type.access == "accumulate":
+            return _Sum(self, key)
+        region = self._unfused(self._region(key))
+        spans = self._spans(region)
+        return Tile(build().value("tile.load", self.value, region.value), spans)
+
+    def __setitem__(self, key: Region | EllipsisType, stored: TileLike | _Addition) -> None:
+        region = self._region(key)
+        if isinstance(stored, _Addition) and stored.target is self and stored.key is key:
+            stored = stored.addend
+        elif self.type.access == "accumulate":
+            raise TileError(*_only_additions(self))
+        given = operand(stored)
+        tile = as_tile(given, self.dtype if not isinstance(given, Tile) and fits(given, self.dtype) else None)
+        region = self._unfused(region)
+        spans = self._spans(region)
+        value = tile.value
+        if self.type.access == "accumulate":
+            value = masked(value, _further_limits(tile.spans, spans), spans, 0)
+        self._fix_finer_extents()
+        build().op("tile.store", self.value, self._skipping_overhang(region).value, value)
+
+    def _region(self, key: object) -> Region:
+        level = current().level
+        if key is ... and level and level.scope.open and not any(map(level.touches, self.type.axes)):
+            return level
+        if isinstance(key, Unusable):
+            raise TileError(*key.reason)
+        if not isinstance(key, Region):
+            name = self.value.name
+            raise TileError(
+                f"{name} is indexed by {'...' if key is ... else repr(key)}, not by a region",
+                f"write {name}[block], or {name}[block.at({{axis: index}})] to gather; inside ct.blocks, {name}[...] "
+                "is the whole of an operand none of whose axes the blocks cut",
+            )
+        return key
+
+    def _unfused(self, region: Region) -> Region:
+        """The region with each axis that it indexes through a fused one sent to its own indices."""
+        axes = [axis for axis in self.type.axes if axis not in region.routes and region.fused_over(axis)]
+        return region.at({axis: region.index(axis) for axis in axes})
+
+    def _spans(self, region: Region) -> Spans:
+        return join_spans([region.spans(axis) for axis in self.type.axes])
+
+    def _skipping_overhang(self, region: Region) -> Region:
+        """The region with its scatter indices out of range wherever they overhang."""
+        for axis, (index, spans) in region.routes.items():
+            if axis in self.type.axes and any(span.limits for span in spans.values()):
+                region = region.at({axis: Tile(masked(index, spans, spans, -1), spans)})
+        return region
+
+    def _fix_finer_extents(self) -> None:
+        """A stored dimension such as `32*KB + KI` is free of overlap only for some extents of `KI`."""
+        for dim in self.type.projections:
+            for _, axis in sorted((abs(coefficient), axis) for axis, coefficient in dim.terms)[:-1]:
+                current().fix_extent(axis)
+
+
+def _further_limits(spans: Spans, target: Spans) -> Spans:
+    """The limits of a stored tile that the store does not apply by itself."""
+    return {
+        axis: Span(span.size, tuple(limit for limit in span.limits if limit not in target[axis].limits))
+        for axis, span in spans.items()
+        if axis in target
+    }
+
+
+def _only_additions(target: Operand) -> tuple[str, str]:
+    name = target.value.name
+    return (
+        f"{name} is an accumulate operand, which other blocks add into, so it can only be added to",
+        f"write {name}[region] += value, or declare it ct.update",
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Addition:
+    target: Operand
+    key: object
+    addend: TileLike
+
+
+class _Sum(Unusable):
+    """`c[region]` of an accumulate operand, whose one use is on the left of `+=` or `-=`."""
+
+    def __init__(self, target: Operand, key: object) -> None:
+        super().__init__(*_only_additions(target))
+        self.target, self.key = target, key
+
+    def __iadd__(self, addend: TileLike) -> _Addition:  # type: ignore[misc]
+        return _Addition(self.target, self.key, addend)
+
+    def __isub__(self, addend: TileLike) -> _Addition:  # type: ignore[misc]
+        return _Addition(self.target, self.key, -operand(addend))

@@ -1,0 +1,178 @@
+"""What a tile knows of each of its axes: where it starts, and which of its places do not overhang."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+
+from cutile.grammar.dtypes import BOOL, I32, Number
+from cutile.grammar.nodes import Value
+from cutile.grammar.types import ValueType
+from cutile.language.context import Scope, build, current
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """An axis in the region that last cut or narrowed it."""
+
+    region: Value
+    axis: str
+    scope: Scope
+    overhangs: bool
+
+    def start(self) -> Value:
+        return self._scalar("tile.start")
+
+    def valid(self) -> Value:
+        return self._scalar("tile.valid")
+
+    def _scalar(self, name: str) -> Value:
+        return current().once((name, self), lambda: build().value(name, self.region, axis=self.axis))
+
+
+@dataclass(frozen=True)
+class Count:
+    """The valid places come first: those of `window`, less `skipped` that were sliced off its front."""
+
+    window: Window
+    skipped: int = 0
+    single: bool = False  # it concerns one place, and holds for all the places that this is broadcast to
+
+    @property
+    def scope(self) -> Scope:
+        return self.window.scope
+
+    def count(self) -> Value:
+        valid, b = self.window.valid(), build()
+        return b.value("math.sub", valid, b.constant(self.skipped, valid.dtype)) if self.skipped else valid
+
+    def inside(self, axis: str, size: int) -> Value:
+        count, b = self.count(), build()
+        return b.value("math.lt", b.cast(iota(axis, 1 if self.single else size), count.dtype), count)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The valid places are those where a tile of bools holds. Joining tiles leaves such gaps."""
+
+    value: Value
+    scope: Scope
+
+    def inside(self, axis: str, size: int) -> Value:
+        return self.value
+
+
+Limit = Count | Condition
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The absolute index of a tile's first place: the start of `window`, if there is one, plus `offset`."""
+
+    window: Window | None = None
+    offset: int = 0
+    known: bool = True
+
+
+ZERO, UNKNOWN = Origin(), Origin(known=False)
+
+
+@dataclass(frozen=True)
+class Span:
+    """One axis of a tile. A place is valid if it is inside every limit. Size 1 is kept here, unlike in IR types."""
+
+    size: int
+    limits: tuple[Limit, ...] = ()
+    origin: Origin = ZERO
+
+    def join(self, other: Span) -> Span:
+        """This axis in the result of a pointwise operation."""
+        if self is other:
+            return self
+        origins = {span.origin for span in (self, other) if span.size >= max(self.size, other.size)} - {ZERO}
+        origin = UNKNOWN if len(origins) > 1 else origins.pop() if origins else ZERO
+        return Span(max(self.size, other.size), tuple(dict.fromkeys(self.limits + other.limits)), origin)
+
+
+Spans = dict[str, Span]
+
+
+def join_spans(all_spans: Iterable[Spans]) -> Spans:
+    result: Spans = {}
+    for spans in all_spans:
+        for axis, span in spans.items():
+            result[axis] = result[axis].join(span) if axis in result else span
+    return result
+
+
+def sizes_of(spans: Spans) -> dict[str, int]:
+    return {axis: span.size for axis, span in spans.items()}
+
+
+def iota(axis: str, size: int) -> Value:
+    return build().value("tile.iota", type=ValueType(I32, ((axis, size),))) if size > 1 else build().constant(0, I32)
+
+
+def absolute_index(axis: str, span: Span) -> Value:
+    """The index of each place along an axis whose origin is known."""
+    b, window = build(), span.origin.window
+    terms = [window.start()] if window else []
+    if span.size > 1 or not terms:
+        terms.append(b.cast(iota(axis, span.size), terms[0].dtype if terms else I32))
+    if span.origin.offset:
+        terms.append(b.constant(span.origin.offset, terms[0].dtype))
+    index = terms[0]
+    for term in terms[1:]:
+        index = b.value("math.add", index, term)
+    return index
+
+
+def all_inside(axis: str, span: Span) -> Value:
+    """A tile of bools that holds at the valid places of an axis."""
+    tests = [limit.inside(axis, span.size) for limit in span.limits] or [build().constant(True, BOOL)]
+    inside = tests[0]
+    for test in tests[1:]:
+        inside = build().value("math.and", inside, test)
+    return inside
+
+
+def masked(value: Value, spans: Spans, axes: Collection[str], fill: Number) -> Value:
+    """`value`, with `fill` in the places that overhang along any of `axes`."""
+    b = build()
+    for axis, span in spans.items():
+        for limit in span.limits:
+            if axis not in axes and not _varies(limit, axes):
+                continue
+            if isinstance(limit, Count) and not limit.single and axis in value.tile.sizes:
+                value = b.value("tile.mask", value, limit.count(), axis=axis, fill=fill or None)
+            else:
+                value = b.value("math.where", limit.inside(axis, span.size), value, b.constant(fill, value.dtype))
+    return value
+
+
+def _varies(limit: Limit, axes: Collection[str]) -> bool:
+    return isinstance(limit, Condition) and any(axis in axes for axis in limit.value.tile.axes)
+
+
+def with_conditions(spans: Spans, axes: Collection[str], change: Callable[[Value], Value]) -> Spans:
+    """`spans`, with `change` applied to each condition that varies along one of `axes`."""
+
+    def changed(limit: Limit) -> Limit:
+        if isinstance(limit, Condition) and _varies(limit, axes):
+            return Condition(change(limit.value), current().scope)
+        return limit
+
+    return {axis: replace(span, limits=tuple(map(changed, span.limits))) for axis, span in spans.items()}
+
+
+def reduced(spans: Spans, axes: Collection[str]) -> Spans:
+    """What is left of `spans` after a reduction along `axes`."""
+
+    def anywhere(condition: Value) -> Value:
+        b = build()
+        hits = b.cast(condition, I32)
+        for axis in condition.tile.axes:
+            hits = b.value("tile.reduce", hits, over=axis, by="max") if axis in axes else hits
+        return b.cast(hits, BOOL)
+
+    return with_conditions({axis: span for axis, span in spans.items() if axis not in axes}, axes, anywhere)

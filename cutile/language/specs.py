@@ -1,0 +1,193 @@
+"""Axes, index expressions over them, and the specs that say how an operand is indexed and used."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from cutile.grammar.dtypes import DType
+from cutile.grammar.errors import TileError
+from cutile.grammar.types import Access, Delivery, Projection, TensorType
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_INDEX_FORM = "write a dimension as (2*A + B - 1) // 4, with whole numbers that are known at compile time"
+
+
+class Index:
+    """Arithmetic on axes, which gives the projection of one dimension of an operand."""
+
+    @property
+    def projection(self) -> Projection:
+        raise NotImplementedError
+
+    def __add__(self, other: Index | int) -> Expression:
+        left, right = self.projection, _projection(other)
+        if left.divisor < right.divisor:
+            left, right = right, left
+        if right.divisor != 1:
+            raise TileError("a dimension adds two quotients", _INDEX_FORM)
+        terms = dict(left.terms)
+        for axis, coefficient in right.terms:
+            terms[axis] = terms.get(axis, 0) + coefficient * left.divisor
+        return _expression(terms, left.offset + right.offset * left.divisor, left.divisor)
+
+    def __mul__(self, factor: int) -> Expression:
+        own, factor = self.projection, _whole(factor)
+        if own.divisor != 1 and factor != 1:
+            raise TileError(f"a dimension multiplies a quotient by {factor}", _INDEX_FORM)
+        return _expression({axis: n * factor for axis, n in own.terms}, own.offset * factor, own.divisor)
+
+    def __floordiv__(self, divisor: int) -> Expression:
+        own, divisor = self.projection, _whole(divisor)
+        if divisor < 1:
+            raise TileError(f"a dimension is divided by {divisor}", "divide by a positive number")
+        return _expression(dict(own.terms), own.offset, own.divisor * divisor)
+
+    def __neg__(self) -> Expression:
+        return self * -1
+
+    def __sub__(self, other: Index | int) -> Expression:
+        return self + -Expression(_projection(other))
+
+    def __rsub__(self, other: int) -> Expression:
+        return -self + other
+
+    def __mod__(self, other: object) -> Expression:
+        raise TileError("a dimension can only add, multiply and floor-divide axes", _INDEX_FORM)
+
+    __radd__, __rmul__, __truediv__ = __add__, __mul__, __mod__
+
+
+@dataclass(frozen=True)
+class Expression(Index):
+    """The result of arithmetic on axes."""
+
+    value: Projection
+
+    @property
+    def projection(self) -> Projection:
+        return self.value
+
+
+@dataclass(frozen=True, eq=False)
+class Axis(Index):
+    """A named axis. It equals any axis or string of the same name."""
+
+    name: str
+    fuses: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Axis | str) and self.name == str(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    @property
+    def projection(self) -> Projection:
+        if self.fuses:
+            raise TileError(f"the fused axis {self} indexes an operand", f"use {', '.join(self.fuses)} in its spec")
+        return Projection(((self.name, 1),))
+
+
+AxisLike = Axis | str
+
+
+def name_of(axis: object) -> str:
+    if isinstance(axis, Axis):
+        return axis.name
+    if not isinstance(axis, str) or not _NAME.fullmatch(axis):
+        raise TileError(f"{axis!r} is not an axis", 'make axes with ct.axes("M N"), from letters, digits and _')
+    return axis
+
+
+def names_of(axes: object) -> tuple[str, ...]:
+    """The names of one axis, or of a sequence of distinct ones."""
+    names = tuple(map(name_of, axes)) if isinstance(axes, tuple | list) else (name_of(axes),)
+    if len(set(names)) != len(names):
+        raise TileError(f"the axes {', '.join(names)} repeat a name", "name each axis once")
+    return names
+
+
+def axes(names: str) -> tuple[Axis, ...]:
+    """An axis for each of the names, which spaces or commas separate."""
+    if not isinstance(names, str):
+        raise TileError(f"ct.axes was given {names!r}", 'give one string, as in ct.axes("M N K")')
+    return tuple(Axis(name) for name in names_of(names.replace(",", " ").split()))
+
+
+def fuse(*members: AxisLike) -> Axis:
+    """An axis that runs over all of `members`, the last fastest, so that they are tiled as one."""
+    names = names_of([name for axis in members for name in getattr(axis, "fuses", ()) or (axis,)])
+    if len(names) < 2:
+        raise TileError("ct.fuse needs two axes or more", "use the axis itself")
+    return Axis("_".join(names), names)
+
+
+def _whole(number: object) -> int:
+    if not isinstance(number, int | np.integer):
+        raise TileError(f"a dimension uses {number!r} where a whole number is needed", _INDEX_FORM)
+    return int(number)
+
+
+def _projection(index: object) -> Projection:
+    if isinstance(index, str):
+        index = Axis(name_of(index))
+    return index.projection if isinstance(index, Index) else Projection((), _whole(index))
+
+
+def _expression(terms: dict[str, int], offset: int, divisor: int) -> Expression:
+    return Expression(Projection(tuple((axis, n) for axis, n in terms.items() if n), offset, divisor))
+
+
+@dataclass(frozen=True)
+class TileSpec:
+    """The compile-time half of an operand. Make one with `read`, `write`, `update` or `accumulate`."""
+
+    dims: tuple[str | Projection, ...]
+    access: Access = "read"
+    delivery: Delivery | None = None
+
+    def __post_init__(self) -> None:
+        if self.delivery not in (None, *get_args(Delivery)):
+            raise TileError(f"there is no delivery {self.delivery!r}", f"use one of {', '.join(get_args(Delivery))}")
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        groups = [[dim] if isinstance(dim, str) else [axis for axis, _ in dim.terms] for dim in self.dims]
+        return tuple(dict.fromkeys(axis for group in groups for axis in group))
+
+    def tensor_type(self, dtype: DType) -> TensorType:
+        return TensorType(dtype, self.dims, self.access, delivery=self.delivery)
+
+
+def _spec(dims: tuple[Index | str | int, ...], access: Access, delivery: Delivery | None) -> TileSpec:
+    def simplest(dim: Projection) -> str | Projection:
+        return dim.terms[0][0] if dim.terms and dim == Projection(((dim.terms[0][0], 1),)) else dim
+
+    return TileSpec(tuple(simplest(_projection(dim)) for dim in dims), access, delivery)
+
+
+def read(*dims: Index | str | int, delivery: Delivery | None = None) -> TileSpec:
+    """An operand that the kernel only loads. Each dimension is an axis or an expression on axes."""
+    return _spec(dims, "read", delivery)
+
+
+def write(*dims: Index | str | int, delivery: Delivery | None = None) -> TileSpec:
+    """An operand that the kernel only stores to."""
+    return _spec(dims, "write", delivery)
+
+
+def update(*dims: Index | str | int, delivery: Delivery | None = None) -> TileSpec:
+    """An operand that the kernel loads and stores to."""
+    return _spec(dims, "update", delivery)
+
+
+def accumulate(*dims: Index | str | int, delivery: Delivery | None = None) -> TileSpec:
+    """An operand that any number of blocks add into, atomically."""
+    return _spec(dims, "accumulate", delivery)

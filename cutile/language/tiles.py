@@ -1,0 +1,290 @@
+"""The traced tile, and the pointwise operations behind its operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
+
+from cutile.grammar.dialects.pointwise import POINTWISE
+from cutile.grammar.dtypes import BOOL, F32, I32, DType, Number
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Value
+from cutile.language import ranking, reductions, shaping
+from cutile.language.context import build, current
+from cutile.language.overhang import Span, Spans, join_spans
+from cutile.language.promotion import as_dtype, as_number, common_dtype, fits, own_dtype, promote
+from cutile.language.specs import Axis, AxisLike
+
+_LARGEST_UNROLLED_POWER = 64
+
+
+class Size(int):
+    """A tile's size along an axis. It remembers what overhangs, so that `ct.zeros` of a shape overhangs alike."""
+
+    span: Span
+
+    @staticmethod
+    def of(span: Span) -> Size:
+        size = Size(span.size)
+        size.span = span
+        return size
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[[Tile, TileLike], Tile]:
+    def method(self: Tile, other: TileLike) -> Tile:
+        operands = (other, self) if swapped else (self, other)
+        return _COMPOSED[name](*operands) if name in _COMPOSED else pointwise(name, *operands)
+
+    return method
+
+
+class Tile:
+    """A tile or scalar whose elements exist only when the kernel runs. Operands broadcast by axis name."""
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to our operators
+
+    def __init__(self, value: Value, spans: Spans) -> None:
+        self.raw, self.spans, self.scope = value, spans, current().scope
+
+    @property
+    def value(self) -> Value:
+        """The IR value, for use as an operand."""
+        self.scope.require_open(self.raw.name or "this tile")
+        for scope in current().scope.outwards():
+            if scope is self.scope:
+                break
+            scope.doubtful = True  # a loop gives a placeholder to every place that it can see
+        return self.raw
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> dict[Axis, int]:
+        """The size along each axis."""
+        self.scope.require_open(self.value.name)
+        return {Axis(axis): Size.of(span) for axis, span in self.spans.items()}
+
+    def __repr__(self) -> str:
+        return f"<tile {self.raw.type}>"
+
+    def astype(self, dtype: DType) -> Tile:
+        """Converts each element. Floats round to nearest, and saturate as fp8 or integers. Integers wrap."""
+        return Tile(build().cast(self.value, as_dtype(dtype)), self.spans)
+
+    def bitcast(self, dtype: DType) -> Tile:
+        """Reads each element's bits as another type of the same size."""
+        type = self.value.tile.with_dtype(as_dtype(dtype))
+        return self if dtype is self.dtype else Tile(build().value("math.bitcast", self.value, type=type), self.spans)
+
+    def sum(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
+        return reductions.sum(self, over)
+
+    def prod(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
+        return reductions.prod(self, over)
+
+    def max(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
+        return reductions.max(self, over)
+
+    def min(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
+        return reductions.min(self, over)
+
+    def any(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
+        return reductions.any(self, over)
+
+    def all(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
+        return reductions.all(self, over)
+
+    def cumsum(self, over: AxisLike) -> Tile:
+        return reductions.cumsum(self, over)
+
+    def argmax(self, over: AxisLike, *, indices: Tile | None = None) -> Tile:
+        return ranking.argmax(self, over, indices=indices)
+
+    def argmin(self, over: AxisLike, *, indices: Tile | None = None) -> Tile:
+        return ranking.argmin(self, over, indices=indices)
+
+    def topk(self, k: int, over: AxisLike, into: AxisLike, *, indices: Tile | None = None) -> tuple[Tile, Tile]:
+        return ranking.topk(self, k, over, into, indices=indices)
+
+    def rename(self, names: Mapping[AxisLike, AxisLike]) -> Tile:
+        return shaping.rename(self, names)
+
+    def slice(self, axis: AxisLike, start: int, stop: int) -> Tile:
+        return shaping.slice(self, axis, start, stop)
+
+    def pad(self, value: Number) -> Tile:
+        return shaping.pad(self, value)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: TileLike) -> Tile:  # type: ignore[override]
+        return pointwise("eq", self, other)
+
+    def __ne__(self, other: TileLike) -> Tile:  # type: ignore[override]
+        return pointwise("ne", self, other)
+
+    def __divmod__(self, other: TileLike) -> tuple[Tile, Tile]:
+        return self // other, self % other
+
+    def __neg__(self) -> Tile:
+        return pointwise("neg", self)
+
+    def __pos__(self) -> Tile:
+        return Tile(self.value, self.spans)
+
+    def __abs__(self) -> Tile:
+        return pointwise("abs", self)
+
+    def __invert__(self) -> Tile:
+        return pointwise("not", self)
+
+    def __bool__(self) -> NoReturn:
+        raise TileError(
+            f"Python needs the truth of {self.value.type}, which is known only when the kernel runs",
+            "use ct.where or a function under @ct.when(condition); for and, or, not, min and max, use &, |, ~, "
+            "ct.minimum and ct.maximum",
+        )
+
+    def __index__(self) -> NoReturn:
+        raise TileError(
+            f"Python needs the number in {self.value.type}, which is known only when the kernel runs",
+            "use ct.exp, astype and the like on tiles, walk a region to loop, or pass a keyword-only constant",
+        )
+
+    def __getitem__(self, key: object, value: object = None) -> NoReturn:
+        raise TileError(
+            f"the tile {self.value.type} cannot be indexed or iterated, as its axes have no order",
+            "use x.slice(axis, start, stop) or ct.where; tiles broadcast by axis name",
+        )
+
+    __setitem__ = __getitem__
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise TileError(f"@ does not say which axis of {self.value.type} to contract", "use ct.dot(a, b, over=K)")
+
+
+TileLike = Tile | bool | int | float
+
+
+class Unusable(Tile):
+    """Stands where no right value can be given, and says why at any use."""
+
+    def __init__(self, message: str, fix: str) -> None:
+        self.reason = message, fix
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise TileError(*self.reason)
+
+    def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise TileError(*self.reason)
+
+    __len__ = __str__ = __hash__ = __call__
+
+    def __repr__(self) -> str:
+        return f"<unusable: {self.reason[0]}>"
+
+
+def operand(x: object) -> TileLike:
+    """`x` as a tile or a plain Python number."""
+    found = x if isinstance(x, Tile) else as_number(x)
+    if found is None:
+        raise TileError(
+            f"a tile or a number is needed here, not {type(x).__name__}",
+            "index an operand by a region to load a tile, as in a[block]; region.index(M) counts along an axis",
+        )
+    return found
+
+
+def as_tile(x: object, dtype: DType | None = None) -> Tile:
+    """`x` as a tile, in `dtype` if that is given."""
+    x = operand(x)
+    if isinstance(x, Tile):
+        return x if dtype in (None, x.dtype) else x.astype(dtype)
+    dtype = dtype or own_dtype(x)
+    return Tile(build().constant(int(x) if dtype.is_integer and isinstance(x, bool) else x, dtype), {})
+
+
+def dtype_for(operands: Sequence[object]) -> DType:
+    return common_dtype(x.dtype if isinstance(x, Tile) else x for x in map(operand, operands))
+
+
+def apply(name: str, *operands: Tile) -> Tile:
+    """The result of a `math` op on tiles whose types already agree."""
+    return Tile(build().value(name, *(x.value for x in operands)), join_spans(x.spans for x in operands))
+
+
+def pointwise(name: str, *operands: object) -> Tile:
+    """An op of the pointwise table, on operands promoted to one type that it takes."""
+    row, dtype = POINTWISE[name], dtype_for(operands)
+    if dtype.kind not in row.kinds and not dtype.is_float:
+        dtype = I32 if "int" in row.kinds else F32
+    if row.tests:
+        for number in map(as_number, operands):
+            dtype = dtype if number is None or fits(number, dtype) else promote(dtype, own_dtype(number))
+    return apply(f"math.{name}", *(as_tile(x, dtype) for x in operands))
+
+
+def where(condition: TileLike, x: TileLike, y: TileLike) -> Tile:
+    """`x` where the condition holds, else `y`."""
+    dtype = dtype_for([x, y])
+    return apply("math.where", as_tile(condition), as_tile(x, dtype), as_tile(y, dtype))
+
+
+def _float_divmod(x: TileLike, y: TileLike) -> tuple[Tile, Tile]:
+    """The division may be a few ulp off, so the exact remainder corrects its floor."""
+    wide = dtype_for([x, y]).arithmetic
+    x, y = as_tile(x, wide), as_tile(y, wide)
+    quotient = pointwise("floor", x / y)
+    rest = where(quotient == 0, x, pointwise("fma", -quotient, y, x))
+    under = where(y > 0, rest < 0, rest > 0)
+    quotient = quotient + where(under, -1, where(abs(rest) >= abs(y), 1, 0))
+    return quotient, where(quotient == 0, x, pointwise("fma", -quotient, y, x))
+
+
+def _floor_divide(x: TileLike, y: TileLike) -> Tile:
+    dtype = dtype_for([x, y])
+    return _float_divmod(x, y)[0].astype(dtype) if dtype.is_float else pointwise("floordiv", x, y)
+
+
+def _modulo(x: TileLike, y: TileLike) -> Tile:
+    dtype = dtype_for([x, y])
+    return _float_divmod(x, y)[1].astype(dtype) if dtype.is_float else pointwise("mod", x, y)
+
+
+def _power(x: TileLike, y: TileLike) -> Tile:
+    dtype, exponent = dtype_for([x, y]), as_number(y)
+    if exponent not in range(_LARGEST_UNROLLED_POWER + 1):
+        if not dtype.is_float:
+            raise TileError(
+                f"a power of integers needs a constant exponent from 0 to {_LARGEST_UNROLLED_POWER}",
+                "use 1 << n for powers of two, or cast to a float type",
+            )
+        return pointwise("pow", x, y)
+    dtype = I32 if dtype is BOOL else dtype
+    result = base = as_tile(x, dtype.arithmetic)
+    if not exponent:
+        return shaping.full(base.shape, 1, dtype)
+    for bit in f"{int(exponent):b}"[1:]:
+        result = result * result * base if bit == "1" else result * result
+    return result.astype(dtype)
+
+
+_COMPOSED = {"floordiv": _floor_divide, "mod": _modulo, "pow": _power}

@@ -1,0 +1,70 @@
+"""Runs a kernel's function on traced arguments, and gives its IR."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cutile.grammar.builder import Builder
+from cutile.grammar.errors import Location, TileError
+from cutile.grammar.nodes import FORMAT_VERSION, Block, Op, Value
+from cutile.grammar.schedule import Schedule
+from cutile.grammar.types import Axis, TensorType, ValueType
+from cutile.grammar.verifier import verify
+from cutile.language.context import ACTIVE, Scope, Trace, is_ours
+from cutile.language.operands import Operand
+from cutile.language.tiles import Tile
+
+
+def trace(
+    function: Callable[..., Any],
+    parameters: Mapping[str, TensorType | ValueType],
+    constants: Mapping[str, Any],
+    extents: Mapping[str, int],
+    axes: Mapping[str, Axis],
+    schedule: Schedule,
+) -> Op:
+    """The verified `tile.kernel` of a function.
+
+    It serves every call that has these parameters, constants and facts about axes, and that agrees with `extents` on
+    the axes whose extent the kernel states.
+    """
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    scope = Scope("kernel", code and Location(code.co_filename, code.co_firstlineno))
+    scope.block.arguments.extend(Value(type, name) for name, type in parameters.items())
+    state = Trace(scope, axes, extents, sys._getframe())
+    token = ACTIVE.set(state)
+    try:
+        arguments = [Operand(x) if isinstance(x.type, TensorType) else Tile(x, {}) for x in scope.block.arguments]
+        result = function(*arguments, **constants)
+        state.require_innermost(scope)
+        if result is not None:
+            raise TileError("a kernel returns nothing", "store its results into ct.write operands")
+        kernel = Builder(Block(), state.axes, scope.location).op(
+            "tile.kernel", bodies=[scope.block], format=FORMAT_VERSION, axes=state.axes, **schedule.attributes()
+        )
+        kernel.symbol = getattr(function, "__name__", "kernel")
+        verify(kernel)
+        return kernel
+    except Exception as error:
+        excuse = next((body.excuse for body in state.scope.outwards() if body.excuse), None)
+        if excuse:
+            raise excuse from None
+        if isinstance(error, TileError):
+            raise error.at(_users_line(error, state)).with_traceback(None) from None
+        raise
+    finally:
+        ACTIVE.reset(token)
+        for body in state.scope.outwards():
+            body.open = False
+
+
+def _users_line(error: Exception, state: Trace) -> Location | None:
+    location, entry = state.scope.location, error.__traceback__
+    while entry:
+        if not is_ours(entry.tb_frame):
+            location = state.locate(entry.tb_frame.f_code, entry.tb_lineno, entry.tb_lasti)
+        entry = entry.tb_next
+    return location
