@@ -119,7 +119,7 @@ class Trace:
         facts = [self.axes[self.axis(member)] for member in members]
         self.extents[name] = math.prod(self.extents[member] for member in members)
         greatest = math.prod(SIZE_CLASSES[fact.size] if fact.extent is None else fact.extent for fact in facts)
-        size = next((size for size, most in SIZE_CLASSES.items() if greatest <= most), "huge")
+        size = next(size for size, most in SIZE_CLASSES.items() if greatest <= most or size == "huge")
         self.axes[name] = Axis(None if greatest else 0, size=size, fuses=members)
 
     def fix_extent(self, name: str) -> int:

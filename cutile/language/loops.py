@@ -36,9 +36,10 @@ class Steps(Generic[T]):
     """The regions of a level or a walk. Only a `for` statement can visit them."""
 
     def __init__(self, start: Callable[[], Iterator[T]]) -> None:
-        self._start = start
+        self._start, self.scope = start, current().scope
 
     def __iter__(self) -> Iterator[T]:
+        self.scope.require_open("this walk")
         for frame in current().frames():
             _require_for_statement(frame)
             if not _is_generator(frame):
@@ -51,7 +52,10 @@ def _is_generator(frame: FrameType) -> bool:
 
 
 def _require_for_statement(frame: FrameType) -> None:
-    names = (dis.opname[opcode] for opcode in frame.f_code.co_code[frame.f_lasti :: 2])
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    while dis.opname[code[offset]] == "CACHE":  # a specialised instruction rests on the last of its cache entries
+        offset -= 2
+    names = (dis.opname[opcode] for opcode in code[offset::2])
     ahead = (name for name in names if name not in ("EXTENDED_ARG", "CACHE"))
     now, following = next(ahead), next(ahead, "")
     looping = now == "FOR_ITER" or (now, following) == ("GET_ITER", "FOR_ITER")
@@ -150,8 +154,8 @@ class Loop:
         settled = True
         for path in changed:
             old, new = self.forms[path], held.get(path)
-            form = old.holding(new, scope) if self.carries and not isinstance(new, Unusable) else None
-            if form:
+            carriable = self.carries and not isinstance(new, Unusable)
+            if carriable and (form := old.holding(new, scope) or form_for(self.before.entries[path].value, new, scope)):
                 self.carried.append(path)
                 self.forms[path] = form
                 settled &= form.type == old.type and form.limits() == old.limits()

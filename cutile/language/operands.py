@@ -8,7 +8,7 @@ from types import EllipsisType
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
-from cutile.grammar.types import TensorType
+from cutile.grammar.types import Projection, TensorType
 from cutile.language.context import build, current
 from cutile.language.overhang import Span, Spans, join_spans, masked
 from cutile.language.promotion import fits
@@ -52,7 +52,7 @@ class Operand:
         spans = self._spans(region)
         value = tile.value
         if self.type.access == "accumulate":
-            value = masked(value, _further_limits(tile.spans, spans), spans, 0)
+            value = self._addend(tile, region, spans)
         self._fix_finer_extents()
         build().op("tile.store", self.value, self._skipping_overhang(region).value, value)
 
@@ -79,27 +79,51 @@ class Operand:
     def _spans(self, region: Region) -> Spans:
         return join_spans([region.spans(axis) for axis in self.type.axes])
 
+    def _addend(self, tile: Tile, region: Region, target: Spans) -> Value:
+        """The tile, zero wherever it overhangs and the store would not skip it anyway."""
+        escapes = self._escaping_axes()
+        skipped = join_spans(
+            region.spans(axis) for axis in self.type.axes if axis in escapes or axis not in region.routes
+        )
+        spans = join_spans([target, tile.spans])
+        for axis, span in skipped.items():
+            spans[axis] = Span(span.size, tuple(limit for limit in spans[axis].limits if limit not in span.limits))
+        return masked(tile.value, spans, target, 0)
+
     def _skipping_overhang(self, region: Region) -> Region:
         """The region with its scatter indices out of range wherever they overhang."""
-        for axis, (index, spans) in region.routes.items():
-            if axis in self.type.axes and any(span.limits for span in spans.values()):
+        routes = {axis: route for axis, route in region.routes.items() if axis in self.type.axes}
+        skipped = [routes[axis][1] for axis in self._escaping_axes() if axis in routes]
+        for axis, (index, spans) in routes.items():
+            if not any(span.limits for span in spans.values()):
+                continue
+            if spans in skipped:
                 region = region.at({axis: Tile(masked(index, spans, spans, -1), spans)})
+            elif self.type.access != "accumulate":
+                raise TileError(
+                    f"the indices of {axis} can overhang, and the projection of {self.value.name} cannot skip them",
+                    "scatter along a dimension that is one plain axis, and do the arithmetic on the indices",
+                )
         return region
+
+    def _escaping_axes(self) -> set[str]:
+        """The axes along which index -1 lies outside the array, whatever the other axes' indices are."""
+        axes = set()
+        for dim in self.type.projections:
+            for _, coefficient, axis in _finest_first(dim)[-1:]:
+                if coefficient > 0 and dim.offset <= 0:
+                    axes.add(axis)
+        return axes
 
     def _fix_finer_extents(self) -> None:
         """A stored dimension such as `32*KB + KI` is free of overlap only for some extents of `KI`."""
         for dim in self.type.projections:
-            for _, axis in sorted((abs(coefficient), axis) for axis, coefficient in dim.terms)[:-1]:
+            for _, _, axis in _finest_first(dim)[:-1]:
                 current().fix_extent(axis)
 
 
-def _further_limits(spans: Spans, target: Spans) -> Spans:
-    """The limits of a stored tile that the store does not apply by itself."""
-    return {
-        axis: Span(span.size, tuple(limit for limit in span.limits if limit not in target[axis].limits))
-        for axis, span in spans.items()
-        if axis in target
-    }
+def _finest_first(dim: Projection) -> list[tuple[int, int, str]]:
+    return sorted((abs(coefficient), coefficient, axis) for axis, coefficient in dim.terms)
 
 
 def _only_additions(target: Operand) -> tuple[str, str]:
@@ -124,8 +148,8 @@ class _Sum(Unusable):
         super().__init__(*_only_additions(target))
         self.target, self.key = target, key
 
-    def __iadd__(self, addend: TileLike) -> _Addition:  # type: ignore[misc]
+    def __iadd__(self, addend: TileLike) -> _Addition:  # type: ignore[override]
         return _Addition(self.target, self.key, addend)
 
-    def __isub__(self, addend: TileLike) -> _Addition:  # type: ignore[misc]
+    def __isub__(self, addend: TileLike) -> _Addition:  # type: ignore[override]
         return _Addition(self.target, self.key, -operand(addend))

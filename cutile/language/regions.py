@@ -13,11 +13,11 @@ from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import TensorType
 from cutile.language.context import Scope, build, current
 from cutile.language.loops import Loop, Steps
-from cutile.language.overhang import Count, Origin, Span, Spans, Window, absolute_index
+from cutile.language.overhang import Count, Origin, Span, Spans, Window, absolute_index, join_spans
 from cutile.language.promotion import promote
 from cutile.language.shaping import as_size, by_axis
 from cutile.language.specs import Axis, AxisLike
-from cutile.language.tiles import Size, Tile, TileLike, as_tile, dtype_for
+from cutile.language.tiles import Tile, TileLike, as_tile, dtype_for, shape_of
 
 if TYPE_CHECKING:
     from cutile.language.operands import Operand
@@ -44,11 +44,7 @@ class Region:
 
     def shape(self, *axes: AxisLike) -> dict[Axis, int]:
         """The tile size along each of `axes`, for `ct.zeros` and `ct.full`."""
-        shape: dict[Axis, int] = {}
-        for axis in axes:
-            for name, span in self.spans(current().axis(axis)).items():
-                shape[Axis(name, current().axes[name].fuses if name in current().axes else ())] = Size.of(span)
-        return shape
+        return shape_of(join_spans(self.spans(current().axis(axis)) for axis in axes))
 
     def index(self, axis: AxisLike) -> Tile:
         """The absolute index of each place along an axis."""

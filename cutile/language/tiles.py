@@ -23,11 +23,13 @@ class Size(int):
 
     span: Span
 
-    @staticmethod
-    def of(span: Span) -> Size:
-        size = Size(span.size)
+
+def shape_of(spans: Spans) -> dict[Axis, int]:
+    shape: dict[Axis, int] = {}
+    for axis, span in spans.items():
+        shape[Axis(axis)] = size = Size(span.size)
         size.span = span
-        return size
+    return shape
 
 
 def _operator(name: str, swapped: bool = False) -> Callable[[Tile, TileLike], Tile]:
@@ -63,8 +65,8 @@ class Tile:
     @property
     def shape(self) -> dict[Axis, int]:
         """The size along each axis."""
-        self.scope.require_open(self.value.name)
-        return {Axis(axis): Size.of(span) for axis, span in self.spans.items()}
+        self.scope.require_open(self.raw.name or "this tile")
+        return shape_of(self.spans)
 
     def __repr__(self) -> str:
         return f"<tile {self.raw.type}>"
