@@ -1,0 +1,299 @@
+"""Kernels as users hold them: a decorated function, a module of IR, or a folder of built kernels."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cutile.grammar.dtypes import Number
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Op, axes_of
+from cutile.grammar.schedule import FIELDS, Schedule
+from cutile.grammar.types import Axis, ValueType
+from cutile.language.specs import TileSpec
+from cutile.language.tracing import trace
+from cutile.runtime import facts, stated
+from cutile.runtime.dispatch import Launcher, Variant, log, remember
+from cutile.runtime.facts import Call
+from cutile.runtime.frames import user_facing
+from cutile.runtime.guards import Guard, constant_key
+from cutile.runtime.memory import ArrayInfo
+
+if TYPE_CHECKING:
+    from cutile.runtime.binary import Binary
+    from cutile.runtime.built import BuiltKernel
+
+Spec = TileSpec | Callable[..., TileSpec]
+
+_MOST_REMEMBERED = 1024
+
+
+class _Key(NamedTuple):
+    """The facts of a call that its kernel is compiled for."""
+
+    types: tuple[facts.Parameter, ...]
+    axes: tuple[tuple[str, Axis], ...]
+    positive: tuple[int, ...]
+
+    @staticmethod
+    def of(call: Call) -> _Key:
+        return _Key(call.types, tuple(call.axes().items()), call.positive)
+
+    def changes(self, before: _Key, names: Sequence[str]) -> Iterator[str]:
+        now, then = ({**dict(zip(names, key.types, strict=True)), **dict(key.axes)} for key in (self, before))
+        for name in now.keys() & then.keys():
+            for fact, value in vars(now[name]).items():
+                if value != (earlier := getattr(then[name], fact, None)):
+                    yield f"{name} has {fact} {value}, not {earlier}"
+        for index in set(self.positive) ^ set(before.positive):
+            yield f"{names[index]} is {'' if index in self.positive else 'not '}positive"
+
+
+@dataclass
+class _Traces:
+    """The traces of a function under one set of constants. They stand while the guard holds."""
+
+    constants: Mapping[str, Any]
+    guard: Guard
+    specs: Mapping[str, TileSpec]
+    variants: dict[_Key, list[Variant]] = field(default_factory=dict)
+
+
+def _require_schedule(schedule: object) -> None:
+    if not isinstance(schedule, Schedule):
+        raise TileError(f"with_schedule was given {schedule!r}", "pass a ct.Schedule, as in ct.Schedule(depth=3)")
+
+
+class Kernel(Launcher):
+    """A function in the tile language. Calling it runs it: on the GPU for CUDA arrays, else in the simulator."""
+
+    def __init__(self, function: Callable[..., Any], specs: Mapping[str, Spec], schedule: Schedule | None = None):
+        functools.update_wrapper(self, function, updated=())
+        parameters = inspect.signature(function).parameters.values()
+        super().__init__(
+            self.__dict__.get("__name__", "kernel"), [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
+        )
+        self.function, self.specs, self.schedule = function, dict(specs), schedule or Schedule()
+        self._constants = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+        self._takes_any_constant = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._traces: dict[Hashable, _Traces] = {}
+        self._scheduled: dict[Schedule, Kernel] = {}
+        if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+            raise TileError(f"{self.name} takes *args", "give each operand and scalar a parameter of its own")
+        for name, spec in specs.items():
+            if name not in self.parameters:
+                raise TileError(
+                    f"there is a spec for {name}, which is not a positional parameter of {self.name}",
+                    f"name one of {', '.join(self.parameters)}",
+                )
+            if not callable(spec):
+                _require_spec(name, spec)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}({', '.join(self.parameters)})>"
+
+    @user_facing
+    def with_schedule(self, schedule: Schedule) -> Kernel:
+        """The same kernel under another schedule."""
+        _require_schedule(schedule)
+        known = self._scheduled.get(schedule)
+        return known or remember(
+            self._scheduled, schedule, Kernel(self.function, self.specs, schedule), _MOST_REMEMBERED
+        )
+
+    @user_facing
+    def trace(self, /, *args: Any, **keywords: Any) -> Module:
+        """The module that a call with these arguments would run. The arrays are not read or written."""
+        variant, _ = self._resolve(self._positional(args, keywords), keywords)
+        return Module(variant.ir.clone())
+
+    def _defaults(self) -> Sequence[Any]:
+        return getattr(inspect.unwrap(self.function), "__defaults__", None) or ()
+
+    def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
+        constants = {name: x for name, x in keywords.items() if self._takes_any_constant or name in self._constants}
+        traces = self._traces_for(constants)
+        call = self._bind(traces.specs, args, keywords)
+        key = _Key.of(call)
+        for variant in traces.variants.get(key, ()):
+            extents = facts.all_extents(variant.ir, call.extents)
+            if all(stated.axis_holds(axis, extents[name]) for name, axis in axes_of(variant.ir).items()):
+                return variant, call
+        if traces.variants:
+            changes = [] if key in traces.variants else sorted(key.changes(next(reversed(traces.variants)), call.names))
+            log.info("retracing %s: %s", self.name, "; ".join(changes) or f"its fixed extents differ in {call.extents}")
+        parameters = dict(zip(call.names, call.types, strict=True))
+        ir = trace(self.function, parameters, traces.constants, call.extents, call.axes(), self.schedule)
+        for name in call.extents.keys() - _axes_in_use(ir) - constants.keys():
+            raise self._unknown(name)
+        stated.state_positive(ir, call)
+        variant = Variant(ir, traces.guard.holds)
+        traces.variants.setdefault(key, []).append(variant)
+        return variant, call
+
+    def _traces_for(self, constants: Mapping[str, Any]) -> _Traces:
+        key = constant_key(sorted(constants.items()))
+        traces = self._traces.get(key)
+        if traces and traces.guard.holds():
+            return traces
+        if traces:
+            log.info("retracing %s: %s", self.name, traces.guard.reason())
+        else:
+            log.info("tracing %s with the constants %s", self.name, list(constants.items()))
+        watched = {**constants, **{f"the spec of {name}": spec for name, spec in self.specs.items()}}
+        guard = Guard(self.function, watched)
+        every = (getattr(inspect.unwrap(self.function), "__kwdefaults__", None) or {}) | dict(constants)
+        if missing := [name for name in self._constants if name not in every]:
+            raise TileError(f"this call of {self.name} lacks the constant {missing[0]}", f"pass {missing[0]}=…")
+        specs = {name: _evaluate(name, spec, every) for name, spec in self.specs.items()}
+        return remember(self._traces, key, _Traces(constants, guard, specs), _MOST_REMEMBERED)
+
+    def _bind(self, specs: Mapping[str, TileSpec], args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
+        declared: list[facts.Parameter] = []
+        values: list[ArrayInfo | Number] = []
+        for name, given in zip(self.parameters, args, strict=True):
+            if name in specs:
+                info = facts.describe_operand(name, given)
+                declared.append(specs[name].tensor_type(info.dtype))
+                values.append(info)
+            else:
+                dtype, number = facts.scalar(name, given)
+                declared.append(ValueType(dtype))
+                values.append(number)
+        axes = {axis for spec in specs.values() for axis in spec.axes}
+        extents = {name: value for name, value in keywords.items() if name in axes}
+        for name in [] if self._takes_any_constant else sorted(keywords.keys() - axes - set(self._constants)):
+            if name in self.parameters or not hasattr(keywords[name], "__index__"):
+                raise self._unknown(name)
+            extents[name] = keywords[name]
+        return facts.bind(self.parameters, declared, values, extents)
+
+    def _unknown(self, keyword: str) -> TileError:
+        if keyword in self.parameters:
+            return TileError(f"this call of {self.name} passes {keyword} twice", "pass it by position or by name")
+        return TileError(
+            f"{self.name} has no constant or axis {keyword}",
+            f"its constants are {', '.join(self._constants)}" if self._constants else "remove that argument",
+        )
+
+
+def _axes_in_use(kernel: Op) -> set[str]:
+    used = {part for axis in axes_of(kernel).values() for part in axis.fuses}
+    for value in kernel.body.arguments:
+        used.update(() if isinstance(value.type, ValueType) else value.tensor.axes)
+    for op in kernel.body.walk():
+        used.update(op.get("tiles", ()), [op.get("axis")])
+        used.update(axis for x in op.results if isinstance(x.type, ValueType) for axis in x.type.axes)
+    return used
+
+
+def _require_spec(name: str, spec: object) -> TileSpec:
+    if not isinstance(spec, TileSpec):
+        raise TileError(f"the spec of {name} is {spec!r}", "use ct.read, ct.write, ct.update or ct.accumulate")
+    return spec
+
+
+def _evaluate(name: str, spec: Spec, constants: Mapping[str, Any]) -> TileSpec:
+    """A spec that is a function gets the constants that its parameters name."""
+    if isinstance(spec, TileSpec):
+        return spec
+    wanted: dict[str, Any] = {}
+    for parameter in inspect.signature(spec).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            wanted.update(constants)
+        elif parameter.name in constants:
+            wanted[parameter.name] = constants[parameter.name]
+        elif parameter.default is parameter.empty:
+            raise TileError(
+                f"the spec of {name} takes {parameter.name}, which is not a constant of the kernel",
+                f"give the kernel a keyword-only parameter {parameter.name}",
+            )
+    return _require_spec(name, spec(**wanted))
+
+
+class Module(Launcher):
+    """A kernel's IR. `str` gives its text, and calling it runs it with the facts of the real arguments."""
+
+    def __init__(self, ir: Op) -> None:
+        super().__init__(ir.symbol or "kernel", [value.name for value in ir.body.arguments])
+        self.ir = ir
+        self._variants: dict[Hashable, Variant] = {}
+
+    def __str__(self) -> str:
+        from cutile.grammar.printer import to_text
+
+        return to_text(self.ir)
+
+    def __repr__(self) -> str:
+        return f"<module {self.name}({', '.join(self.parameters)})>"
+
+    @user_facing
+    def with_schedule(self, schedule: Schedule) -> Module:
+        """The same module under another schedule."""
+        _require_schedule(schedule)
+        if stated.is_lowered(self.ir):
+            raise TileError(f"{self.name} is lowered, so its schedule is built in", "schedule the first-level module")
+        ir = self.ir.clone()
+        ir.attributes = {name: x for name, x in ir.attributes.items() if name not in FIELDS} | schedule.attributes()
+        return Module(ir)
+
+    @user_facing
+    def emit(self) -> str:
+        """The standalone CuTe DSL source, for the facts that the module states."""
+        from cutile.runtime.loader import source_for
+
+        return source_for(self.ir)
+
+    @user_facing
+    def compile(self) -> Binary:
+        """The binary for the facts that the module states, with `.ptx`, `.cubin`, `.sass` and `.resources`."""
+        from cutile.runtime.loader import fetch
+
+        return fetch(self.ir)[1]
+
+    def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
+        call = stated.bind(self.ir, args, keywords)
+        if stated.is_lowered(self.ir):
+            stated.require_facts(self.ir, call, "lowered", "call the first-level module, which adapts to its arguments")
+            return self._variants.setdefault(None, Variant(self.ir)), call
+        key = _Key.of(call), *map(facts.size_class, facts.all_extents(self.ir, call.extents).values())
+        if key not in self._variants:
+            log.info("specialising %s for %s", self.name, key[0])
+            self._variants[key] = Variant(stated.specialise(self.ir, call))
+        return self._variants[key], call
+
+
+@user_facing
+def kernel(*misplaced: object, **specs: Spec) -> Callable[[Callable[..., Any]], Kernel]:
+    """Makes a function a kernel. Each keyword gives the spec of an operand, or a function from constants to one.
+
+    Other positional parameters are run-time scalars, and keyword-only ones are compile-time constants.
+    """
+    if misplaced:
+        raise TileError("ct.kernel takes the specs by name", "write @ct.kernel(x=ct.read(M), y=ct.write(M))")
+
+    @user_facing
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        return Kernel(function, specs)
+
+    return decorate
+
+
+@user_facing
+def parse(text: str, file: str = "<string>") -> Module:
+    """The module that `.tile` text describes. Errors name `file`."""
+    from cutile.grammar import parser
+
+    return Module(parser.parse(text, file))
+
+
+@user_facing
+def load(folder: str | os.PathLike[str]) -> dict[str, BuiltKernel]:
+    """The kernels, by name, that `cutile build` wrote to a folder."""
+    from cutile.runtime import built
+
+    return built.load(folder)

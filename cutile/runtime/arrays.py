@@ -1,0 +1,121 @@
+"""One way to describe, make and view the arrays of NumPy, PyTorch, cutile and any library with DLPack."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cutile.grammar.dtypes import Array
+from cutile.grammar.errors import TileError
+from cutile.runtime import device, dlpack
+from cutile.runtime.device import DeviceArray
+from cutile.runtime.memory import HOST, ArrayInfo, describe_numpy, dtype_of
+
+TORCH_TYPES: set[type] = set()  # torch.Tensor and those of its subclasses that have been seen
+
+
+def is_torch(array: object) -> bool:
+    if type(array) in TORCH_TYPES:
+        return True
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return False
+    TORCH_TYPES.add(type(array))
+    return True
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type)
+
+
+def _describe_torch(tensor: Any) -> ArrayInfo:
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise TileError(f"a tensor is on {tensor.device}", "move it to the CPU or a CUDA GPU")
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested or tensor.is_neg():
+        raise TileError(
+            "a tensor is sparse, nested or lazily negated, so its memory does not hold its elements as they are",
+            "pass .to_dense() or .resolve_neg() of it",
+        )
+    return ArrayInfo(
+        dtype_of(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.data_ptr(), tensor.get_device()
+    )
+
+
+def describe(array: Any) -> ArrayInfo:
+    """An array's `dtype`, `shape`, `strides` in elements, `address` and `device`."""
+    if type(array) is DeviceArray:
+        return array.info
+    if isinstance(array, np.ndarray):
+        return describe_numpy(array)
+    if is_torch(array):
+        return _describe_torch(array)
+    if not is_array(array):
+        raise TileError(
+            f"an array is needed, not {type(array).__name__}", "pass a NumPy array, a tensor or anything with DLPack"
+        )
+    return dlpack.borrow(array)[0]
+
+
+def _is_cupy(array: object) -> bool:
+    return type(array).__module__.partition(".")[0] == "cupy"
+
+
+def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Any:
+    """A new row-major array of the same library and device as `array`, by default with its shape and type.
+
+    For libraries other than NumPy, PyTorch and CuPy it is a NumPy array or a `DeviceArray`.
+    """
+    shape = tuple(array.shape if shape is None else shape)
+    if is_torch(array):
+        wanted = None if dtype is None else getattr(sys.modules["torch"], dtype_of(dtype).long_name)
+        return array.new_empty(shape, dtype=wanted)
+    info = describe(array)
+    element = info.dtype if dtype is None else dtype_of(dtype)
+    if info.device == HOST:
+        return np.empty(shape, element.numpy)
+    if _is_cupy(array):
+        with array.device:
+            return sys.modules["cupy"].empty(shape, element.numpy)
+    return device.empty(shape, element, info.device)
+
+
+def restride(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """A view from the same first element, with `strides` in elements. It must stay within the array's memory."""
+    if is_torch(array):
+        return array.as_strided(shape, strides)
+    if _is_cupy(array):
+        steps = [stride * array.itemsize for stride in strides]
+        return sys.modules["cupy"].ndarray(tuple(shape), array.dtype, array.data, steps)
+    info = describe(array)._replace(shape=tuple(shape), strides=tuple(strides))
+    if info.device != HOST:
+        return DeviceArray(info, array.owner if type(array) is DeviceArray else array)
+    view = info.on_host(array)
+    view.flags.writeable = info.writable
+    return view
+
+
+def to_numpy(array: Any) -> Array:
+    """A NumPy view of an array on the CPU, or a copy of one on a GPU."""
+    if type(array) is np.ndarray:
+        return array
+    info = describe(array)
+    return info.on_host(array) if info.device == HOST else DeviceArray(info, array).numpy()
+
+
+def is_foreign(value: object) -> bool:
+    """Whether this is a GPU array that must be borrowed before a kernel can take it."""
+    return type(value) is not DeviceArray and is_array(value) and not is_torch(value) and dlpack.is_on_gpu(value)
+
+
+def current_stream(arrays: Sequence[Any], ordinal: int) -> int:
+    """The stream of a call: PyTorch's if any array is its own, else CuPy's, else TVM FFI's for this thread."""
+    import tvm_ffi
+
+    if any(is_torch(array) and array.is_cuda for array in arrays):
+        return int(sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream)
+    if any(_is_cupy(array) for array in arrays):
+        return int(sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr)
+    return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", ordinal)))

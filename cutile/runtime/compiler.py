@@ -1,0 +1,92 @@
+"""Compiles emitted CuTe DSL into a shared library. This is the only place that imports `cutlass`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cutile.grammar.errors import TileError
+from cutile.runtime.binary import Binary
+
+_OPTIONS = "--gpu-arch sm_90a --enable-tvm-ffi --generate-line-info"
+_PORTABLE_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
+
+# All that decides a binary besides its source. It must be known where the DSL is not installed, so it names the minor
+# version that pyproject.toml pins.
+TARGET = f"nvidia-cutlass-dsl 4.9 {_OPTIONS} {platform.machine()} {_PORTABLE_CPU}"
+
+_one_at_a_time = threading.Lock()  # the DSL keeps global state
+
+
+def require_tools(name: str) -> str:
+    """Checks that a kernel can be compiled here, and returns the linker."""
+    if importlib.util.find_spec("cutlass") is None:
+        raise TileError(
+            f"{name} is not in the cache for these arguments, and the CuTe DSL is not installed to compile it",
+            "pip install nvidia-cutlass-dsl, or make this call where it is installed and bring the cache from there "
+            "with `cutile cache export`",
+        )
+    candidates = [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]
+    for command in candidates:
+        if shutil.which(shlex.split(command)[0]):
+            return command
+    raise TileError(
+        f"there is no C linker to link {name} with (tried {', '.join(candidates)})", "install gcc, or set CC to one"
+    )
+
+
+def compile_file(path: Path, linker: str) -> Binary:
+    """Compiles the `launch` function of an emitted module. The binary's line info points to `path`."""
+    with tempfile.TemporaryDirectory(prefix="cutile-") as folder:
+        remarks, unlinked, library = (os.path.join(folder, name) for name in ("ptxas.yaml", "kernel.o", "kernel.so"))
+        with _one_at_a_time, _undisturbed():
+            _export(path, unlinked, f"{_OPTIONS} --remark-filter ptxas.* --remark-output {shlex.quote(remarks)}")
+        command = [*shlex.split(linker), "-shared", "-o", library, unlinked]
+        linked = subprocess.run(command, capture_output=True, text=True)
+        if linked.returncode:
+            raise TileError(f"{linker} could not link a kernel: {linked.stderr.strip()}", "set CC to a working gcc")
+        return Binary(Path(library).read_bytes(), _ptxas_log(Path(remarks).read_text()))
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keeps the DSL from warning, from parsing the program's arguments, and from replacing its exception hook."""
+    hook, argv, sys.argv = sys.excepthook, sys.argv, sys.argv[:1]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        sys.excepthook, sys.argv = hook, argv
+
+
+def _export(path: Path, unlinked: str, options: str) -> None:
+    import cutlass.cute as cute
+
+    module = type(sys)(f"cutile_emitted_{path.stem.replace('-', '_')}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # the DSL finds a function's source through its module
+    try:
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        compiled = cute.compile(module.launch, *module.arguments(), options=options)
+        compiled.export_to_c(unlinked, "launch", export_only_tvm_ffi_symbols=True, host_cpu=_PORTABLE_CPU)
+    finally:
+        del sys.modules[module.__name__]
+
+
+def _ptxas_log(remarks: str) -> str:
+    """The DSL reports the log, more than once, as a single-quoted YAML string."""
+    logs = re.findall(r"'ptxas output: ((?:[^']+|'')*)'", remarks)
+    return "".join(dict.fromkeys(logs)).replace("''", "'")

@@ -1,0 +1,166 @@
+"""A small array on the GPU, so that cutile needs no other array library."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from types import EllipsisType
+from typing import Any
+
+import numpy as np
+
+from cutile.grammar.dtypes import U8, Array, DType
+from cutile.grammar.errors import TileError
+from cutile.runtime import dlpack, driver
+from cutile.runtime.frames import user_facing
+from cutile.runtime.memory import ArrayInfo, Shadow, dense_strides, describe_numpy, dtype_of
+
+WIDEST_ALIGNMENT = 16
+
+
+class DeviceArray:
+    """A strided view of GPU memory that speaks DLPack. Its attributes and views are those of a NumPy array."""
+
+    def __init__(self, info: ArrayInfo, owner: object) -> None:
+        self.info, self.owner, self.address = info, owner, info.address
+        # All that a launch depends on but the address. A string, because it remembers its hash.
+        self.key = str((*info[:3], info.address % WIDEST_ALIGNMENT, *info[4:]))
+
+    @functools.cached_property
+    def tensor(self) -> Any:
+        """The form in which compiled kernels take it."""
+        import tvm_ffi
+
+        return tvm_ffi.from_dlpack(self.__dlpack__())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.info.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.info.dtype.numpy
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.info.dtype.size for stride in self.info.strides)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def base(self) -> DeviceArray:
+        """Every byte of the allocation that this is a view of."""
+        if not isinstance(self.owner, driver.Allocation):
+            raise TileError("this array's memory belongs to another library", "ask that library for it")
+        return DeviceArray(ArrayInfo(U8, (self.owner.size,), (1,), self.owner.address, self.info.device), self.owner)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.info.dtype}, shape={self.shape}, strides={self.strides}, on {self.info.place})"
+
+    def __len__(self) -> int:
+        return len(self._shadow())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return to_device, (self.numpy(), self.info.device)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        raise TypeError("a DeviceArray is on the GPU: call .numpy() for a copy on the CPU")
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.info.device
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is exported only in place: call .numpy() for a copy")
+        if stream not in (None, -1):  # the consumer will use it on that stream
+            self._call_driver("cuCtxSynchronize")
+        return dlpack.export(self.info, self.owner, max_version)
+
+    def _call_driver(self, function: str, *arguments: int) -> None:
+        with driver.on(self.info.device):
+            driver.call(function, *arguments)
+
+    def numpy(self) -> Array:
+        """A copy on the CPU with the same strides, taken once the device's work has finished."""
+        low, high = self.info.span()
+        host = np.empty(high - low, np.uint8)
+        self._call_driver("cuCtxSynchronize")
+        if high > low:
+            self._call_driver("cuMemcpyDtoH", host.ctypes.data, self.address + low, high - low)
+        return self.info._replace(address=host.ctypes.data - low).on_host(host)
+
+    def _shadow(self) -> Shadow:
+        return self.info.shadow()
+
+    def _like(self, shadow: Array, dtype: DType | None = None) -> DeviceArray:
+        seen = describe_numpy(shadow)
+        info = ArrayInfo(dtype or self.info.dtype, seen.shape, seen.strides, seen.address, *self.info[4:])
+        return DeviceArray(info, self.owner)
+
+    def __getitem__(self, index: Any) -> DeviceArray:
+        parts = [
+            part if part is None or isinstance(part, slice | EllipsisType) else _integer(part)
+            for part in (index if isinstance(index, tuple) else (index,))
+        ]
+        return self._like(self._shadow()[tuple(parts if Ellipsis in parts else [*parts, ...])])
+
+    def transpose(self, *axes: Any) -> DeviceArray:
+        return self._like(self._shadow().transpose(*axes))
+
+    def swapaxes(self, first: int, second: int) -> DeviceArray:
+        return self._like(self._shadow().swapaxes(first, second))
+
+    @property
+    def T(self) -> DeviceArray:
+        return self.transpose()
+
+    @property
+    def mT(self) -> DeviceArray:
+        return self.swapaxes(-1, -2)
+
+    def reshape(self, *shape: Any) -> DeviceArray:
+        """A view of another shape. Where NumPy would copy, this raises `ValueError`."""
+        return self._like(self._shadow().reshape(*shape, copy=False))
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> DeviceArray:
+        return self._like(np.broadcast_to(self._shadow(), shape, subok=True))
+
+    def view(self, dtype: Any) -> DeviceArray:
+        """The same bytes as another element type."""
+        target = dtype_of(dtype)
+        return self._like(self._shadow().view(f"u{target.size}"), target)
+
+
+def _integer(index: Any) -> int:
+    if isinstance(index, bool) or not isinstance(index, int | np.integer):
+        raise IndexError(f"a DeviceArray takes integers, slices, None and ..., not {type(index).__name__}")
+    return operator.index(index)
+
+
+def empty(shape: tuple[int, ...], dtype: DType, device: int = 0) -> DeviceArray:
+    allocation = driver.Allocation(math.prod(shape) * dtype.size, device)
+    return DeviceArray(ArrayInfo(dtype, shape, dense_strides(shape), allocation.address, device), allocation)
+
+
+@user_facing
+def to_device(array: Any, device: int = 0) -> DeviceArray:
+    """Copies a NumPy array to a GPU. A view keeps its strides, its misalignment and the bytes between its elements."""
+    host = np.asarray(array)
+    info = describe_numpy(host)
+    low, high = info.span()
+    lead = (info.address + low) % WIDEST_ALIGNMENT
+    allocation = driver.Allocation(lead + high - low, device)
+    copy = DeviceArray(info._replace(address=allocation.address + lead - low, device=device, writable=True), allocation)
+    if high > low:
+        copy._call_driver("cuMemcpyHtoD", copy.address + low, info.address + low, high - low)
+        copy._call_driver("cuCtxSynchronize")  # a copy from pageable memory may return before it has landed
+    return copy

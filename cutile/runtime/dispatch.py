@@ -1,0 +1,200 @@
+"""The path of every call. A warm one finds its plan by its arguments' shapes and strides, and launches."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Op, free_axes
+from cutile.runtime import dlpack, driver, facts
+from cutile.runtime.arrays import TORCH_TYPES, current_stream, is_array, is_foreign, to_numpy
+from cutile.runtime.device import DeviceArray
+from cutile.runtime.facts import GREATEST_POSITIVE, LEAST_POSITIVE, Call
+from cutile.runtime.frames import present
+from cutile.runtime.guards import PLAIN_TYPES, constant_key
+from cutile.runtime.memory import HOST, ArrayInfo
+from cutile.runtime.overlap import Pair, check_outputs
+
+log = logging.getLogger("cutile")
+
+_MOST_PLANS = 4096
+_UNKEYED = object()  # in a key, an argument for which no plan is kept
+_LEGACY_DEFAULT_STREAM = 1  # DLPack's number for stream 0
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
+
+
+def remember(table: dict[Key, Item], key: Key, item: Item, most: int) -> Item:
+    """Adds to a table that starts afresh when it is full."""
+    if len(table) >= most:
+        table.clear()
+    table[key] = item
+    return item
+
+
+def _always() -> bool:
+    return True
+
+
+def _skip(*arguments: Any) -> None:
+    """Stands for the launch of a call that has no tiles."""
+
+
+class Variant:
+    """A kernel's IR for one compile key. It stands for its source while `holds()`."""
+
+    def __init__(self, ir: Op, holds: Callable[[], bool] = _always) -> None:
+        self.ir, self.holds = ir, holds
+        self._function: Callable[..., None] | None = None
+
+    def load(self) -> Callable[..., None]:
+        from cutile.runtime.loader import function_for
+
+        return function_for(self.ir)
+
+    def function(self) -> Callable[..., None]:
+        if self._function is None:
+            self._function = self.load()
+        return self._function
+
+
+class _Plan:
+    """How to launch one set of shapes, strides and constants."""
+
+    __slots__ = ("cleared", "function", "holds", "pairs", "tail")
+
+    def __init__(self, function: Callable[..., None], holds: Callable[[], bool], pairs: list[Pair], tail: list[int]):
+        self.function, self.holds, self.tail = function, holds, tail
+        self.pairs = [tuple(pair) for pair in pairs]
+        self.cleared: set[tuple[int, int, int]] = set()  # the distances at which a pair's spans meet harmlessly
+
+    def is_cleared(self, addresses: list[int]) -> bool:
+        return self.meetings(addresses) <= self.cleared
+
+    def meetings(self, addresses: list[int]) -> set[tuple[int, int, int]]:
+        return {
+            (output, other, distance)
+            for output, other, low, high in self.pairs
+            if low < (distance := addresses[other] - addresses[output]) < high
+        }
+
+
+class Launcher:
+    """Something that can be called on arrays: a kernel, a module or a built kernel."""
+
+    def __init__(self, name: str, parameters: Sequence[str]) -> None:
+        self.name, self.parameters = name, tuple(parameters)
+        self._arity = len(self.parameters)
+        self._plans: dict[Hashable, _Plan] = {}
+
+    def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
+        """Binds the arguments, and finds the IR that serves them."""
+        raise NotImplementedError
+
+    def _defaults(self) -> Sequence[Any]:
+        """The defaults of the last positional parameters."""
+        return ()
+
+    def _positional(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+        """All positional arguments in order. Those that were passed by name leave `keywords`."""
+        defaults = dict(zip(reversed(self.parameters), reversed(self._defaults()), strict=False))
+        rest = self.parameters[len(args) :]
+        missing = [name for name in rest if name not in keywords and name not in defaults]
+        if missing or len(args) > self._arity:
+            problem = f"lacks {', '.join(missing)}" if missing else f"has {len(args)} positional arguments"
+            raise TileError(
+                f"this call of {self.name} {problem}",
+                f"call {self.name}({', '.join(self.parameters)}), with any constants and extents by keyword",
+            )
+        return (*args, *[keywords.pop(name) if name in keywords else defaults[name] for name in rest])
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> None:
+        # One function with its cases written out, because each further call costs a few percent of a launch.
+        try:
+            if len(args) != self._arity:
+                args = self._positional(args, keywords)
+            key: list[Any] = []
+            passed, addresses = [], []
+            for value in args:
+                kind, address = type(value), 0
+                if kind is DeviceArray:
+                    key.append(value.key)
+                    address, value = value.address, value.tensor
+                elif kind in TORCH_TYPES:
+                    try:
+                        address = value.data_ptr()
+                        key += (
+                            value.dtype,
+                            value.shape,
+                            value.stride(),
+                            value.get_device(),
+                            value.is_neg(),
+                            address & 15,
+                        )
+                    except RuntimeError:  # it has no plain memory, which binding explains
+                        key.append(_UNKEYED)
+                elif kind is float:
+                    key.append("positive" if LEAST_POSITIVE <= value <= GREATEST_POSITIVE else "float")
+                else:
+                    part, value = _scalar_key(value)
+                    key.append(part)
+                passed.append(value)
+                addresses.append(address)
+            for name, value in keywords.items():
+                kind = type(value)
+                key += (name, kind, value) if kind in PLAIN_TYPES else (name, constant_key(value))
+            plan = self._plans.get(tuple(key))
+            if plan is None or not plan.holds():
+                return self._call_afresh(args, keywords, tuple(key), addresses)
+            for output, other, low, high in plan.pairs:
+                if low < addresses[other] - addresses[output] < high and not plan.is_cleared(addresses):
+                    return self._call_afresh(args, keywords, tuple(key), addresses)
+            return plan.function(*passed, *plan.tail)
+        except TileError as error:
+            present(error)
+            raise
+
+    def _call_afresh(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], key: tuple[Any, ...], addresses: list[int]
+    ) -> None:
+        if any(map(is_foreign, args)):
+            return self._call_borrowing(args, keywords)
+        variant, call = self._resolve(args, keywords)
+        device, extents = call.device(), facts.all_extents(variant.ir, call.extents)
+        pairs, tiles = check_outputs(variant.ir, call), facts.count_tiles(variant.ir, extents)
+        values = [arg if isinstance(x, ArrayInfo) else x for arg, x in zip(args, call.values, strict=True)]
+        if device == HOST:
+            from cutile.simulator import simulate
+
+            return simulate(variant.ir, [to_numpy(x) if is_array(x) else x for x in values], extents)
+        tail = [*(extents[axis] for axis in free_axes(variant.ir)), driver.hopper(device).multiprocessors]
+        plan = _Plan(_skip if tiles == 0 else variant.function(), variant.holds, pairs, tail)
+        if _UNKEYED not in key:
+            known = self._plans.get(key)
+            plan.cleared = plan.meetings(addresses) | (known.cleared if known and known.holds is plan.holds else set())
+            remember(self._plans, key, plan, _MOST_PLANS)
+        return plan.function(*[x.tensor if type(x) is DeviceArray else x for x in values], *tail)
+
+    def _call_borrowing(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        """Calls with other libraries' GPU arrays as views, once their producers have made them ready for the stream."""
+        import tvm_ffi
+
+        ordinal = next(filter(is_foreign, args)).__dlpack_device__()[1]
+        stream = current_stream(args, ordinal)
+        views = [DeviceArray(*dlpack.borrow(x, stream or _LEGACY_DEFAULT_STREAM)) if is_foreign(x) else x for x in args]
+        with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", ordinal), stream):
+            self(*views, **keywords)
+
+
+def _scalar_key(value: Any) -> tuple[object, Any]:
+    """All that a plan depends on of a scalar, and the form in which a launch takes it."""
+    number = value.item() if isinstance(value, np.generic) else value
+    if type(number) not in (bool, int, float):
+        return _UNKEYED, value
+    bits = None if type(number) is float else (number < 0, max(number, ~int(number)).bit_length())
+    return (type(value), bits, LEAST_POSITIVE <= number <= GREATEST_POSITIVE), number

@@ -1,0 +1,118 @@
+"""The few CUDA driver calls that cutile makes itself. Launches go through compiled host code instead."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from cutile.grammar.errors import TileError
+
+_HOPPER = (9, 0)
+_USE_THE_SIMULATOR = "pass NumPy arrays or CPU tensors, which run in the simulator"
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    context: Any
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise TileError(
+            "there is no NVIDIA driver on this machine (libcuda.so.1 cannot be loaded)",
+            f"install the driver, or {_USE_THE_SIMULATOR}",
+        ) from None
+    from cuda.bindings import driver
+
+    if status := driver.cuInit(0)[0]:
+        raise TileError(
+            f"the NVIDIA driver cannot start: {status.name}",
+            f"check nvidia-smi and CUDA_VISIBLE_DEVICES, or {_USE_THE_SIMULATOR}",
+        )
+    return driver
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Calls a function of the driver API, and returns its result if it has one."""
+    status, *results = getattr(_bindings(), name)(*arguments)
+    if status:
+        kind = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise kind(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+def _attribute(name: str, device: Any) -> int:
+    attribute = getattr(_bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", attribute, device))
+
+
+@functools.cache
+def gpu(ordinal: int) -> Gpu:
+    count = call("cuDeviceGetCount")
+    if not 0 <= ordinal < count:
+        raise TileError(f"there is no GPU {ordinal}: the driver sees {count}", "check CUDA_VISIBLE_DEVICES")
+    device = call("cuDeviceGet", ordinal)
+    return Gpu(
+        call("cuDeviceGetName", 128, device).partition(b"\0")[0].decode(),
+        (_attribute("COMPUTE_CAPABILITY_MAJOR", device), _attribute("COMPUTE_CAPABILITY_MINOR", device)),
+        _attribute("MULTIPROCESSOR_COUNT", device),
+        call("cuDevicePrimaryCtxRetain", device),
+    )
+
+
+def hopper(ordinal: int) -> Gpu:
+    """A GPU that can run cutile's kernels."""
+    found = gpu(ordinal)
+    if found.capability != _HOPPER:
+        major, minor = found.capability
+        raise TileError(
+            f"GPU {ordinal} ({found.name}) has compute capability {major}.{minor}, and cutile's kernels need 9.0",
+            f"use a Hopper GPU (H100, H200 or GH200), or {_USE_THE_SIMULATOR}",
+        )
+    return found
+
+
+def why_no_gpu() -> str | None:
+    """Why the first GPU cannot run kernels, or None if it can."""
+    try:
+        hopper(0)
+    except TileError as error:
+        return error.message
+    return None
+
+
+@contextmanager
+def on(ordinal: int) -> Iterator[None]:
+    """Makes a GPU's primary context current, and then restores the thread's own."""
+    call("cuCtxPushCurrent", gpu(ordinal).context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
+class Allocation:
+    """GPU memory that lives as long as this object."""
+
+    address = 0
+
+    def __init__(self, size: int, device: int) -> None:
+        self.size = size
+        with on(device):
+            self.address = int(call("cuMemAlloc", max(size, 1)))
+        self._context, self._driver = gpu(device).context, _bindings()
+
+    def __del__(self) -> None:
+        # This may run at exit or after a kernel has faulted, so it uses no global and raises nothing.
+        if self.address:
+            self._driver.cuCtxPushCurrent(self._context)
+            self._driver.cuMemFree(self.address)
+            self._driver.cuCtxPopCurrent()

@@ -1,0 +1,56 @@
+"""Shows a `TileError` at the user's line, with none of cutile's frames in its traceback."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import ParamSpec, TypeVar
+
+from cutile.grammar.errors import Location, TileError
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "cutile"
+
+
+def present(error: TileError) -> None:
+    """Readies an error that is being handled for a bare `raise`, which adds no frame of its own."""
+    caller = next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _is_ours(frame)), None)
+    if caller is not None and caller.f_globals.get("__package__") != "click":
+        error.at(Location(caller.f_code.co_filename, caller.f_lineno))
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        if not _is_ours(entry.tb_frame):
+            entries.append(entry)
+        entry = entry.tb_next
+    kept = None
+    for entry in reversed(entries):
+        kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__, error.__suppress_context__ = kept, True
+    if sys.version_info < (3, 11):  # the interpreter re-raises with a traceback that it holds apart from the error
+        import ctypes
+
+        handled = [ctypes.py_object(part) for part in (type(error), error, kept)]
+        for part in handled:
+            ctypes.pythonapi.Py_IncRef(part)
+        ctypes.pythonapi.PyErr_SetExcInfo(*handled)
+
+
+def user_facing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Marks a function that users call, so that its `TileError`s are presented."""
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        try:
+            return function(*args, **keywords)
+        except TileError as error:
+            present(error)
+            raise
+
+    return call

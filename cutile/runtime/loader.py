@@ -1,0 +1,53 @@
+"""From IR to a function that launches it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+
+from cutile.grammar.nodes import Op
+from cutile.grammar.printer import to_text
+from cutile.runtime import cache
+from cutile.runtime.binary import Binary
+
+Function = Callable[..., None]
+
+# Libraries are never unloaded: a launch or a captured graph may still need them.
+_by_text: dict[str, Function] = {}
+_by_entry: dict[str, Function] = {}
+_runtime: list[ctypes.CDLL] = []
+
+
+def source_for(kernel: Op) -> str:
+    from cutile.lowering.emit import emit
+    from cutile.lowering.pipeline import lower
+
+    return emit(lower(kernel))
+
+
+def fetch(kernel: Op) -> tuple[Path, Binary]:
+    return cache.fetch(kernel.symbol or "kernel", source_for(kernel))
+
+
+def load(path: Path) -> Function:
+    """The `launch` function of a library that has been checked."""
+    import tvm_ffi
+
+    if not _runtime:
+        _runtime.append(ctypes.CDLL(str(cache.runtime_library(path.parent)), ctypes.RTLD_GLOBAL))
+    if path.name not in _by_entry:
+        _by_entry[path.name] = tvm_ffi.load_module(path, keep_module_alive=True)["launch"]
+    return _by_entry[path.name]
+
+
+def function_for(kernel: Op) -> Function:
+    text = to_text(kernel)
+    while text not in _by_text:
+        path, _ = fetch(kernel)
+        try:
+            _by_text[text] = load(path)
+        except RuntimeError:
+            if path.exists():  # otherwise another process has just evicted it
+                raise
+    return _by_text[text]

@@ -1,0 +1,157 @@
+"""Refuses outputs that cannot be written safely: read-only ones, and those that share memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cutile.grammar.dtypes import Array
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.runtime.facts import Call
+from cutile.runtime.memory import ArrayInfo
+
+_MOST_WORK = 1_000_000  # candidate solutions that NumPy tries before two views are taken to overlap
+
+
+class Pair(NamedTuple):
+    """An output and another array, whose spans meet if `low` < the second's address less the first's < `high`."""
+
+    output: int
+    other: int
+    low: int
+    high: int
+
+
+def _share(first: Array, second: Array) -> bool:
+    return np.may_share_memory(first, second, max_work=_MOST_WORK)  # type: ignore[arg-type]
+
+
+def _overlaps_itself(info: ArrayInfo) -> bool:
+    """Two indices of one element first differ in some dimension, so its first slice then meets the later ones."""
+    view: Array = info.shadow()
+    for _ in info.shape:
+        if _share(view[:1], view[1:]):
+            return True
+        view = view[0, ...]
+    return False
+
+
+def check_outputs(kernel: Op, call: Call) -> list[Pair]:
+    """Checks a call's outputs. Returns the pairs to check again when the same views lie at other addresses."""
+    arrays = {index: info for index, info in call.arrays.items() if not info.is_empty}
+    outputs = [index for index in arrays if kernel.body.arguments[index].tensor.access != "read"]
+    pairs = []
+    for output in outputs:
+        name, info = call.names[output], arrays[output]
+        if _overlaps_itself(info):
+            raise TileError(
+                f"the output {name} overlaps itself: it has shape {info.shape} and strides {info.strides}",
+                "write to an array that is not a broadcast or sliding view",
+            )
+        if not info.writable:
+            raise TileError(f"the output {name} is read-only", "pass a writable array, such as a copy")
+        start, end = info.span()
+        for other, array in arrays.items():
+            if other > output or other not in outputs:
+                other_start, other_end = array.span()
+                pairs.append(Pair(output, other, start - other_end, end - other_start))
+    for pair in pairs:
+        if pair.low < arrays[pair.other].address - arrays[pair.output].address < pair.high:
+            _check_pair(kernel, call, pair.output, pair.other)
+    return pairs
+
+
+def _elements(info: ArrayInfo) -> tuple[object, ...]:
+    strides = [stride if extent > 1 else 0 for extent, stride in zip(info.shape, info.strides, strict=True)]
+    return info.address, info.dtype.size, info.shape, strides
+
+
+def _check_pair(kernel: Op, call: Call, output: int, other: int) -> None:
+    first, second = call.arrays[output], call.arrays[other]
+    if not _share(first.shadow(), second.shadow()):
+        return
+    written, read = kernel.body.arguments[output], kernel.body.arguments[other]
+    names = call.names[output], call.names[other]
+    if read.tensor.access != "read":
+        raise TileError(f"the outputs {names[0]} and {names[1]} overlap", "give each its own memory")
+    if _elements(first) != _elements(second):
+        reason = "is not the same view of it"
+    elif not _can_run_in_place(kernel, read, written):
+        reason = f"a tile may read a part of {names[1]} that is written before or at the same time"
+    else:
+        return
+    raise TileError(
+        f"the output {names[0]} overlaps the input {names[1]}, and {reason}",
+        f"write to a separate array, or pass a copy as {names[1]}",
+    )
+
+
+class _Access(NamedTuple):
+    op: Op
+    loops: tuple[Op, ...]  # the level and the walks around it
+
+
+def _accesses(block: Block, tensors: tuple[Value, Value], loops: tuple[Op, ...] = ()) -> Iterator[_Access]:
+    for op in block.ops:
+        if any(operand in tensors for operand in op.operands):
+            yield _Access(op, loops)
+        for body in op.bodies:
+            yield from _accesses(body, tensors, (*loops, op) if op.name in ("tile.level", "tile.walk") else loops)
+
+
+def _can_run_in_place(kernel: Op, read: Value, written: Value) -> bool:
+    """Whether every element of one array, bound to both operands, is loaded before it is stored, by the same block.
+
+    Each store must also depend on each load, since nothing else orders the threads that do them.
+    """
+    if read.tensor.dims != written.tensor.dims or not all(isinstance(dim, str) for dim in read.tensor.dims):
+        return False
+    accesses = list(_accesses(kernel.body, (read, written)))
+    if any(op.name not in ("tile.load", "tile.store") for op, _ in accesses):
+        return False
+    own = set(read.tensor.axes)
+    own |= {name for name, axis in axes_of(kernel).items() if axis.fuses and own.issuperset(axis.fuses)}
+    steps = {op.body.arguments[0]: op for op in kernel.body.walk() if op.name in ("tile.level", "tile.walk")}
+    loads = [access for access in accesses if access.op.operands[0] is read]
+    for position, store in enumerate(accesses):
+        if store.op.name == "tile.store":
+            earlier = _needed_by(store.op.operands[2]) & {access.op for access in accesses[:position]}
+            if not all(load.op in earlier and _kept_apart(load, store, own, steps) for load in loads):
+                return False
+    return True
+
+
+def _needed_by(value: Value) -> set[Op]:
+    """The ops that a value is computed from."""
+    needed: set[Op] = set()
+    pending = [value]
+    while pending:
+        op = pending.pop().source
+        if op is not None and op not in needed:
+            needed.add(op)
+            pending += op.operands
+            pending += [result for body in op.bodies for result in body.yielded]
+    return needed
+
+
+def _kept_apart(load: _Access, store: _Access, own: set[str], steps: dict[Value, Op]) -> bool:
+    """Whether each loop around both gives every one of its steps a part of the array to itself."""
+    shared = [loop for loop in store.loops if loop in load.loops]
+    if not shared or any(not own.issuperset(loop["tiles"]) for loop in shared):
+        return False
+    return all(
+        not any(axis in own for axis, _ in region.region.routes) and set(shared) <= set(_cut_by(region, steps))
+        for region in (load.op.operands[1], store.op.operands[1])
+    )
+
+
+def _cut_by(region: Value, steps: dict[Value, Op]) -> Iterator[Op]:
+    """The ops that narrowed a region, from the last back to the level."""
+    while source := region.source or steps.get(region):
+        yield source
+        if source.name == "tile.level":
+            return
+        region = source.operands[0]

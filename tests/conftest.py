@@ -1,0 +1,33 @@
+"""Fixtures for tests that run both in the simulator and as compiled kernels."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from cutile.runtime.arrays import to_numpy
+from cutile.runtime.device import to_device
+from cutile.runtime.driver import why_no_gpu
+
+
+class Backend(NamedTuple):
+    """`array` gives a NumPy array in the form that runs on this backend, and `numpy` reads one back.
+
+    Both keep a view's strides and misalignment. The simulator works on the array itself and a GPU on a copy, so read
+    results only through `numpy`. To check the neighbours of a view, slice after `array`, and read the whole back.
+    """
+
+    name: str
+    array: Callable
+    numpy: Callable = to_numpy
+
+
+@pytest.fixture(params=["simulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def backend(request):
+    return Backend(request.param, to_device if request.param == "gpu" else np.asarray)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        pytest.skip(reason)
