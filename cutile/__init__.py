@@ -1,5 +1,8 @@
 """A tile-kernel compiler for NVIDIA Hopper."""
 
+import importlib
+from types import ModuleType
+
 from cutile.grammar.dtypes import BF16 as bfloat16
 from cutile.grammar.dtypes import BOOL as bool
 from cutile.grammar.dtypes import E4M3 as float8_e4m3fn
@@ -17,6 +20,7 @@ from cutile.grammar.dtypes import U32 as uint32
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.schedule import Schedule
+from cutile.kernels import Kernel, Module, kernel, load, parse
 from cutile.language.control import print, when
 from cutile.language.functions import (
     abs,
@@ -55,10 +59,14 @@ from cutile.language.regions import Region, blocks, extent
 from cutile.language.shaping import concat, full, stack, zeros
 from cutile.language.specs import Axis, TileSpec, accumulate, axes, fuse, read, update, write
 from cutile.language.tiles import Tile, where
+from cutile.runtime.device import DeviceArray, to_device
 
 __all__ = [
     "Axis",
     "DType",
+    "DeviceArray",
+    "Kernel",
+    "Module",
     "Operand",
     "Region",
     "Schedule",
@@ -103,6 +111,8 @@ __all__ = [
     "isfinite",
     "isinf",
     "isnan",
+    "kernel",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -110,6 +120,7 @@ __all__ = [
     "maximum",
     "min",
     "minimum",
+    "parse",
     "print",
     "prod",
     "read",
@@ -124,6 +135,7 @@ __all__ = [
     "stack",
     "sum",
     "tanh",
+    "to_device",
     "topk",
     "uint8",
     "uint16",
@@ -133,4 +145,10 @@ __all__ = [
     "where",
     "write",
     "zeros",
-]  # fmt: skip
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "ops":
+        raise AttributeError(f"module 'cutile' has no attribute {name!r}")
+    return importlib.import_module("cutile.ops")

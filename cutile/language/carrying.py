@@ -10,7 +10,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
 from cutile.grammar.types import ValueType
 from cutile.language.context import Scope, build
-from cutile.language.overhang import UNKNOWN, Limit, Span, Spans, all_inside, join_spans, sizes_of
+from cutile.language.overhang import UNKNOWN, Span, Spans, all_inside, join_spans, sizes_of
 from cutile.language.places import Entry, Path, Place, Survey
 from cutile.language.promotion import as_number, fits, own_dtype, promote
 from cutile.language.shaping import broadcast
@@ -32,8 +32,12 @@ class Form:
     def type(self) -> ValueType:
         return ValueType.of(self.dtype, sizes_of(self.spans))
 
-    def limits(self) -> set[tuple[str, Limit]]:
-        return {(axis, limit) for axis, span in self.spans.items() for limit in span.limits}
+    def behaves_like(self, other: Form) -> bool:
+        """Whether the two differ only in axes of size 1 that cannot overhang."""
+        ours, theirs = (
+            {axis: span for axis, span in form.spans.items() if span.size > 1 or span.limits} for form in (self, other)
+        )
+        return self.dtype is other.dtype and ours == theirs
 
     def holding(self, new: object, scope: Scope) -> Form | None:
         """The form that holds both this and a value made in `scope`, if there is one."""

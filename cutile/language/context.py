@@ -116,11 +116,9 @@ class Trace:
         return name
 
     def _fuse(self, name: str, members: tuple[str, ...]) -> None:
-        facts = [self.axes[self.axis(member)] for member in members]
-        self.extents[name] = math.prod(self.extents[member] for member in members)
-        greatest = math.prod(SIZE_CLASSES[fact.size] if fact.extent is None else fact.extent for fact in facts)
-        size = next(size for size, most in SIZE_CLASSES.items() if greatest <= most or size == "huge")
-        self.axes[name] = Axis(None if greatest else 0, size=size, fuses=members)
+        self.extents[name] = extent = math.prod(self.extents[self.axis(member)] for member in members)
+        size = next(size for size, most in SIZE_CLASSES.items() if extent <= most or size == "huge")
+        self.axes[name] = Axis(None if extent else 0, size=size, fuses=members)
 
     def fix_extent(self, name: str) -> int:
         """Makes this call's extent of an axis part of the kernel, and returns it."""

@@ -158,7 +158,7 @@ class Loop:
             if carriable and (form := old.holding(new, scope) or form_for(self.before.entries[path].value, new, scope)):
                 self.carried.append(path)
                 self.forms[path] = form
-                settled &= form.type == old.type and form.limits() == old.limits()
+                settled &= form.behaves_like(old)
             elif self.placeholders[path].raw in read:
                 raise self._not_carriable(path, new, scope)
             else:

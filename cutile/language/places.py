@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import enum
 import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,7 +29,7 @@ Kind = Literal["tile", "number", "dead", "constant", "holder", "alias", "opaque"
 _DEEPEST = 16
 _LARGEST_WATCHED_ARRAY = 4096
 _UNBOUND = object()
-_PLAIN = (str, bytes, range, slice, complex, frozenset, np.dtype, types.NoneType, types.EllipsisType)
+_PLAIN = (str, bytes, range, slice, complex, frozenset, enum.Enum, np.dtype, types.NoneType, types.EllipsisType)
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type, np.ufunc)
 
 
@@ -69,13 +70,18 @@ class Survey:
     Given `like`, it holds only that survey's paths, and lists the variables that have been bound since as `new`.
     """
 
-    def __init__(self, roots: Iterable[object], like: Survey | None = None) -> None:
+    def __init__(self, roots: Sequence[object], like: Survey | None = None) -> None:
         self.entries: dict[Path, Entry] = {}
         self.new: list[Place] = []
         self._like = like
         self._holders: dict[int, Path] = {}
+        # Globals come first, so that a local name for a shared object is the alias, and the object is left alone.
         for position, root in enumerate(roots):
-            self._visit_all((position,), _places_in(root, None) or ())
+            if isinstance(root, types.FrameType):
+                self._visit_all((position,), _global_places(root.f_code, root.f_globals))
+        for position, root in enumerate(roots):
+            places = _frame_places(root) if isinstance(root, types.FrameType) else _places_in(root, None)
+            self._visit_all((position,), places or ())
 
     def forms(self) -> dict[Path, object]:
         return {path: entry.form for path, entry in self.entries.items()}
@@ -151,10 +157,8 @@ def _describe(value: object) -> tuple[Kind, object]:
 def _places_in(value: Any, place: Place | None) -> Places | None:
     """The places that a value holds, or None if it is not the kind of thing that does."""
     label = place.label if place else ""
-    if _is_ours(value):
+    if _is_ours(value) or isinstance(value, enum.Enum):
         return None
-    if isinstance(value, types.FrameType):
-        return None if place else _frame_places(value)
     if isinstance(value, tuple) and place:
         return ((i, _tuple_item(place, i)) for i in range(len(value)))
     if isinstance(value, dict):
@@ -181,9 +185,8 @@ def _frame_places(frame: types.FrameType) -> Iterator[tuple[Hashable, Place]]:
         if sys.version_info < (3, 13):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
-    for name in list(frame.f_locals):
+    for name in dict.fromkeys([*frame.f_code.co_freevars, *frame.f_locals]):
         yield name, Place(name, functools.partial(get, name), functools.partial(set, name))
-    yield from _global_places(frame.f_code, frame.f_globals)
 
 
 def _function_places(function: types.FunctionType) -> Iterator[tuple[Hashable, Place]]:

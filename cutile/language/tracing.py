@@ -28,8 +28,8 @@ def trace(
 ) -> Op:
     """The verified `tile.kernel` of a function.
 
-    It serves every call that has these parameters, constants and facts about axes, and that agrees with `extents` on
-    the axes whose extent the kernel states.
+    It serves every call that has these parameters and constants, and whose extents fit the kernel's own `axes`. Those
+    state the extent of each axis taken whole, and the size class of each fused one.
     """
     code = getattr(inspect.unwrap(function), "__code__", None)
     scope = Scope("kernel", code and Location(code.co_filename, code.co_firstlineno))
@@ -53,7 +53,7 @@ def trace(
         if excuse:
             raise excuse from None
         if isinstance(error, TileError):
-            raise error.at(_users_line(error, state)).with_traceback(None) from None
+            error.at(_users_line(error, state))
         raise
     finally:
         ACTIVE.reset(token)
