@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from lark import Token
@@ -17,6 +19,19 @@ from cutile.grammar.syntax import Source
 from cutile.grammar.types import Axis, RegionType, TensorType, Type
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsing makes many objects and little garbage. Python's sweeps of them cost more per op the longer the text."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def parse(text: str, file: str = "<string>") -> Op:
     """The kernel in `text`, at any level. A `TileError` points into the text, under the name `file`."""
     source = Source(text, file)

@@ -145,7 +145,7 @@ def _fix(token: Token, accepted: set[str], opened: list[Token]) -> str:
         return 'a file holds one kernel, then lines such as #0 = hopper.layout<...> and !0 = "file.py":12'
     if accepted == _STARTS_OF_TYPES:
         return "write a type such as f32 or tile.value<f32, [M: 64]>"
-    if opened[-1] == "{" and ("SEMICOLON" in accepted or "EQUAL" in accepted or accepted == {"DOTTED"}):
+    if opened[-1] == "{" and "NUMBER" not in accepted and accepted & {"SEMICOLON", "EQUAL", "DOTTED"}:
         return "write an op as: results = dialect.name (operands) [key: value] : types { body } !location"
     if token == ";" or (token in _CLOSING.values() and token != _CLOSING[opened[-1]]):
         return f"close the `{opened[-1]}` of line {opened[-1].line} with `{_CLOSING[opened[-1]]}`"

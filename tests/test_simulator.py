@@ -68,6 +68,11 @@ def test_a_walk_goes_last_axis_fastest_and_prints(capsys):
     assert capsys.readouterr().out == "".join(steps) + "tenth = 0.1\n"
 
 
+def test_print_stops_at_its_sizes(capsys):
+    run(kernel_text("n = tile.iota : tile.value<i32, [J: 8]>; tile.print (n) [label: n, sizes: {J: 2}]", "", tiles=""))
+    assert capsys.readouterr().out == "n[J=0] = 0\nn[J=1] = 1\n"
+
+
 def test_branches_and_scalar_arguments():
     ops = """
         start = tile.start (block) [axis: M]; early = math.lt (start, limit); t = tile.load (x, block);

@@ -1,9 +1,10 @@
 """The printer and the parser: canonical text, what a person may leave out, and strings of every kind."""
 
+import gc
 import math
 
 import pytest
-from handwritten import EXAMPLES, kernel_text
+from handwritten import EXAMPLES, kernel_text, refusal
 
 from cutile.grammar.builder import Builder
 from cutile.grammar.declare import DECLARATIONS, declare
@@ -107,6 +108,17 @@ def test_an_op_without_a_location_gets_its_place():
 def test_axes_default_after_those_listed():
     assert list(parse(MATMUL)["axes"].items()) == [("N", Axis(multiple=8)), ("K", Axis(multiple=8)), ("M", Axis())]
     assert parse(kernel_text().replace("[axes: {}, ]", ""))["axes"] == {"M": Axis()}
+
+
+def test_parsing_leaves_the_garbage_collector_on():
+    parse(MATMUL)
+    refusal("not a kernel")
+    assert gc.isenabled()
+
+
+def test_the_documented_text_parses():
+    blocks = (EXAMPLES.parent / "docs" / "ir.md").read_text(encoding="utf-8").split("```")[1::2]
+    assert round_trip(parse("".join(blocks))).symbol == "double"
 
 
 def test_the_format_is_always_printed():

@@ -87,8 +87,9 @@ def _store(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region, val
 
 @handles("tile.print")
 def _print(interpreter: Interpreter, op: Op, value: Array) -> Results:
-    axes = op.operands[0].tile.axes
-    for place, element in np.ndenumerate(value):
+    axes, sizes = op.operands[0].tile.axes, op.get("sizes", {})
+    shown = value[tuple(slice(sizes.get(axis)) for axis in axes)]
+    for place, element in np.ndenumerate(shown):
         indices = ", ".join(f"{axis}={index}" for axis, index in zip(axes, place, strict=True))
         print(f"{op['label']}[{indices}] = {element!s}" if axes else f"{op['label']} = {element!s}")
     return ()
