@@ -101,6 +101,16 @@ def test_a_comparison_with_a_number_outside_the_type():
     assert evaluate(lambda x: (x < 300) & (x > -1), np.array([0, 255], np.uint8))[0].tolist() == [1, 1]
 
 
+def test_constants_take_the_kind_of_their_type():
+    @ct.kernel(out=ct.write())
+    def kernel(out):
+        for block in ct.blocks({}):
+            out[block] = ct.where(ct.zeros({}, ct.bool), ct.full({}, 2.0, ct.int32), True)
+
+    ops = kernel.trace(np.zeros((), np.int32)).ir.body.walk()
+    assert [repr(op["value"]) for op in ops if op.name == "tile.full"] == ["False", "2", "1"]
+
+
 def test_bitcast():
     assert evaluate(lambda x: x.bitcast(ct.int32), np.array([1, -2], "f"))[0].tolist() == [0x3F800000, -(2**30)]
 

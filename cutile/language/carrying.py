@@ -12,7 +12,7 @@ from cutile.grammar.types import ValueType
 from cutile.language.context import Scope, build
 from cutile.language.overhang import UNKNOWN, Span, Spans, all_inside, join_spans, sizes_of
 from cutile.language.places import Entry, Path, Place, Survey
-from cutile.language.promotion import as_number, fits, own_dtype, promote
+from cutile.language.promotion import as_element, as_number, fits, own_dtype, promote
 from cutile.language.shaping import broadcast
 from cutile.language.tiles import Tile, TileLike, Unusable
 
@@ -56,7 +56,7 @@ class Form:
             return broadcast(build().cast(x.raw, self.dtype), sizes_of(self.spans))
         number = as_number(x)
         assert number is not None
-        return build().constant(number, self.type)
+        return build().constant(as_element(number, self.dtype), self.type)
 
     def settle(self, new: TileLike, old: Value, scope: Scope, walked: Spans) -> Value:
         """`new` as a result of `scope`, with the `old` contents wherever it overhangs a region made in there."""

@@ -33,6 +33,13 @@ def fits(number: Number, dtype: DType) -> bool:
     return not isinstance(number, float) and dtype.limits[0] <= number <= dtype.limits[1]
 
 
+def as_element(number: Number, dtype: DType) -> Number:
+    """A number as the Python type that suits `dtype`, where that keeps its value."""
+    if dtype is BOOL:
+        return bool(number) if number in (0, 1) else number
+    return int(number) if dtype.is_integer and number % 1 == 0 else number
+
+
 def own_dtype(number: Number) -> DType:
     """The type of a Python number that meets no tile."""
     if isinstance(number, bool):

@@ -25,7 +25,7 @@ from cutile.language.overhang import (
     sizes_of,
     with_conditions,
 )
-from cutile.language.promotion import as_dtype, as_number
+from cutile.language.promotion import as_dtype, as_element, as_number
 from cutile.language.specs import AxisLike, name_of
 
 
@@ -62,7 +62,7 @@ def full(shape: Mapping[Any, int], value: tiles.TileLike, dtype: DType | None = 
     value = tiles.operand(value)
     dtype = tiles.dtype_for([value]) if dtype is None else as_dtype(dtype)
     if not isinstance(value, tiles.Tile):
-        return tiles.Tile(build().constant(value, ValueType.of(dtype, sizes_of(spans))), spans)
+        return tiles.Tile(build().constant(as_element(value, dtype), ValueType.of(dtype, sizes_of(spans))), spans)
     return tiles.Tile(broadcast(value.astype(dtype).value, sizes_of(spans)), join_spans([spans, value.spans]))
 
 
@@ -76,7 +76,7 @@ def pad(x: tiles.Tile, value: Number) -> tiles.Tile:
     if number is None:
         raise TileError(f"a tile is padded with {value!r}", "pad with a Python number")
     spans = {axis: replace(span, limits=()) for axis, span in x.spans.items()}
-    return tiles.Tile(masked(x.value, x.spans, x.spans, number), spans)
+    return tiles.Tile(masked(x.value, x.spans, x.spans, as_element(number, x.dtype)), spans)
 
 
 def rename(x: tiles.Tile, names: Mapping[AxisLike, AxisLike]) -> tiles.Tile:

@@ -12,7 +12,7 @@ from cutile.grammar.nodes import Value
 from cutile.language import ranking, reductions, shaping
 from cutile.language.context import build, current
 from cutile.language.overhang import Span, Spans, join_spans
-from cutile.language.promotion import as_dtype, as_number, common_dtype, fits, own_dtype, promote
+from cutile.language.promotion import as_dtype, as_element, as_number, common_dtype, fits, own_dtype, promote
 from cutile.language.specs import Axis, AxisLike
 
 _LARGEST_UNROLLED_POWER = 64
@@ -221,7 +221,7 @@ def as_tile(x: object, dtype: DType | None = None) -> Tile:
     if isinstance(x, Tile):
         return x if dtype in (None, x.dtype) else x.astype(dtype)
     dtype = dtype or own_dtype(x)
-    return Tile(build().constant(int(x) if dtype.is_integer and isinstance(x, bool) else x, dtype), {})
+    return Tile(build().constant(as_element(x, dtype), dtype), {})
 
 
 def dtype_for(operands: Sequence[object]) -> DType:
