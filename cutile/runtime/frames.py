@@ -22,7 +22,7 @@ def _is_ours(frame: FrameType) -> bool:
 def present(error: TileError) -> None:
     """Readies an error that is being handled for a bare `raise`, which adds no frame of its own."""
     caller = next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _is_ours(frame)), None)
-    if caller is not None and caller.f_globals.get("__package__") != "click":
+    if caller is not None and caller.f_globals.get("__package__") != "click":  # a command has no line to show
         error.at(Location(caller.f_code.co_filename, caller.f_lineno))
     entries, entry = [], error.__traceback__
     while entry is not None:

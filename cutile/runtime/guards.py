@@ -232,9 +232,10 @@ class Guard:
     def _function(self, function: types.FunctionType, name: str) -> None:
         code, this = function.__code__, self._name(function)
         self._tests[f"{this}.__code__ is {self._name(code)}"] = f"the code of {name}"
-        for attribute in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, attribute):
-                self._watch(f"{this}.{attribute}", getattr(function, attribute), f"a default of {name}")
+        if function.__defaults__:
+            self._watch(f"{this}.__defaults__", function.__defaults__, f"a default of {name}")
+        for key, default in (function.__kwdefaults__ or {}).items():
+            self._watch(f"{this}.__kwdefaults__[{self._name(key)}]", default, f"the default of {key}")
         if vars(function):
             self._pending.append((vars(function), f"an attribute of {name}"))
         for place, root, *attributes in _distinct_reads(code):

@@ -1,0 +1,41 @@
+# Every target needs only Python 3.10 or later: the first one to run makes .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: demo test lint bench sweep pack check-install install clean
+
+demo: $(READY)
+	@$(BIN)/cutile demo
+
+test: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/pytest benchmarks $(ARGS)
+
+sweep: $(READY)
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
+
+# Needs a driver, or an emulator of one, to find the kernels that the GPU tests compile: see docs/benchmarks.md.
+pack: $(READY)
+	$(BIN)/python -m benchmarks.pack $(ARGS)
+
+check-install: $(READY)
+	$(BIN)/python tests/check_install.py
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist pack *.egg-info .benchmarks .hypothesis .mypy_cache .pytest_cache .ruff_cache

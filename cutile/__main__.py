@@ -1,0 +1,3 @@
+from cutile.cli import main
+
+main(prog_name="cutile")

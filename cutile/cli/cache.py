@@ -1,0 +1,50 @@
+"""`cutile cache`: lists, clears and exports the compiled kernels on disk."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+import click
+
+
+@click.group(invoke_without_command=True)
+@click.pass_context
+def cache(context: click.Context) -> None:
+    """List, clear or export the cache of compiled kernels."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_)
+
+
+def _kernels(count: int) -> str:
+    return f"{count} kernel{'s' * (count != 1)}"
+
+
+@cache.command("list")
+def list_() -> None:
+    """List the kernels, most recently used first."""
+    from cutile.runtime import cache
+
+    entries = cache.entries()
+    for entry in entries:
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
+        click.echo(f"{used}  {entry.size / 2**10:6.0f} KB  {entry.name}")
+    size = sum(entry.size for entry in entries)
+    click.echo(f"{_kernels(len(entries))}, {size / 2**20:.1f} of {cache.most_bytes() >> 20} MB, in {cache.directory()}")
+
+
+@cache.command()
+def clear() -> None:
+    """Remove every kernel."""
+    from cutile.runtime import cache
+
+    click.echo(f"removed {_kernels(cache.clear())} from {cache.directory()}")
+
+
+@cache.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def export(folder: Path) -> None:
+    """Copy the kernels and their runtime to FOLDER, to be CUTILE_CACHE_DIR where the CuTe DSL is not installed."""
+    from cutile.runtime import cache
+
+    click.echo(f"exported {_kernels(cache.export(folder))} to {folder}")

@@ -1,0 +1,62 @@
+"""`cutile run`: calls a `.tile` file on `.npy` files or random inputs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+import numpy as np
+
+from cutile.cli import inputs
+from cutile.cli.files import module_argument
+from cutile.grammar.dtypes import Array
+from cutile.grammar.errors import TileError
+from cutile.grammar.types import TensorType
+from cutile.kernels import Module
+from cutile.runtime import driver
+from cutile.runtime.arrays import to_numpy
+from cutile.runtime.device import to_device
+
+
+@click.command()
+@module_argument
+@click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
+@click.option("--on", type=click.Choice(["gpu", "simulator"]), help="[default: the GPU if there is one]")
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Seeds the random inputs.")
+@click.option(
+    "-o", "--output", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Save outputs as NAME.npy."
+)
+def run(module: Module, words: tuple[str, ...], on: str | None, seed: int, output: Path | None) -> None:
+    """Run a kernel and summarise its outputs.
+
+    NAME=VALUE gives an operand a .npy file (a=a.npy), an axis its extent (M=512), or a scalar its value (scale=0.5).
+    Other inputs are random, other scalars are 1, and other extents are two tiles.
+    """
+    args, extents = inputs.arguments(module.ir, words, seed)
+    on_gpu = on == "gpu" or (on is None and driver.why_no_gpu() is None)
+    place = f"on {driver.hopper(0).name}" if on_gpu else "in the simulator"
+    if on_gpu:
+        args = [to_device(x) if isinstance(x, np.ndarray) else x for x in args]
+    module(*args, **extents)
+    click.echo(f"ran {module.name} {place} with {', '.join(f'{axis}={n}' for axis, n in extents.items())}")
+    for value, given in zip(module.ir.body.arguments, args, strict=True):
+        if isinstance(value.type, TensorType) and value.type.access != "read":
+            result = to_numpy(given)
+            click.echo(f"{value.name}: {value.dtype}{list(result.shape)}{_summary(result)}")
+            if output:
+                _save(output, value.name, result)
+
+
+def _summary(array: Array) -> str:
+    if not array.size:
+        return ""
+    wide = array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        return f"  min {wide.min():.6g}  mean {wide.mean():.6g}  max {wide.max():.6g}"
+
+
+def _save(folder: Path, name: str, array: Array) -> None:
+    if "/" in name or "\0" in name:
+        raise TileError(f"the output {name!r} cannot name a file", "rename it")
+    folder.mkdir(parents=True, exist_ok=True)
+    np.save(folder / f"{name}.npy", inputs.portable(array))

@@ -1,0 +1,60 @@
+"""The commands that take a `.tile` file towards a binary: `lower`, `emit` and `build`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from cutile.cli.files import TILE_FILE, module_argument
+from cutile.grammar.nodes import Op
+from cutile.kernels import Module
+
+
+@click.command()
+@module_argument
+@click.option("--to", type=click.Choice(["tile", "stage", "hopper"]), help="The level to stop at.  [default: hopper]")
+@click.option("--passes", metavar="A,B", help="Run only these passes, in this order.")
+@click.option("--print-after-all", is_flag=True, help="Print the IR after every pass.")
+def lower(module: Module, to: str | None, passes: str | None, print_after_all: bool) -> None:
+    """Print a kernel's lowered IR. FILE.tile may be - for standard input."""
+    from cutile.lowering import pipeline
+
+    if to and passes is not None:
+        raise click.UsageError("give --to or --passes, not both")
+    names = None if passes is None else passes.replace(",", " ").split()
+    for name in names or ():
+        if name not in pipeline.PASSES:
+            raise click.BadParameter(f"{name} is not one of {', '.join(pipeline.PASSES)}", param_hint="--passes")
+
+    def show(name: str, kernel: Op) -> None:
+        click.secho(f"// after {name}", bold=True)
+        click.echo(str(Module(kernel)))
+
+    lowered = pipeline.lower(module.ir, to or "hopper", names, show if print_after_all else None)
+    if not print_after_all:
+        click.echo(str(Module(lowered)), nl=False)
+
+
+@click.command()
+@module_argument
+@click.option("--dsl", "form", flag_value="dsl", default=True, help="Standalone CuTe DSL.  [default]")
+@click.option("--ptx", "form", flag_value="ptx", help="PTX.")
+@click.option("--sass", "form", flag_value="sass", help="SASS, which needs the sass extra.")
+def emit(module: Module, form: str) -> None:
+    """Print a kernel's CuTe DSL, PTX or SASS. No GPU is needed."""
+    click.echo(module.emit() if form == "dsl" else getattr(module.compile(), form), nl=False)
+
+
+@click.command()
+@click.argument("modules", type=TILE_FILE, nargs=-1, required=True, metavar="FILE.tile...")
+@click.option("-o", "--output", type=click.Path(file_okay=False, path_type=Path), required=True, metavar="DIR")
+def build(modules: tuple[Module, ...], output: Path) -> None:
+    """Compile kernels into a folder that ct.load reads where the CuTe DSL is not installed.
+
+    Files whose kernels share a name become variants of one kernel.
+    """
+    from cutile.runtime import built
+
+    for library in built.build([module.ir for module in modules], output):
+        click.echo(library)
