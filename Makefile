@@ -23,7 +23,6 @@ bench: $(READY)
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
-# Needs a driver, or an emulator of one, to find the kernels that the GPU tests compile: see docs/benchmarks.md.
 pack: $(READY)
 	$(BIN)/python -m benchmarks.pack $(ARGS)
 

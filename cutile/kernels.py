@@ -17,10 +17,11 @@ from cutile.grammar.types import Axis, ValueType
 from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
 from cutile.runtime import facts, stated
+from cutile.runtime.constants import constant_key
 from cutile.runtime.dispatch import Launcher, Variant, log, remember
 from cutile.runtime.facts import Call
 from cutile.runtime.frames import user_facing
-from cutile.runtime.guards import Guard, constant_key
+from cutile.runtime.guards import Guard
 from cutile.runtime.memory import ArrayInfo
 
 if TYPE_CHECKING:
@@ -143,7 +144,7 @@ class Kernel(Launcher):
         if traces:
             log.info("retracing %s: %s", self.name, traces.guard.reason())
         else:
-            log.info("tracing %s with the constants %s", self.name, list(constants.items()))
+            log.info("tracing %s with the constants %s", self.name, constants)
         watched = {**constants, **{f"the spec of {name}": spec for name, spec in self.specs.items()}}
         guard = Guard(self.function, watched)
         every = (getattr(inspect.unwrap(self.function), "__kwdefaults__", None) or {}) | dict(constants)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from pretend import PretendGpu
 
 from cutile.runtime.arrays import to_numpy
 from cutile.runtime.device import to_device
@@ -26,6 +27,27 @@ class Backend(NamedTuple):
 @pytest.fixture(params=["simulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def backend(request):
     return Backend(request.param, to_device if request.param == "gpu" else np.asarray)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    return PretendGpu(monkeypatch)
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    """A cache folder of the test's own, for this process and those that it starts."""
+    monkeypatch.setenv("CUTILE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fill-cache", action="store_true", help="compile what the gpu tests launch, but simulate it")
+
+
+def pytest_configure(config):
+    if config.getoption("--fill-cache", False):
+        PretendGpu(pytest.MonkeyPatch(), compiles=True)
 
 
 def pytest_runtest_setup(item):

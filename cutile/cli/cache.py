@@ -47,4 +47,4 @@ def export(folder: Path) -> None:
     """Copy the kernels and their runtime to FOLDER, to be CUTILE_CACHE_DIR where the CuTe DSL is not installed."""
     from cutile.runtime import cache
 
-    click.echo(f"exported {_kernels(cache.export(folder))} to {folder}")
+    click.echo(f"exported {_kernels(cache.export(folder, cache.entries()))} to {folder}")

@@ -49,6 +49,8 @@ def describe(array: Any) -> ArrayInfo:
     if type(array) is DeviceArray:
         return array.info
     if isinstance(array, np.ndarray):
+        if type(array) is not np.ndarray and hasattr(array, "mask"):
+            raise TileError("a masked array's mask would be ignored", "pass its .filled(value)")
         return describe_numpy(array)
     if is_torch(array):
         return _describe_torch(array)

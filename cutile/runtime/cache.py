@@ -16,7 +16,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -184,11 +184,11 @@ def add_runtime_library(target: Path) -> None:
     write(target / RUNTIME_LIBRARY, runtime_library(directory()).read_bytes())
 
 
-def export(target: Path) -> int:
-    """Copies the cache to a folder that serves as the cache where the DSL is not installed. Counts the entries."""
+def export(target: Path, chosen: Sequence[Entry]) -> int:
+    """Copies entries to a folder that serves as the cache where the DSL is not installed, and counts them."""
     target.mkdir(parents=True, exist_ok=True)
     whole = {
-        file: binary for entry in entries() for file in entry.files if file.suffix == ".so" and (binary := read(file))
+        file: binary for entry in chosen for file in entry.files if file.suffix == ".so" and (binary := read(file))
     }
     for file, binary in whole.items():
         write(target / file.name, binary.pack())

@@ -12,10 +12,10 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, free_axes
 from cutile.runtime import dlpack, driver, facts
 from cutile.runtime.arrays import TORCH_TYPES, current_stream, is_array, is_foreign, to_numpy
+from cutile.runtime.constants import PLAIN_TYPES, constant_key
 from cutile.runtime.device import DeviceArray
 from cutile.runtime.facts import GREATEST_POSITIVE, LEAST_POSITIVE, Call
 from cutile.runtime.frames import present
-from cutile.runtime.guards import PLAIN_TYPES, constant_key
 from cutile.runtime.memory import HOST, ArrayInfo
 from cutile.runtime.overlap import Pair, check_outputs
 

@@ -7,37 +7,30 @@ something that it cannot watch, it never holds, and the kernel is traced at ever
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import itertools
 import operator
-import sys
 import types
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from cutile.grammar.dtypes import DType
+from cutile.runtime.constants import MISSING, PLAIN_TYPES, WRAPPERS, contents, same
 
 _MOST_VALUES = 4096
 _LARGEST_ARRAY_BYTES = 2**20
-_MISSING = object()
 
-PLAIN_TYPES = frozenset({type(None), bool, int, str, bytes, DType})
-_IMMUTABLE = (*PLAIN_TYPES, float, complex, range, types.EllipsisType, types.CodeType, np.generic, np.dtype, np.ufunc)
+_INERT = (
+    *(float, complex, types.EllipsisType, types.NotImplementedType, types.CodeType, np.generic, np.dtype, np.ufunc),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    type(vars(namedtuple("Record", "field"))["field"]),
+)
 _COLLECTIONS = (list, set, deque)
-_WRAPPED = {
-    functools.partial: ("func", "args", "keywords"),
-    type(functools.cache(len)): ("__wrapped__",),
-    types.MethodType: ("__func__", "__self__"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget",),
-    slice: ("start", "stop", "step"),
-}
 _TRANSPARENT = {object, tuple, frozenset, dict, OrderedDict, defaultdict, types.SimpleNamespace, *_COLLECTIONS}
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -48,47 +41,14 @@ _PURE_PACKAGES = {
     *("numpy", "operator", "reprlib", "types", "typing"),
 }
 _IMPURE_NAMES = frozenset({"__import__", "eval", "exec", "fromfile", "globals", "input", "load", "loadtxt", "open"})
+_BOOKKEEPING = {  # what Python keeps in a class for its own use
+    *("__abstractmethods__", "__annotations__", "__dataclass_fields__", "__dataclass_params__", "__dict__"),
+    *("__orig_bases__", "__repr__", "__weakref__", "_abc_impl"),
+}
 
 
 class _Unsure(Exception):
     pass
-
-
-def constant_key(value: Any, depth: int = 6) -> object:
-    """Equal for values that trace alike. An object known only by its `id` must be kept alive, and guarded."""
-    kind = type(value)
-    if kind in PLAIN_TYPES or kind is range:
-        return kind, value
-    if kind is float or kind is complex or isinstance(value, np.generic):
-        return kind, repr(value)  # tells 0.0 from -0.0, and finds NaN equal to itself
-    parts = _parts(value) if depth else None
-    return id(value) if parts is None else (kind, *[constant_key(part, depth - 1) for part in parts])
-
-
-def _parts(value: Any) -> Any:
-    """What a value is made of, for the kinds that callers often make afresh for each call."""
-    kind = type(value)
-    if kind is tuple or kind is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
-        return value
-    if kind is dict:
-        return value.items()
-    if kind is types.FunctionType and not vars(value):
-        cells = [_contents(cell) for cell in value.__closure__ or ()]
-        return [value.__code__, id(value.__globals__), value.__defaults__, value.__kwdefaults__, *cells]
-    if kind is types.MethodType or kind is functools.partial:
-        return [getattr(value, name) for name in _WRAPPED[kind]]
-    if kind is types.BuiltinMethodType:
-        return [value.__name__, value.__self__]
-    if getattr(getattr(kind, "__dataclass_params__", None), "frozen", False) and hasattr(value, "__dict__"):
-        return vars(value).items()
-    return None
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _MISSING
 
 
 def _is_pure_module(name: object) -> bool:
@@ -128,22 +88,13 @@ def _same_items(collection: Any, items: list[Any]) -> bool:
     return len(collection) == len(items) and all(map(operator.is_, collection, items))
 
 
-def _same_bound(found: Any, before: Any) -> bool:
-    """Whether two results of one attribute are alike, though methods and computed numbers are new at each access."""
-    if type(found) is not type(before):
-        return False
-    if isinstance(found, types.MethodType | types.BuiltinMethodType):
-        return bool(found == before)
-    return isinstance(found, _IMMUTABLE) and constant_key(found) == constant_key(before)
-
-
 class Guard:
     """Watches what some values can reach. `holds()` is true until any of it changes."""
 
     def __init__(self, function: Callable[..., Any], others: Mapping[str, Any]) -> None:
         self.unsure: str | None = None
         self._tests: dict[str, str] = {}  # the source of each test, and the name of what it watches
-        self._scope: dict[str, Any] = {"same_items": _same_items, "same": _same_bound, "missing": _MISSING}
+        self._scope: dict[str, Any] = {"same_items": _same_items, "same": same, "missing": MISSING}
         self._seen: dict[int, Any] = {}
         self._pending = deque((value, name) for name, value in others.items())
         try:
@@ -179,7 +130,7 @@ class Guard:
         self._pending.append((value, name))
 
     def _visit(self, value: Any, name: str) -> None:
-        if type(value) in PLAIN_TYPES or value is _MISSING or id(value) in self._seen:
+        if type(value) in PLAIN_TYPES or value is MISSING or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if len(self._seen) > _MOST_VALUES:
@@ -192,8 +143,10 @@ class Guard:
             self._callable(value, name)
         elif isinstance(value, np.ndarray):
             self._array(value, name)
-        elif type(value) in _WRAPPED:
-            self._pending += [(getattr(value, part), name) for part in _WRAPPED[type(value)]]
+        elif isinstance(value, Enum):
+            self._pending += [(value.value, name), (type(value), name)]
+        elif type(value) in WRAPPERS:
+            self._pending += [(getattr(value, part), name) for part in WRAPPERS[type(value)]]
         elif not _is_inert(value):
             self._instance(value, name)
 
@@ -206,6 +159,9 @@ class Guard:
             return
         if not _is_written_in_python(kind):
             raise _Unsure(f"it reads {name}, a {kind.__name__}, whose state cannot be watched")
+        if issubclass(kind, Enum):  # its members are fixed, so only its methods matter
+            self._pending += [(x, name) for x in vars(kind).values() if isinstance(x, types.FunctionType | property)]
+            return
         self._namespace(vars(kind), name, lambda key: key not in _BOOKKEEPING)
         self._pending += [(base, name) for base in kind.__bases__]
 
@@ -225,7 +181,7 @@ class Guard:
         elif is_python and not _is_pure_module(function.__globals__.get("__name__")):
             self._function(function, name)
         elif is_python and function.__name__ not in _IMPURE_NAMES:
-            self._pending += [(_contents(cell), name) for cell in function.__closure__ or ()]
+            self._pending += [(contents(cell), name) for cell in function.__closure__ or ()]
         elif not _is_pure_module(function.__module__) or function.__name__ in _IMPURE_NAMES:
             raise _Unsure(f"it calls {name}, whose result may change from call to call")
 
@@ -243,7 +199,7 @@ class Guard:
                 self._import(function, root)
             elif place == "cell":
                 cell = (function.__closure__ or ())[code.co_freevars.index(root)]
-                if (value := _contents(cell)) is not _MISSING:
+                if (value := contents(cell)) is not MISSING:
                     self._chain(f"{self._name(cell)}.cell_contents", value, root, attributes)
             else:
                 self._global(function, root, attributes)
@@ -258,7 +214,7 @@ class Guard:
             self._chain(f"{self._name(namespace)}[{key}]", namespace[name], name, attributes)
         else:
             self._tests[f"{key} not in {self._name(namespace)}"] = name
-            self._pending.append((getattr(sys.modules["builtins"], name, None), name))
+            self._pending.append((getattr(builtins, name, None), name))
 
     def _chain(self, source: str, value: Any, name: str, attributes: list[str]) -> None:
         """Watches what `name.a.b` gives, and nothing else of `name` or `name.a`."""
@@ -268,6 +224,8 @@ class Guard:
             try:
                 inner = getattr(value, attribute)
             except Exception:  # tracing will meet the same, if it gets there
+                break
+            if not same(inner, getattr(value, attribute)):  # made anew each time, like an array's transpose
                 break
             source, value, name = f"{source}.{attribute}", inner, f"{name}.{attribute}"
         self._watch(source, value, name)
@@ -282,7 +240,7 @@ class Guard:
         kind = type(value)
         if not all(base in _TRANSPARENT or _is_written_in_python(base) for base in kind.__mro__):
             raise _Unsure(f"it reads {name}, a {kind.__name__}, whose state cannot be watched")
-        self._pending.append((kind, name))
+        self._watch(f"type({self._name(value)})", kind, name)
         if isinstance(value, dict):
             self._namespace(value, name, lambda key: True)
             self._pending += [(key, name) for key in value]
@@ -296,19 +254,7 @@ class Guard:
             for slot, member in vars(base).items():
                 if isinstance(member, types.MemberDescriptorType) and slot != "__dict__":
                     source = f"getattr({self._name(value)}, {self._name(slot)}, missing)"
-                    self._watch(source, getattr(value, slot, _MISSING), f"{name}.{slot}")
-
-
-_BOOKKEEPING = {
-    *("__abstractmethods__", "__annotations__", "__dataclass_fields__", "__dataclass_params__", "__dict__"),
-    *("__orig_bases__", "__repr__", "__weakref__", "_abc_impl"),
-}
-_DESCRIPTORS = (
-    types.MemberDescriptorType,
-    types.GetSetDescriptorType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-)
+                    self._watch(source, getattr(value, slot, MISSING), f"{name}.{slot}")
 
 
 def _is_written_in_python(kind: type) -> bool:
@@ -318,14 +264,8 @@ def _is_written_in_python(kind: type) -> bool:
 
 
 def _is_inert(value: Any) -> bool:
-    """Whether a value never changes: a number, an enum, a dtype, or one of cutile's own records."""
-    kind = type(value)
-    if kind.__module__.startswith(("cutile.language.specs", "cutile.grammar.")) or isinstance(value, Enum):
+    """Whether a value never changes: a number, a descriptor, a dtype, or one of cutile's own records."""
+    name = f"{type(value).__module__}.{type(value).__name__}"
+    if name.startswith(("cutile.language.specs.", "cutile.grammar.")) or name == "torch.dtype":
         return True
-    if (kind.__module__, kind.__name__) in (
-        ("torch", "dtype"),
-        ("collections", "_tuplegetter"),
-        ("_collections", "_tuplegetter"),
-    ):
-        return True
-    return isinstance(value, _IMMUTABLE + _DESCRIPTORS) and not hasattr(value, "__dict__")
+    return isinstance(value, _INERT) and not isinstance(value, np.void)  # a record is a view of its array

@@ -1,0 +1,1 @@
+"""Benchmarks: `pytest benchmarks`, `python -m benchmarks.sweep` and `python -m benchmarks.pack`."""

@@ -1,0 +1,114 @@
+"""Packs what a GPU machine without the CuTe DSL or a network needs to run the GPU tests, benchmarks and sweep.
+
+Every kernel that they launch is found by running them on a pretend GPU, and compiled. No GPU is needed here.
+"""
+
+import lzma
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+import click
+import pytest
+
+import cutile as ct
+from benchmarks import test_host
+from benchmarks.cases import GROUPS
+from benchmarks.sweep import SWEEPS
+from cutile.runtime import cache, device
+from tests.pretend import PretendGpu
+
+ROOT = Path(__file__).parent.parent
+MOST_BYTES = 60 * 2**20
+CARRIED = ("lark", "apache-tvm-ffi")  # a machine with PyTorch and pytest has the other dependencies
+PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux2014_x86_64")
+
+# Each function that is timed, with its cases. A sweep may hold variants that the compiler refuses.
+JOBS = [(group.name, group.ours, group.cases, False) for group in GROUPS]
+JOBS += [(label, run, cases, True) for _, _, cases, variants in SWEEPS.values() for label, run in variants.items()]
+
+
+def pretend():
+    PretendGpu(pytest.MonkeyPatch(), compiles=True, runs=False)
+
+
+def compile_job(index):
+    """Compiles one job's kernels, and returns what went wrong."""
+    name, function, cases, may_be_refused = JOBS[index]
+    failures = []
+    for case in cases:
+        arrays = [device.empty(operand.stored, operand.dtype) for operand in case.operands]
+        try:
+            function(*(x.mT if o.transposed else x for x, o in zip(arrays, case.operands, strict=True)), **case.options)
+        except Exception as error:
+            if not (may_be_refused and isinstance(error, ct.TileError)):
+                failures.append(f"{name} {case.label}: {type(error).__name__}: {str(error)[:200]}")
+    return failures
+
+
+def compile_host_benchmarks():
+    exec(test_host.FIRST_LAUNCH, {})
+    test_host.kernels.add(*map(ct.to_device, test_host.small_arrays()))
+
+
+def compile_everything(tests):
+    click.echo("compiling the kernels of the GPU tests")
+    # The few tests that need a real driver fail here, once they have compiled their kernels.
+    options = ["-m", "gpu", "--fill-cache", "-n", "auto", "--maxprocesses", "8", "-q", "--tb=no"]
+    subprocess.run([sys.executable, "-m", "pytest", *options, *tests], cwd=ROOT)
+    click.echo("compiling the kernels of the benchmarks and the sweep")
+    with ProcessPoolExecutor(initializer=pretend) as pool:
+        pool.submit(compile_host_benchmarks).result()
+        return [failure for failures in pool.map(compile_job, range(len(JOBS))) for failure in failures]
+
+
+def write_archives(folder, entries):
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
+    with tempfile.TemporaryDirectory() as exported, tarfile.open(folder / "cutile.tar.xz", "w:xz") as archive:
+        cache.export(Path(exported), entries)
+        runtime = Path(exported, cache.RUNTIME_LIBRARY)
+        (folder / f"{runtime.name}.xz").write_bytes(lzma.compress(runtime.read_bytes(), preset=2))
+        runtime.unlink()
+        archive.add(exported, "cache")
+        for name in names:
+            if (ROOT / name).exists():
+                archive.add(ROOT / name, f"source/{name}", recursive=False)
+
+
+def download_wheels(folder, python):
+    platforms = [word for platform in PLATFORMS for word in ("--platform", platform)]
+    options = ["--quiet", "--disable-pip-version-check", "--no-deps", "--only-binary=:all:", "--python-version", python]
+    wanted = [f"{name}=={version(name)}" for name in CARRIED]
+    subprocess.run([sys.executable, "-m", "pip", "download", *options, *platforms, "-d", folder, *wanted], check=True)
+
+
+@click.command()
+@click.argument("tests", nargs=-1)
+@click.option("--python", default="3.12", show_default=True, help="The Python version of the GPU machine.")
+def main(tests, python):
+    """Write pack/, whose script `run` does the rest on the GPU machine. TESTS narrows the GPU tests."""
+    started, folder = time.time(), ROOT / "pack"
+    failures = compile_everything(tests)
+    entries = [entry for entry in cache.entries() if entry.used >= started]
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    write_archives(folder, entries)
+    download_wheels(folder, python)
+    shutil.copy(ROOT / "benchmarks/run_pack.sh", folder / "run")
+    size = sum(file.stat().st_size for file in folder.iterdir())
+    click.echo(f"packed {len(entries)} kernels into {folder} ({size / 2**20:.1f} MiB); run pack/run on the GPU machine")
+    if size > MOST_BYTES:
+        failures.append(f"the pack is larger than {MOST_BYTES >> 20} MiB")
+    if failures:
+        raise click.ClickException("the pack is incomplete:\n" + "\n".join(failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""What costs time on the CPU: importing, compiling, calling and simulating. Most of it needs no GPU."""
+
+import subprocess
+import sys
+import timeit
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cutile as ct
+from benchmarks import kernels
+from cutile.runtime import cache, compiler
+from tests.pretend import PretendGpu
+
+ROOT = Path(__file__).parent.parent
+SHAPES = {"matmul": [(4096, 4096)] * 3, "attention": [(1, 8, 4096, 128)] * 4}
+COLD_COMPILE_SECONDS = {"matmul": (2.45, 1.3), "attention": (2.3, 2.3)}
+
+FIRST_LAUNCH = """
+import numpy as np, cutile as ct
+from benchmarks.kernels import matmul
+a, b, c = (ct.to_device(np.ones((8, 8), ct.bfloat16.numpy)) for _ in range(3))
+matmul(a, b, c)
+"""
+
+
+def trace(name):
+    kernel = getattr(kernels, name)
+    arrays = [np.empty(shape, ct.bfloat16.numpy) for shape in SHAPES[name]]
+    return ct.Kernel(kernel.function, kernel.specs).trace(*arrays, *[0.1] * (name == "attention"))
+
+
+def python(script):
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+def small_arrays():
+    return [np.ones((8, 512), np.float32) for _ in range(3)]
+
+
+@pytest.mark.benchmark(group="new process")
+def test_import(benchmark, target):
+    benchmark.pedantic(python, ["import cutile"], rounds=7, warmup_rounds=1)
+    target("s", 0.25, 0.15)
+
+
+@pytest.mark.benchmark(group="new process")
+def test_first_launch_from_the_cache(gpu, benchmark, target):
+    benchmark.pedantic(python, [FIRST_LAUNCH], rounds=5, warmup_rounds=1)
+    target("s", 0.7, 0.4)
+
+
+@pytest.mark.benchmark(group="compile")
+@pytest.mark.parametrize("stage", ["trace", "parse", "lower", "emit"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_stage(name, stage, benchmark, target):
+    from cutile.lowering.emit import emit
+    from cutile.lowering.pipeline import lower
+
+    module = trace(name)
+    work = {
+        "trace": (trace, name),
+        "parse": (ct.parse, str(module)),
+        "lower": (lower, module.ir),
+        "emit": (emit, lower(module.ir)),
+    }
+    function, argument = work[stage]
+    benchmark.pedantic(function, [argument], rounds=10, warmup_rounds=1)
+    target("ms")
+
+
+@pytest.mark.benchmark(group="compile")
+@pytest.mark.parametrize("name", SHAPES)
+def test_trace_lower_and_emit(name, benchmark, target):
+    benchmark.pedantic(lambda: trace(name).emit(), rounds=10, warmup_rounds=1)
+    target("ms", 150, 50)
+
+
+@pytest.mark.benchmark(group="compile")
+@pytest.mark.parametrize("name", SHAPES)
+def test_cold_compile(name, benchmark, target, monkeypatch, tmp_path):
+    try:
+        compiler.require_tools(name)
+    except ct.TileError as error:
+        pytest.skip(error.message)
+    monkeypatch.setenv("CUTILE_CACHE_DIR", str(tmp_path))
+
+    def empty_the_cache():
+        cache.clear()
+
+    benchmark.pedantic(lambda: trace(name).compile(), setup=empty_the_cache, rounds=3, warmup_rounds=1)
+    target("s", *COLD_COMPILE_SECONDS[name])
+
+
+@pytest.mark.benchmark(group="compile")
+def test_ten_times_the_ops(benchmark, target):
+    from cutile.lowering.pipeline import lower
+
+    short, long = (str(kernels.chain.trace(*small_arrays()[:2], length=length)) for length in (100, 1000))
+    base = min(timeit.repeat(lambda: lower(ct.parse(short).ir), "import gc; gc.enable()", number=1, repeat=5))
+    benchmark.pedantic(lambda: lower(ct.parse(long).ir), rounds=3)
+    target("x", 12, 12, benchmark.stats and benchmark.stats["min"] / base)
+
+
+def time_calls(benchmark, function, *args):
+    function(*args)
+    benchmark.pedantic(function, args, rounds=50, iterations=200)
+
+
+@pytest.mark.benchmark(group="warm call")
+def test_dispatch(benchmark, target, monkeypatch):
+    """A warm call on three arrays, up to the compiled function."""
+    pretend = PretendGpu(monkeypatch, runs=False)
+    time_calls(benchmark, ct.Kernel(kernels.add.function, kernels.add.specs), *map(pretend.array, small_arrays()))
+    target("us")
+
+
+@pytest.mark.benchmark(group="warm call")
+def test_launch(gpu, benchmark, target):
+    """The same through the driver, whose share is nothing on an emulator that skips its launches."""
+    time_calls(benchmark, kernels.add, *map(ct.to_device, small_arrays()))
+    target("us", 6, 3)
+
+
+@pytest.mark.benchmark(group="warm call")
+@pytest.mark.parametrize("through", ["cutile", "triton"])
+def test_launch_on_tensors(through, torch, benchmark, target):
+    tensors = [torch.from_numpy(array).cuda() for array in small_arrays()]
+    if through == "triton":
+        from benchmarks.triton_kernels import add
+
+        time_calls(benchmark, lambda x, y, out: add[(1,)](x, y, out, 4096, 4096), *tensors)
+    else:
+        time_calls(benchmark, kernels.add, *tensors)
+    target("us")
+
+
+@pytest.mark.benchmark(group="simulator")
+def test_simulate_matmul_1024(benchmark, target):
+    a, b, c = np.random.default_rng(0).standard_normal((3, 1024, 1024)).astype(ct.bfloat16.numpy)
+    benchmark.pedantic(kernels.matmul, (a, b, c), rounds=5, warmup_rounds=1)
+    target("s", 0.36, 0.12)

@@ -1,0 +1,85 @@
+"""A GPU made of host memory, to test the path of a warm call with no driver and no compile.
+
+Its arrays claim to be on a GPU, and its "compiled" functions simulate the IR that they were loaded for, after checking
+that the arguments bear out every fact that it states.
+"""
+
+import ctypes
+
+import numpy as np
+
+from cutile.grammar.nodes import axes_of, free_axes
+from cutile.runtime import dlpack, driver, facts, loader, stated
+from cutile.runtime.arrays import describe
+from cutile.runtime.device import DeviceArray
+from cutile.runtime.memory import HOST
+from cutile.simulator import simulate
+
+MULTIPROCESSORS = 132
+
+
+class _Driver:
+    """Allocates and copies on the host. Every other call succeeds and does nothing."""
+
+    def __init__(self):
+        self.buffers = {}
+
+    def cuMemAlloc(self, size):
+        buffer = np.empty(size + 256, np.uint8)
+        address = -(-buffer.ctypes.data // 256) * 256
+        self.buffers[address] = buffer
+        return 0, address
+
+    def cuMemFree(self, address):
+        del self.buffers[address]
+
+    def cuMemcpyHtoD(self, target, source, size):
+        ctypes.memmove(target, source, size)
+        return (0,)
+
+    cuMemcpyDtoH = cuMemcpyHtoD
+
+    def __getattr__(self, name):
+        return lambda *arguments: (0, 0)
+
+
+class PretendGpu:
+    """With `compiles`, each kernel is also compiled into the cache. Without `runs`, a launch does nothing."""
+
+    def __init__(self, monkeypatch, compiles=False, runs=True):
+        self.loaded, self.launches, self.compiles, self.runs = [], [], compiles, runs
+        bindings = _Driver()
+        monkeypatch.setattr(driver, "_bindings", lambda: bindings)
+        monkeypatch.setattr(driver, "gpu", lambda ordinal: driver.Gpu("pretend", (9, 0), MULTIPROCESSORS, None))
+        monkeypatch.setattr(loader, "function_for", self._function_for)
+
+    @staticmethod
+    def array(host, device=0):
+        """The same memory, as if on a GPU."""
+        return DeviceArray(describe(host)._replace(device=device), host)
+
+    def _function_for(self, kernel):
+        self.loaded.append(kernel)
+        if self.compiles:
+            loader.fetch(kernel)
+        count = len(kernel.body.arguments)
+
+        def launch(*passed):
+            import tvm_ffi
+
+            *extents, multiprocessors = passed[count:]
+            assert multiprocessors == MULTIPROCESSORS
+            args = [self._on_host(x) if isinstance(x, tvm_ffi.Tensor) else x for x in passed[:count]]
+            assert all(isinstance(x, np.ndarray) or type(x) in (bool, int, float) for x in args)
+            call = stated.bind(kernel, args, dict(zip(free_axes(kernel), extents, strict=True)))
+            stated.require_facts(kernel, call, "compiled", "")
+            assert call.extents.keys() <= axes_of(kernel).keys()
+            self.launches.append(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", 0)))
+            simulate(kernel, args, facts.all_extents(kernel, call.extents))
+
+        return launch if self.runs else lambda *passed: None
+
+    @staticmethod
+    def _on_host(tensor):
+        info, capsule = dlpack.borrow(tensor)
+        return info._replace(device=HOST).on_host(capsule)

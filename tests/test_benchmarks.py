@@ -1,0 +1,39 @@
+"""The benchmarks' cases and arithmetic, at sizes that the simulator can run."""
+
+import dataclasses
+
+import pytest
+
+from benchmarks import report
+from benchmarks.cases import GROUPS
+
+
+def shrunk(case):
+    """The same case with each extent cut to at most 16, which keeps those that were equal so."""
+    operands = [x._replace(shape=tuple(min(extent, 16) for extent in x.shape), scale=1.0) for x in case.operands]
+    return dataclasses.replace(case, operands=tuple(operands))
+
+
+@pytest.mark.parametrize("group", GROUPS, ids=lambda group: group.name)
+def test_each_group_computes_what_its_reference_does(group):
+    pytest.importorskip("torch")
+    from benchmarks import peers, timing
+
+    assert all(hasattr(peers, peer) for peer in group.rivals + group.also)
+    for case in map(shrunk, (group.cases[0], group.cases[-1])):
+        inputs = timing.random_inputs(case, "cpu")
+        expected = peers.REFERENCES[group.reference](*(x.float() for x in inputs), **case.options)
+        timing.check(group.name, group.ours(*inputs, **case.options), expected)
+
+
+def test_the_table_of_ratios():
+    group = dataclasses.replace(GROUPS[0], rivals=("a", "b"), also=("c", "d"), bar=0.9, goal=1.1)
+    results = [
+        report.Result(group, "one", {"cutile": 1.0, "a": 2.0, "b": 3.0, "c": 4.0}, "", {}),
+        report.Result(group, "two", {"cutile": 2.0, "b": 1.0}, "", {"a": "no such kernel"}),
+    ]
+    rows = [line.split() for line in report.by_group(results)[1:]]
+    assert rows[0][-6:] == ["1.000", "0.500", "two", "0.90", "1.10", "bar"]
+    assert rows[1][-3:] == ["4.000", "4.000", "one"] and rows[2][-1].startswith("0/")
+    assert "b 0.50, a failed (no such kernel)" in report.by_case(results)[2]
+    assert [report.verdict(seconds, 6, 3) for seconds in (2, 4, 7)] == ["goal", "bar", "MISSED"]

@@ -1,0 +1,245 @@
+"""A warm call sees every change to what its kernel reads, and retraces for nothing else."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import logging
+import math
+import operator
+import os
+import random
+import types
+
+import numpy as np
+import pytest
+
+import cutile as ct
+
+(M,) = ct.axes("M")
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+
+class Base:
+    value = 1
+
+    def method(self):
+        return self.value
+
+    @property
+    def computed(self):
+        return self.value * 1.0
+
+    @classmethod
+    def of_class(cls):
+        return cls.value
+
+    def __call__(self):
+        return self.value
+
+
+class Derived(Base):
+    pass
+
+
+class Forwarding:
+    def __init__(self):
+        self.entries = {"value": 1}
+
+    def __getattr__(self, name):
+        return self.entries[name]
+
+
+@dataclasses.dataclass
+class Record:
+    value: int = 1
+
+
+class Mode(enum.Enum):
+    ONE = 1
+    TWO = 2
+
+
+LIBRARIES = {
+    **{module.__name__: module for module in (collections, dataclasses, enum, functools, math, operator, os, types)},
+    **{kind.__name__: kind for kind in (Slotted, Base, Derived, Forwarding, Record, Mode)},
+    "ct": ct,
+    "np": np,
+    "M": M,
+    "random": random,
+    "__name__": "user",
+}
+
+KERNEL = """
+@ct.kernel(y=ct.write(M))
+def fill(y):
+    value = float({})
+    for block in ct.blocks({{M: 4}}):
+        y[block] = ct.full(block.shape(M), value, ct.float32)
+"""
+
+# The set-up, an expression that gives 1, and a statement after which it gives 2.
+CHANGES = [
+    ("x = 1", "x", "x = 2"),
+    ("x = 0.0", "1.5 - math.copysign(0.5, x)", "x = -0.0"),
+    ("x = 1", "len(str(x)) ** 0.5", "x = True"),
+    ("", "abs(1)", "abs = lambda x: 2"),
+    ("def f(): return 1", "f()", "def f(): return 2"),
+    ("def f(): return 1", "f()", "f.__code__ = (lambda: 2).__code__"),
+    ("def f(): return g()\ndef g(): return x\nx = 1", "f()", "x = 2"),
+    ("def f(n=1): return n", "f()", "f.__defaults__ = (2,)"),
+    ("def f(*, n=1): return n", "f()", "f.__kwdefaults__['n'] = 2"),
+    ("def f(n=[1]): return n[0]", "f()", "f.__defaults__[0][0] = 2"),
+    ("def f(n): return f(n - 1) if n else x\nx = 1", "f(3)", "x = 2"),
+    ("f = (lambda x: lambda: x)(1)", "f()", "f.__closure__[0].cell_contents = 2"),
+    ("x = 1", "[x for _ in 'a'][0]", "x = 2"),
+    ("x = 1", "(lambda: x)()", "x = 2"),
+    ("x = [1]", "x[0]", "x[0] = 2"),
+    ("x = [1]", "sum(x)", "x.append(1)"),
+    ("x = ({'a': [1]},)", "x[0]['a'][0]", "x[0]['a'][0] = 2"),
+    ("x = {}", "x.get('a', 1)", "x['a'] = 2"),
+    ("x = {1: 0, 2: 0}", "list(x)[0]", "x[1] = x.pop(1)"),
+    ("x = {1}", "max(x)", "x.add(2)"),
+    ("x = collections.deque([1, 2])", "x[0]", "x.rotate()"),
+    ("x = collections.namedtuple('P', 'a')([1])", "tuple(x)[0][0]", "x.a[0] = 2"),
+    ("x = types.SimpleNamespace(a=Record())", "x.a.value", "x.a.value = 2"),
+    ("x = types.SimpleNamespace(a=Record())", "x.a.value", "x.a = Record(2)"),
+    ("x = types.SimpleNamespace()", "getattr(x, 'a', 1)", "x.a = 2"),
+    ("x = Record()", "dataclasses.asdict(x)['value']", "x.value = 2"),
+    ("x = Record(); f = lambda r: r.value", "f(x)", "x.__dict__ = {'value': 2}"),
+    ("x = Slotted(); x.value = 1; f = lambda r: r.value", "f(x)", "x.value = 2"),
+    ("x = Derived()", "x.method()", "x.value = 2"),
+    ("x = Derived()", "x.computed", "x.value = 2"),
+    ("class C(Base): pass\nx = C()", "x()", "C.value = 2"),
+    ("class C(Base): pass\nx = C()", "x()", "C.__call__ = lambda self: 2"),
+    ("class B(Base): pass\nclass C(B): pass", "C.of_class()", "B.value = 2"),
+    ("class C(Base): pass\nclass D(Base): value = 2\nx = C()", "x()", "x.__class__ = D"),
+    ("x = Forwarding()", "x.value", "x.entries['value'] = 2"),
+    ("x = Mode.ONE", "1 if x is Mode.ONE else 2", "x = Mode.TWO"),
+    ("x = types.ModuleType('config'); x.a = 1", "x.a", "x.a = 2"),
+    ("x = types.ModuleType('config'); x.a = 1", "vars(x)['a']", "x.a = 2"),
+    ("x = [1]; f = functools.partial(sum, x)", "f()", "x[0] = 2"),
+    ("x = np.ones(4)", "x[2]", "x[2] = 2"),
+    ("x = np.ones(4)", "np.max(x)", "x += 1"),
+    ("x = np.ones(4)", "x.T[0]", "x += 1"),
+    ("x = np.float32(1)", "x", "x = np.float32(2)"),
+    ("x = ct.float16", "x.size // 2", "x = ct.float32"),
+    ("x = np.ones((1, 2**18))", "x.shape[0]", "x = x.reshape(2, -1)"),
+    ("class E(enum.Enum):\n A = 0\n def f(self): return x\nx = 1; e = [E.A]", "e[0].f()", "x = 2"),
+]
+
+# The same for what cannot be watched, so is traced at every call.
+UNWATCHABLE = [
+    ("x = iter([1, 1, 1, 2])", "next(x)", ""),
+    ("os.environ['CUTILE_TEST'] = '1'", "os.getenv('CUTILE_TEST')", "os.environ['CUTILE_TEST'] = '2'"),
+    ("x = bytearray([1])", "x[0]", "x[0] = 2"),
+    ("x = 1", "globals()['x']", "x = 2"),
+    ("x = np.ones(2**18)", "x[0]", "x[0] = 2"),
+    ("x = [[1] for _ in range(5000)]", "x[-1][0]", "x[-1][0] = 2"),
+    ("x = random.Random(1)", "1 + (x.getstate() != random.Random(1).getstate())", "x.seed(2)"),
+    ("x = np.zeros(1, 'f4,f4')[0]", "x[0] + 1", "x[0] = 1"),
+    (
+        "def f():\n import os\n return os.environ['CUTILE_TEST']\nos.environ['CUTILE_TEST'] = '1'",
+        "f()",
+        "os.environ['CUTILE_TEST'] = '2'",
+    ),
+]
+
+
+@pytest.fixture
+def traces(caplog, monkeypatch):
+    monkeypatch.setenv("CUTILE_TEST", "")
+    caplog.set_level(logging.INFO, "cutile")
+    return caplog
+
+
+def filled(kernel, place, **constants):
+    y = np.zeros(4, np.float32)
+    kernel(place(y), **constants)
+    return y[0]
+
+
+@pytest.mark.parametrize(("setup", "expression", "change"), CHANGES + UNWATCHABLE)
+def test_a_change_is_seen(setup, expression, change, pretend, traces):
+    scope = dict(LIBRARIES)
+    exec(setup + KERNEL.format(expression), scope)
+    assert [filled(scope["fill"], place) for place in (pretend.array, pretend.array, np.asarray)] == [1, 1, 1]
+    assert len(traces.messages) == (1 if (setup, expression, change) in CHANGES else 3), traces.messages
+    exec(change, scope)
+    assert filled(scope["fill"], pretend.array) == 2
+
+
+def test_what_the_kernel_does_not_read_may_change(pretend, traces):
+    scope = dict(LIBRARIES)
+    exec("model = types.SimpleNamespace(eps=1.0, steps=0, data=iter([]))" + KERNEL.format("model.eps"), scope)
+    for _ in range(3):
+        assert filled(scope["fill"], pretend.array) == 1
+        exec("model.steps += 1; model.eps = float('1'); other = []", scope)
+    assert len(traces.messages) == 1
+
+
+def test_a_closure_a_default_and_a_spec(pretend, traces):
+    level, step = 1, 1
+
+    @ct.kernel(x=lambda: ct.read(step * M + 1), y=ct.write(M))
+    def gather(x, y, *, shift=0):
+        for block in ct.blocks({M: 4}):
+            y[block] = x[block] * level + shift
+
+    def result():
+        y = np.zeros(3, np.int32)
+        gather(pretend.array(np.arange(-1, 8, dtype=np.int32)), pretend.array(y))
+        return y.tolist()
+
+    assert result() == [0, 1, 2]
+    level = 3
+    assert result() == [0, 3, 6]
+    gather.function.__kwdefaults__ = {"shift": 1}
+    assert result() == [1, 4, 7]
+    step = 2
+    assert result() == [1, 7, 13]
+    assert [message.removeprefix("retracing gather: ") for message in traces.messages[1:]] == [
+        "level changed",
+        "the default of shift changed",
+        "step changed",
+    ]
+
+
+def make_apply():
+    @ct.kernel(y=ct.write(M))
+    def apply(y, *, read, source):
+        for block in ct.blocks({M: 4}):
+            y[block] = ct.full(block.shape(M), float(read(source)), ct.float32)
+
+    return apply
+
+
+def test_constants_that_are_equal_but_differ(pretend):
+    kernel, sources = make_apply(), (1, 1.0, True, 0.0, -0.0, (1,), (True,), [1], {"a": 1}, {"a": 1.0}, "1", None)
+    for source in sources * 2:
+        expected = sum(repr(source).encode())
+        assert filled(kernel, pretend.array, read=lambda x: sum(repr(x).encode()), source=source) == expected
+    assert len(pretend.loaded) == len(sources)
+
+
+def test_constants_that_change_in_place(pretend):
+    kernel, items, record = make_apply(), [1], Record()
+    for value in (1, 2, 3):
+        items[0] = record.value = value
+        assert filled(kernel, pretend.array, read=sum, source=items) == value
+        assert filled(kernel, pretend.array, read=operator.attrgetter("value"), source=record) == value
+        assert filled(kernel, pretend.array, read=lambda x: x.value, source=record) == value
+        assert filled(kernel, pretend.array, read=lambda x: x.value, source=Record(value)) == value
+        assert filled(kernel, pretend.array, read=lambda _, n=value: n, source=None) == value
+
+
+def test_a_changed_global_on_each_backend(backend):
+    scope = dict(LIBRARIES, x=1)
+    exec(KERNEL.format("x"), scope)
+    y = backend.array(np.zeros(4, np.float32))
+    for scope["x"] in (1, 2, 1):
+        scope["fill"](y)
+        assert (backend.numpy(y) == scope["x"]).all()
