@@ -131,7 +131,7 @@ class RegionType:
 class BufferType:
     """`stage.buffer<bf16, [M: 128, K: 64], swizzle: 128>`: a tile in shared memory, last axis contiguous.
 
-    Under a swizzle of 32, 64 or 128 bytes, rows are cut into panels that wide, stored one after another, and the
+    Under a swizzle of 16, 32, 64 or 128 bytes, rows are cut into panels that wide, stored one after another, and the
     16-byte pieces of a panel's rows are permuted as TMA and wgmma do it. Without one the tile is row-major.
     """
 

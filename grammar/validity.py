@@ -17,7 +17,7 @@ from cutile.grammar.types import SIZE_CLASSES, Axis, BufferType, Projection, Reg
 
 MOST_AXES = 16
 MOST_ELEMENTS = 2**26
-MOST_THREADS = 1024
+MOST_THREADS = 16 * 1024  # of a cluster
 LARGEST_INTEGER = 2**64
 LARGEST_COEFFICIENT = 2**31 - 1
 
@@ -198,7 +198,7 @@ def _check_region(region: RegionType) -> None:
 
 def _check_buffer(buffer: BufferType) -> None:
     _check_shape(buffer, buffer.shape)
-    _require(buffer.swizzle in (0, 32, 64, 128), buffer, "has an impossible swizzle", "give 32, 64 or 128, or omit it")
+    _require(buffer.swizzle in (0, 16, 32, 64, 128), buffer, "has an impossible swizzle", "give 16, 32, 64 or 128")
     row = buffer.shape[-1][1] if buffer.shape else 1
     _require(row % buffer.panel == 0, buffer, "has rows that are not whole panels", "use a narrower swizzle")
 

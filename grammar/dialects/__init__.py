@@ -1,6 +1,6 @@
 """Every op, declared once. Importing this package fills `DECLARATIONS`."""
 
 from cutile.grammar.declare import DECLARATIONS
-from cutile.grammar.dialects import pointwise, regions, tiles
+from cutile.grammar.dialects import hopper, pointwise, regions, stage, tiles
 
-__all__ = ["DECLARATIONS", "pointwise", "regions", "tiles"]
+__all__ = ["DECLARATIONS", "hopper", "pointwise", "regions", "stage", "tiles"]

@@ -46,6 +46,7 @@ POINTWISE = {
     "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})"),
     "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})"),
     "mod": Pointwise(2, INTEGERS, np.mod, "floor_modulo({0}, {1})"),
+    "quot": Pointwise(2, INTEGERS, np.floor_divide, "quotient({0}, {1})"),  # only for x >= 0 and y > 0
     "pow": Pointwise(2, FLOATS, np.power, "cute.math.pow({0}, {1})"),
     "neg": Pointwise(1, NUMBERS, np.negative, "-{0}"),
     "abs": Pointwise(1, NUMBERS, np.abs, "absolute({0})"),

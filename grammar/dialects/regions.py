@@ -234,7 +234,10 @@ def store(op: Op, axes: Axes) -> list[Type]:
     """
     tensor, region, value = op.operands
     if tensor.tensor.access == "read":
-        raise TileError(f"{tensor.name} is a read operand, and cannot be stored to", "declare it ct.write or ct.update")
+        raise TileError(
+            f"{tensor.name} is a read operand, and cannot be stored to",
+            "declare it ct.write or ct.update (in a .tile file, access: write)",
+        )
     target = accessed_type(tensor, region, axes)
     if joined([target.shape, value.tile.shape]) != target.sizes:
         raise TileError(
@@ -243,8 +246,11 @@ def store(op: Op, axes: Axes) -> list[Type]:
     return []
 
 
-@declare("tile.print", "value", {"label": str}, effect="write")
+@declare("tile.print", "value", {"label": str, "sizes?": dict[str, int]}, effect="write")
 def print_(op: Op, axes: Axes) -> list[Type]:
-    """Prints each element of a value on a line of its own, as `label[M=0, N=1] = 2.5`, in no fixed order."""
+    """Prints each element of a value on a line of its own, as `label[M=0, N=1] = 2.5`, in no fixed order.
+
+    `sizes` limits it to the first places along some axes.
+    """
     _ = op.operands[0].tile
     return []

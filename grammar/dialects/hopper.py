@@ -1,0 +1,241 @@
+"""The `hopper` dialect: instructions. Tiles have register layouts, and buffers have offsets in shared memory."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from cutile.grammar.declare import Axes, declare
+from cutile.grammar.dialects import stage
+from cutile.grammar.dialects.stage import ACCESS_ATTRIBUTES, INDEX, access_result, require_handle, shared_result
+from cutile.grammar.dialects.tiles import Combiner
+from cutile.grammar.dtypes import Array, convert
+from cutile.grammar.nodes import Op
+from cutile.grammar.types import BufferType, HandleType, Type
+
+
+@declare("hopper.map", effect="body", bodies="element", arguments=lambda op, axes: [])
+def map_(op: Op, axes: Axes) -> list[Type]:
+    """Runs its body, which is pointwise, for one register after another. All that it yields has one layout."""
+    return [value.type for value in op.body.yielded]
+
+
+@declare("hopper.pack", "x", typed=True)
+def pack(op: Op, axes: Axes) -> list[Type]:
+    """Rounds f32 to a narrower float, two registers at a time."""
+    return [op.result.type]
+
+
+@pack.means
+def _pack(op: Op, x: Array) -> Array:
+    return convert(x, op.operands[0].dtype, op.result.dtype)
+
+
+@declare("hopper.move", "x", {"axis?": str, "offset?": int}, typed=True)
+def move(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.window`, or without an axis a `stage.convert`, in which each element stays with its thread."""
+    return [op.result.type]
+
+
+@move.means
+def _move(op: Op, x: Array) -> Array:
+    return stage.shifted(op, x) if "axis" in op.attributes else x
+
+
+@declare("hopper.fold", "x", {"over": str, "by": Combiner}, typed=True)
+def fold(op: Op, axes: Axes) -> list[Type]:
+    """Reduces the places along an axis that each thread holds. The axis keeps one place for each thread along it."""
+    return [op.result.type]
+
+
+@declare("hopper.shuffle", "x", {"over": str, "by": Combiner}, typed=True)
+def shuffle(op: Op, axes: Axes) -> list[Type]:
+    """Reduces the places along an axis that a warp's lanes hold. The axis keeps one place for each warp along it."""
+    return [op.result.type]
+
+
+_VECTOR_ACCESS = {**ACCESS_ATTRIBUTES, "vector": int}
+
+
+@declare("hopper.load", "tensor indices*", _VECTOR_ACCESS, effect="read", typed=True)
+def load(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.load`, `vector` registers at a time."""
+    return access_result(op, axes)
+
+
+@declare("hopper.store", "value tensor indices*", _VECTOR_ACCESS, effect="write")
+def store(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.store`, `vector` registers at a time. Of the threads that hold one element, one stores it."""
+    return access_result(op, axes)
+
+
+@declare("hopper.shared", attributes={"offset": int, "copies": int}, typed=True)
+def shared(op: Op, axes: Axes) -> list[Type]:
+    """Copies of a buffer, one after another from an offset in the block's shared memory."""
+    return [op.result.buffer]
+
+
+@declare("hopper.read", "buffer offsets*", {"vector": int}, effect="read", typed=True)
+def read(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.read`, `vector` registers at a time."""
+    return shared_result(op, op.operands)
+
+
+@declare("hopper.write", "value buffer offsets*", {"vector": int, "blocks?": int}, effect="write")
+def write(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.write`, `vector` registers at a time. A team of several `blocks` writes to each one's buffer."""
+    return shared_result(op, op.operands[1:])
+
+
+@declare("hopper.stmatrix", "value buffer", effect="write")
+def stmatrix(op: Op, axes: Axes) -> list[Type]:
+    """Writes a 16-bit tile in the tensor cores' layout to the start of a buffer, 16 by 16 elements a warp at a time."""
+    return []
+
+
+@declare("hopper.wgmma", "a b addend?", stage.MMA_ATTRIBUTES, effect="write", typed=True)
+def wgmma(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.mma`: a fence, a wgmma for each 32 bytes of depth and 64 rows of this warpgroup's, and a commit."""
+    return [op.result.tile]
+
+
+@declare("hopper.wgmma_wait", "products*", {"pending": int}, effect="write")
+def wgmma_wait(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.wait`."""
+    return [value.type for value in op.operands]
+
+
+@declare("hopper.barriers", attributes={"offset": int, "count": int, "arrivals": int}, effect="write")
+def barriers(op: Op, axes: Axes) -> list[Type]:
+    """`count` mbarriers, which the block's first thread initialises to expect so many arrivals in each phase."""
+    return [HandleType("barriers")]
+
+
+@declare("hopper.cursor", attributes={"depth": int, "parity": int}, effect="read")
+def cursor(op: Op, axes: Axes) -> list[Type]:
+    """A thread's place in a ring: a slot, at first 0, and a parity that flips on each lap."""
+    return [HandleType("cursor")]
+
+
+@declare("hopper.advance", "cursor count?", effect="write")
+def advance(op: Op, axes: Axes) -> list[Type]:
+    """Gives the cursor's slot and parity, and moves it on by one slot, or by `count`."""
+    require_handle(op.operands[0], "cursor")
+    return [INDEX, INDEX]
+
+
+def _on_barriers(op: Op) -> list[Type]:
+    require_handle(op.operands[0], "barriers")
+    return []
+
+
+@declare("hopper.wait", "barriers slot parity", effect="write")
+def wait(op: Op, axes: Axes) -> list[Type]:
+    """Waits until an mbarrier has completed its phase of that parity."""
+    return _on_barriers(op)
+
+
+_ARRIVE_ATTRIBUTES = {"by": Literal["thread", "copies", "warp", "warpgroup"], "bytes?": int, "blocks?": int}
+
+
+@declare("hopper.arrive", "barriers slot", _ARRIVE_ATTRIBUTES, effect="write")
+def arrive(op: Op, axes: Axes) -> list[Type]:
+    """One arrival for each thread, warp or warpgroup, or for each thread once its cp.async `copies` have landed.
+
+    A warp may also announce `bytes` that TMA will bring. A warpgroup may arrive in all the `blocks` of its cluster.
+    """
+    return _on_barriers(op)
+
+
+@declare("hopper.fence", attributes={"of": Literal["proxy", "barriers"]}, effect="write")
+def fence(op: Op, axes: Axes) -> list[Type]:
+    """Orders this thread's accesses to shared memory before TMA's and wgmma's, or its new mbarriers before any use."""
+    return []
+
+
+@declare("hopper.sync", attributes={"of": Literal["warp", "block", "cluster"]}, effect="write")
+def sync(op: Op, axes: Axes) -> list[Type]:
+    """All the threads of a warp, a block or a cluster meet."""
+    return []
+
+
+@declare("hopper.meet", "number", {"threads": int, "wait": bool}, effect="write")
+def meet(op: Op, axes: Axes) -> list[Type]:
+    """Arrives at one of the block's numbered barriers, and may `wait` until so many threads have."""
+    return []
+
+
+@declare("hopper.registers", attributes={"count": int, "to": Literal["grow", "shrink"]}, effect="write")
+def registers(op: Op, axes: Axes) -> list[Type]:
+    """`setmaxnreg`: each thread of this warpgroup takes registers from the block's pool, or gives them to it."""
+    return []
+
+
+@declare("hopper.depend", effect="write")
+def depend(op: Op, axes: Axes) -> list[Type]:
+    """Waits for the stream's previous kernel to finish, and lets the next one set itself up."""
+    return []
+
+
+_MAP_ATTRIBUTES = {"axes": tuple[str | None, ...], "box": BufferType, "to": Literal["load", "multicast", "store"]}
+
+
+@declare("hopper.tensor_map", "tensor", _MAP_ATTRIBUTES)
+def tensor_map(op: Op, axes: Axes) -> list[Type]:
+    """A TMA descriptor for boxes of a tensor, whose dimensions run along the box's `axes`. Made on the host."""
+    _ = op.operands[0].tensor
+    return [HandleType("map")]
+
+
+@declare("hopper.prefetch", "map", effect="write")
+def prefetch(op: Op, axes: Axes) -> list[Type]:
+    """Brings a descriptor into TMA's cache."""
+    require_handle(op.operands[0], "map")
+    return []
+
+
+@declare("hopper.tma_load", "map buffer barriers slot blocks places*", effect="write")
+def tma_load(op: Op, axes: Axes) -> list[Type]:
+    """One thread of the warp starts to copy a box into a buffer; the bytes count toward an mbarrier as they land.
+
+    `places` are an index for each of the tensor's dimensions, then an offset along each of the buffer's axes. Under
+    a multicast map, `blocks` has a bit for each block of the cluster that gets the box and the count.
+    """
+    require_handle(op.operands[0], "map")
+    return []
+
+
+@declare("hopper.tma_store", "map buffer places*", effect="write")
+def tma_store(op: Op, axes: Axes) -> list[Type]:
+    """One thread of the warp starts to copy a box out of a buffer. `places` are as for `hopper.tma_load`."""
+    require_handle(op.operands[0], "map")
+    return []
+
+
+@declare("hopper.store_commit", effect="write")
+def store_commit(op: Op, axes: Axes) -> list[Type]:
+    """Makes a group of the warp's TMA stores since the last commit."""
+    return []
+
+
+@declare("hopper.store_wait", attributes={"pending": int}, effect="write")
+def store_wait(op: Op, axes: Axes) -> list[Type]:
+    """Waits until only the warp's latest `pending` groups of TMA stores may still be reading their buffers."""
+    return []
+
+
+_COPY_ATTRIBUTES = {**_VECTOR_ACCESS, "by": Literal["async", "sync", "transpose"]}
+
+
+@declare("hopper.copy", "buffer tensor indices*", _COPY_ATTRIBUTES, effect="write")
+def copy(op: Op, axes: Axes) -> list[Type]:
+    """A warpgroup fills a buffer from a box of a tensor, `vector` elements a thread at a time.
+
+    It goes by cp.async, through registers, or through registers in squares of 4 by 4 bytes that it transposes.
+    """
+    return access_result(op, axes)
+
+
+@declare("hopper.clear", "buffer count", {"axis": str, "threads": int}, effect="write")
+def clear(op: Op, axes: Axes) -> list[Type]:
+    """So many threads write zeros to a buffer's places from `count` on along an axis."""
+    return []
