@@ -1,0 +1,204 @@
+"""Translates the accesses that threads make to global and shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from contextlib import nullcontext
+
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.nodes import Op, Value
+from cutile.grammar.types import BufferType
+from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
+from cutile.lowering.hardware import VECTOR_BYTES, WARPGROUP, alignment, footprint
+from cutile.lowering.registers import fragment_axes, layout_of
+
+_ATOMIC_TYPES = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.bf16"}
+_COPIES_IN_FLIGHT = 8
+
+
+def byte_offset(type: BufferType, at: Mapping[str, str]) -> str:
+    """Where an element is in a buffer, before the swizzle."""
+    stride, terms = type.panel * type.dtype.size, []
+    for axis, size in reversed(type.shape[:-1]):
+        terms.insert(0, times(at[axis], stride))
+        stride *= size
+    column, width = (at[type.shape[-1][0]], type.shape[-1][1]) if type.shape else ("0", 1)
+    if column.isdigit():
+        return total(*terms, str(int(column) // type.panel * stride + int(column) % type.panel * type.dtype.size))
+    if width > type.panel:
+        terms.insert(0, times(digit_of(grouped(column), type.panel, width // type.panel, width), stride))
+        column = digit_of(grouped(column), 1, type.panel, width)
+    return total(*terms, times(column, type.dtype.size))
+
+
+def shared_address(w: Writer, buffer: Value, at: Mapping[str, str]) -> str:
+    offset, span = byte_offset(buffer.buffer, at), buffer.buffer.swizzle
+    return total(f"{w[buffer]}.toint()", f"swizzle({offset}, {span})" if span > VECTOR_BYTES else offset)
+
+
+def pointer(w: Writer, buffer: Value, offset: str, multiple: int) -> str:
+    return total(w[buffer], offset if offset.isdigit() else f"cute.assume({offset}, divby={multiple})")
+
+
+@translates("hopper.shared")
+def _shared(w: Writer, op: Op) -> None:
+    w.names[op.result] = w.assign(op.result.name or "scratch", total("shared", str(op["offset"])))
+
+
+@translates("stage.slot")
+def _slot(w: Writer, op: Op) -> None:
+    (buffer, index), type = op.operands, op.result.buffer
+    w.define(op.result, pointer(w, buffer, times(w.number(index), footprint(type)), alignment(type)))
+
+
+@translates("hopper.read", "hopper.write")
+def _shared_access(w: Writer, op: Op) -> None:
+    tile, buffer, *offsets = op.results + op.operands
+    layout, vector = w.layout_of(tile), op["vector"]
+    registers = w.allocate(tile) if op.results else w.registers(tile)
+    with w.each_register(layout, vector):
+        at = {
+            axis: total(w.number(offset), w.thread_place(layout, axis), w.register_place(axis))
+            for (axis, _), offset in zip(buffer.buffer.shape, offsets, strict=True)
+        }
+        address = w.assign("place", shared_address(w, buffer, at))
+        first = " & ".join(w.is_first_replica(layout)) or "True"
+        if op.results:
+            w.line(f'load({registers}, r, {vector}, "shared", {address})')
+            w.names[tile] = registers if tile.tile.shape else f"{registers}[0]"
+        elif "blocks" in op.attributes:
+            with w.indented(f"for rank in cutlass.range({op['blocks']}, unroll_full=True):"):
+                w.line(f'store({registers}, r, {vector}, "shared::cluster", in_block({address}, rank), {first})')
+        else:
+            w.line(f'store({registers}, r, {vector}, "shared", {address}, {first})')
+
+
+@translates("hopper.stmatrix")
+def _stmatrix(w: Writer, op: Op) -> None:
+    (tile, buffer), layout = op.operands, layout_of(op.operands[0])
+    rows, columns = fragment_axes(layout) or ("", "")
+    turned = buffer.buffer.shape[-1][0] == rows
+    lane = {rows: "(thread & 8)" if turned else "(thread & 15)", columns: "(thread & 7)" if turned else ""}
+    warp = times(digit_of("thread", 32, layout.thread_count // 32, w.threads), 16)
+    with w.each_register(layout, 8):
+        row = w.assign("row", total(warp, lane[rows], w.register_place(rows)))
+        column = w.assign("column", total("(thread >> 1 & 8)", lane[columns], w.register_place(columns)))
+        w.line(f"store_matrices({w[tile]}, r, {shared_address(w, buffer, {rows: row, columns: column})}, {turned})")
+
+
+def _space(access: Access) -> str:
+    return '"global.nc"' if access.tensor.tensor.access == "read" else '"global"'
+
+
+def _conditions(w: Writer, access: Access, index: list[str], at: Mapping[str, str]) -> list[str]:
+    """That an element lies within the array, and within the limits."""
+    wide = [
+        i if value.dtype.size == 8 or not i.lstrip("-").isdigit() else f"Int32({i})"
+        for i, value in zip(index, access.indices, strict=True)
+    ]
+    return [
+        f"inside({', '.join([w[access.tensor], *wide])})",
+        *(f"({at[axis]} < {w[n]})" for axis, n in access.counts.items()),
+    ]
+
+
+@translates("hopper.load", "hopper.store")
+def _global_access(w: Writer, op: Op) -> None:
+    """The thread's part of the address is worked out once, and each register adds a constant multiple of the strides."""
+    access, tile, vector = Access.of(op), (op.results + op.operands)[0], op["vector"]
+    layout, tensor, dims = w.layout_of(tile), w[access.tensor], list(zip(access.indices, access.axes, strict=True))
+    registers = w.allocate(tile) if op.results else w.registers(tile)
+    mine = [total("" if index.tile.shape else w[index], w.thread_place(layout, axis)) for index, axis in dims]
+    mine = [start if start.isidentifier() or start == "0" else w.assign("index", start) for start in mine]
+    base = w.assign("base", f"address({', '.join([tensor, *mine])})")
+    with w.each_register(layout, vector):
+        steps = [total(w.element(index) if index.tile.shape else "", w.register_place(axis)) for index, axis in dims]
+        at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in access.counts}
+        conditions = _conditions(w, access, [total(*pair) for pair in zip(mine, steps, strict=True)], at)
+        enabled = w.assign("enabled", " & ".join(conditions + ([] if op.results else w.is_first_replica(layout))))
+        address = f"{base} + offset({', '.join([tensor, *steps])})"
+        if op.results:
+            w.line(f"load({registers}, r, {vector}, {_space(access)}, {address}, {enabled})")
+            w.names[tile] = registers if tile.tile.shape else f"{registers}[0]"
+        elif access.tensor.tensor.access == "accumulate":
+            name = _ATOMIC_TYPES.get(tile.dtype.name, tile.dtype.name)
+            w.line(f'add_atomically({registers}[r], "{name}", {address}, {enabled})')
+        else:
+            w.line(f'store({registers}, r, {vector}, "global", {address}, {enabled})')
+
+
+def _deal(w: Writer, type: BufferType, piece: Mapping[str, int], fastest: str, number: str) -> dict[str, str]:
+    """Where in a buffer the piece of that number starts."""
+    at, weight, count = {}, 1, _pieces(type, piece)
+    for axis in sorted(type.sizes, key=lambda axis: axis != fastest):
+        size = type.sizes[axis] // piece.get(axis, 1)
+        at[axis] = w.assign(axis.lower(), times(digit_of(number, weight, size, count), piece.get(axis, 1)))
+        weight *= size
+    return at
+
+
+def _pieces(type: BufferType, piece: Mapping[str, int]) -> int:
+    return math.prod(size // piece.get(axis, 1) for axis, size in type.shape)
+
+
+@translates("hopper.copy")
+def _copy(w: Writer, op: Op) -> None:
+    buffer, access, vector = op.operands[0], Access.of(op), op["vector"]
+    type, tensor, last = buffer.buffer, w[access.tensor], buffer.buffer.shape[-1][0]
+    unit = access.unit_axis or last
+    piece = {unit: vector} | ({last: VECTOR_BYTES} if op["by"] == "transpose" else {})
+    count, number = _pieces(type, piece), w.fresh("piece")
+    laps, unroll = -(-count // WARPGROUP), 2 if op["by"] == "transpose" else _COPIES_IN_FLIGHT
+    base = w.assign("base", f"address({', '.join([tensor, *(w[index] for index in access.indices)])})")
+
+    def locate(at: Mapping[str, str]) -> tuple[str, str]:
+        steps = [at[axis] if axis else "0" for axis in access.axes]
+        index = [total(w[start], step) for start, step in zip(access.indices, steps, strict=True)]
+        return f"{base} + offset({', '.join([tensor, *steps])})", " & ".join(_conditions(w, access, index, at))
+
+    with w.indented(f"for lap in cutlass.range({laps}, unroll={math.gcd(laps, unroll)}):"):
+        w.line(f"{number} = lap * {WARPGROUP} + (thread & {WARPGROUP - 1})")
+        with w.indented(f"if {number} < {count}:") if count % WARPGROUP else nullcontext():
+            at = _deal(w, type, piece, unit, number)
+            if op["by"] == "async":
+                return _copy_async(w, op, at, *locate(at))
+            line = w.assign("line", f"cute.make_rmem_tensor({math.prod(piece.values())}, {kind(type.dtype)})")
+            if op["by"] == "sync":
+                w.line(f"load({line}, 0, {vector}, {_space(access)}, {', '.join(locate(at))})")
+                return w.line(f'store({line}, 0, {vector}, "shared", {shared_address(w, buffer, at)})')
+            with w.indented(f"for r in cutlass.range({VECTOR_BYTES}, unroll_full=True):"):
+                w.line(f"load({line}, r * 4, 4, {_space(access)}, {', '.join(locate(at | {last: f'{at[last]} + r'}))})")
+            with w.indented("for r in cutlass.range(4, unroll_full=True):"):  # lanes differ, to use all the banks
+                byte = w.assign("byte", f"(r + ({number} >> 1)) & 3")
+                address = shared_address(w, buffer, at | {unit: f"{at[unit]} + {byte}"})
+                w.line(f'store(column_of_bytes({line}, {byte}), 0, 4, "shared", {address})')
+
+
+def _copy_async(w: Writer, op: Op, at: Mapping[str, str], source: str, enabled: str) -> None:
+    buffer, access, vector = op.operands[0], Access.of(op), op["vector"]
+    tensor, unit, size = w[access.tensor], access.unit_axis or "", buffer.dtype.size
+    dim = access.axes.index(unit)
+    index, valid = access.indices[dim], f"{kind(access.indices[dim].dtype)}({vector})"
+    valid = f"minimum({valid}, {kind(index.dtype)}({tensor}.shape[{dim}]) - ({w[index]} + {at[unit]}))"
+    valid = (
+        f"minimum(Int32({valid}), {w[access.counts[unit]]} - {at[unit]})"
+        if unit in access.counts
+        else f"Int32({valid})"
+    )
+    valid = w.assign("valid", f"where({enabled}, {valid} * {size}, Int32(0))")
+    w.line(f"copy_async({shared_address(w, buffer, at)}, {source}, {vector * size}, {valid})")
+
+
+@translates("hopper.clear")
+def _clear(w: Writer, op: Op) -> None:
+    (buffer, count), axis, threads = op.operands, op["axis"], op["threads"]
+    type, last = buffer.buffer, buffer.buffer.shape[-1][0]
+    piece = {last: 1 if axis == last else VECTOR_BYTES // type.dtype.size}
+    other = next(name for name in type.sizes if name != axis)
+    zeros, number = w.assign("zeros", f"cute.make_rmem_tensor({piece[last]}, {kind(type.dtype)})"), w.fresh("piece")
+    w.line(f"{zeros}.fill({kind(type.dtype)}(0))")
+    first = f"maximum({w[count]}, Int32(0)) * {type.sizes[other] // piece.get(other, 1)} + (thread & {threads - 1})"
+    with w.indented(f"for {number} in cutlass.range({first}, {_pieces(type, piece)}, {threads}, unroll=1):"):
+        address = shared_address(w, buffer, _deal(w, type, piece, other, number))
+        w.line(f'store({zeros}, 0, {piece[last]}, "shared", {address})')

@@ -1,0 +1,160 @@
+"""Translates the asynchronous ops, and the barriers and fences between them."""
+
+from __future__ import annotations
+
+from cutile.grammar.dtypes import F32, DType
+from cutile.grammar.nodes import Op, Value
+from cutile.grammar.types import BufferType
+from cutile.lowering.emit.memory import byte_offset, pointer
+from cutile.lowering.emit.writer import Writer, digit_of, total, translates
+from cutile.lowering.hardware import MMA_ROWS, WARPGROUP, alignment
+from cutile.lowering.registers import layout_of
+
+_STATEMENTS = {
+    ("hopper.fence", "proxy"): ['cute.arch.fence_proxy("async.shared", space="cta")'],
+    ("hopper.fence", "barriers"): ["cute.arch.mbarrier_init_fence()"],
+    ("hopper.sync", "warp"): ["cute.arch.sync_warp()"],
+    ("hopper.sync", "block"): ["cute.arch.sync_threads()"],
+    ("hopper.sync", "cluster"): ["cute.arch.cluster_arrive()", "cute.arch.cluster_wait()"],
+    ("hopper.depend", None): ["cute.arch.griddepcontrol_wait()", "cute.arch.griddepcontrol_launch_dependents()"],
+    ("hopper.store_commit", None): ["cute.arch.cp_async_bulk_commit_group()"],
+}
+_TMA_OPS = {"load": "G2SOp", "multicast": "G2SMulticastOp", "store": "S2GOp"}
+
+
+@translates(*(name for name, _ in _STATEMENTS))
+def _statement(w: Writer, op: Op) -> None:
+    for line in _STATEMENTS[op.name, op.get("of")]:
+        w.line(line)
+
+
+@translates("hopper.store_wait")
+def _store_wait(w: Writer, op: Op) -> None:
+    w.line(f"cute.arch.cp_async_bulk_wait_group({op['pending']}, read=True)")
+
+
+@translates("hopper.registers")
+def _registers(w: Writer, op: Op) -> None:
+    w.line(f"cute.arch.setmaxregister_{'increase' if op['to'] == 'grow' else 'decrease'}({op['count']})")
+
+
+@translates("hopper.meet")
+def _meet(w: Writer, op: Op) -> None:
+    function = "barrier" if op["wait"] else "barrier_arrive"
+    w.line(f"cute.arch.{function}(barrier_id={w.number(op.operands[0])}, number_of_threads={op['threads']})")
+
+
+@translates("hopper.barriers")
+def _barriers(w: Writer, op: Op) -> None:
+    name = w.names[op.result] = w.assign(op.result.name, f"cute.recast_ptr(shared + {op['offset']}, dtype=Int64)")
+    with w.indented("if thread == 0:"), w.indented(f"for r in cutlass.range_constexpr({op['count']}):"):
+        w.line(f"cute.arch.mbarrier_init({name} + r, {op['arrivals']})")
+
+
+@translates("hopper.cursor")
+def _cursor(w: Writer, op: Op) -> None:
+    w.names[op.result] = f"{w.fresh(op.result.name + '_slot')}, {w.fresh(op.result.name + '_parity')}"
+    w.line(f"{w[op.result]} = Int32(0), Int32({op['parity']})")
+
+
+@translates("hopper.advance")
+def _advance(w: Writer, op: Op) -> None:
+    cursor, *count = op.operands
+    assert cursor.source is not None
+    for result, part in zip(op.results, w[cursor].split(", "), strict=True):
+        if w.uses[result]:
+            w.names[result] = w.assign(result.name, part)
+    arguments = ", ".join([w[cursor], str(cursor.source["depth"]), *(w[n] for n in count)])
+    w.line(f"{w[cursor]} = {'skip' if count else 'advance'}({arguments})")
+
+
+def _barrier(w: Writer, barriers: Value, slot: Value) -> str:
+    return total(w[barriers], w.number(slot))
+
+
+@translates("hopper.wait")
+def _wait(w: Writer, op: Op) -> None:
+    w.line(f"cute.arch.mbarrier_wait({_barrier(w, *op.operands[:2])}, {w[op.operands[2]]})")
+
+
+@translates("hopper.arrive")
+def _arrive(w: Writer, op: Op) -> None:
+    barrier = _barrier(w, *op.operands)
+    if op["by"] == "copies":
+        w.line(f"cute.arch.cp_async_mbarrier_arrive_noinc({barrier})")
+    elif "bytes" in op.attributes:
+        with w.indented("with cute.arch.elect_one():"):
+            w.line(f"cute.arch.mbarrier_arrive_and_expect_tx({barrier}, {op['bytes']})")
+    elif "blocks" in op.attributes:
+        w.line(f"arrive_in_cluster({barrier}, thread & {WARPGROUP - 1}, {op['blocks']})")
+    else:
+        leads = {"thread": "", "warp": ", (thread & 31) == 0", "warpgroup": ", (thread & 127) == 0"}
+        w.line(f"arrive({barrier}{leads[op['by']]})")
+
+
+def _dims(map: Op) -> list[int]:
+    """The tensor's dimensions in the map's order: the box's first."""
+    boxed = [map["axes"].index(axis) for axis, _ in map["box"].shape]
+    return boxed + [dim for dim in reversed(range(len(map["axes"]))) if dim not in boxed]
+
+
+def _geometry(type: BufferType) -> str:
+    return f"{type.shape[0][1]}, {type.shape[1][1]}, {type.swizzle}"
+
+
+@translates("hopper.tensor_map")
+def _tensor_map(w: Writer, op: Op) -> None:
+    w.names[op.result] = f"{w.fresh(op.result.name)}, {w.fresh(op.operands[0].name + '_coordinates')}"
+    operation = f"cpasync.CopyBulkTensorTile{_TMA_OPS[op['to']]}()"
+    w.line(f"{w[op.result]} = tensor_map({operation}, {w[op.operands[0]]}, {tuple(_dims(op))}, {_geometry(op['box'])})")
+
+
+@translates("hopper.prefetch")
+def _prefetch(w: Writer, op: Op) -> None:
+    w.line(f"cpasync.prefetch_descriptor({w[op.operands[0]].split(', ')[0]})")
+
+
+@translates("hopper.tma_load", "hopper.tma_store")
+def _tma(w: Writer, op: Op) -> None:
+    map, buffer, *rest = op.operands
+    assert map.source is not None
+    box, rank, type = map.source["box"], len(map.source["axes"]), buffer.buffer
+    indices, offsets = (
+        rest[-rank - 2 : -2],
+        dict(zip(type.sizes, (w.number(offset) for offset in rest[-2:]), strict=True)),
+    )
+    start = pointer(w, buffer, byte_offset(type, offsets), alignment(type))
+    tile = w.assign("box", f"shared_tile({start}, {box.dtype.cute}, {_geometry(box)})")
+    arguments = [w[map], f"({', '.join(w[indices[dim]] for dim in _dims(map.source))})", tile]
+    if op.name == "hopper.tma_load":
+        arguments.append(_barrier(w, rest[0], rest[1]))
+        arguments += [f"mcast_mask=Int16({w.number(rest[2])})"] if map.source["to"] == "multicast" else []
+    w.line(f"{op.name.removeprefix('hopper.')}({', '.join(arguments)})")
+
+
+def _operand_kind(dtype: DType) -> str:
+    return "cutlass.TFloat32" if dtype is F32 else dtype.cute
+
+
+def _operand(w: Writer, buffer: Value, over: str) -> str:
+    tile = f"shared_tile({w[buffer]}, {_operand_kind(buffer.dtype)}, {_geometry(buffer.buffer)})"
+    return w.assign(f"{buffer.name}_view", tile if buffer.buffer.shape[-1][0] == over else f"transposed({tile})")
+
+
+@translates("hopper.wgmma")
+def _wgmma(w: Writer, op: Op) -> None:
+    (a, b, *addend), sizes = op.operands, op.result.tile.sizes
+    result = w.names[op.result] = w.writable(addend[0]) if addend else w.allocate(op.result)
+    rows, shared = sizes[op["rows"]], isinstance(a.type, BufferType)
+    groups = rows // MMA_ROWS * sizes[op["columns"]] // (2 * layout_of(op.result).register_count)
+    group = digit_of("warp", 4, groups, None) if groups > 1 else "0"
+    left, right = _operand(w, a, op["over"]) if shared else w[a], _operand(w, b, op["over"])
+    held = "" if shared else f", a_kind={_operand_kind(a.dtype)}"
+    w.line(f"wgmma({result}, {left}, {right}, {rows}, {group}, {groups}, adds={bool(addend)}{held})")
+
+
+@translates("hopper.wgmma_wait")
+def _wgmma_wait(w: Writer, op: Op) -> None:
+    w.line(f"wg.wait_group({op['pending']})")
+    for result, product in zip(op.results, op.operands, strict=True):
+        w.names[result] = w.writable(product)

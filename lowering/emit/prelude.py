@@ -1,0 +1,280 @@
+"""The helpers that emitted kernels call. This file is never imported: each module gets a copy of those that it uses."""
+
+import cutlass
+from cutlass import Boolean, Float16, Float32, Int32, Int64, Uint8, Uint16, Uint32, Uint64, cute
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync
+from cutlass.cute.nvgpu import warpgroup as wg
+
+
+def ptx(code, result, *arguments):
+    return cute.arch.inline_ptx(code, write_only_types=[result], read_only_args=list(arguments), has_side_effects=False)
+
+
+def where(condition, x, y):
+    return type(x)(cutlass.select_(condition, x, y))
+
+
+def invert(x):
+    return x ^ Boolean(True) if isinstance(x, Boolean) else ~x
+
+
+def absolute(x):
+    return cute.math.abs(x) if type(x).is_float else where(x < 0, -x, x)
+
+
+def maximum(x, y):
+    """NaN if either is."""
+    return cute.arch.fmax(x, y, nan=True) if isinstance(x, Float32) else where((x > y) | invert(x == x), x, y)
+
+
+def minimum(x, y):
+    """NaN if either is."""
+    return cute.arch.fmin(x, y, nan=True) if isinstance(x, Float32) else where((x < y) | invert(x == x), x, y)
+
+
+def divide(x, y):
+    return ptx("div.full.f32 {$w0}, {$r0}, {$r1};", Float32, x, y) if isinstance(x, Float32) else x / y
+
+
+def exp2(x):
+    return cute.math.exp2(x, fastmath=isinstance(x, Float32))
+
+
+def square_root(x):
+    return ptx("sqrt.approx.f32 {$w0}, {$r0};", Float32, x) if isinstance(x, Float32) else cute.math.sqrt(x)
+
+
+def unsigned(x):
+    return Uint64(x) if x.width == 64 else Uint32(x)
+
+
+def quotient(x, y):
+    """For an x that is not negative and a positive y."""
+    return type(x)(unsigned(x) // unsigned(y))
+
+
+def floor_divide(x, y):
+    """Rounds down. A divisor of 0 gives 0."""
+    kind = type(x)
+    awkward = (y == 0) | (y == -1) if kind.signed else y == 0
+    return where(awkward, x * y, x // where(awkward, kind(1), y))
+
+
+def floor_modulo(x, y):
+    return where(y == 0, y, x - floor_divide(x, y) * y)
+
+
+def shift_left(x, count):
+    return where(unsigned(count) < x.width, x << count, type(x)(0))
+
+
+def shift_right(x, count):
+    last = type(x)(x.width - 1)
+    return where(unsigned(count) < x.width, x >> count, x >> last >> type(x)(1))
+
+
+def to_integer(x, kind, least, greatest):
+    """Truncates and saturates. NaN gives 0."""
+    wide = kind if kind.width >= 32 else Int32
+    whole = ptx(f"cvt.rzi.{'s' if wide.signed else 'u'}{wide.width}.f{x.width} {{$w0}}, {{$r0}};", wide, x)
+    return kind(minimum(maximum(where(x == x, whole, wide(0)), wide(least)), wide(greatest)))
+
+
+def to_fp8_pair(x, y, format):
+    return ptx(f"cvt.rn.satfinite.{format}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};", Uint16, x, y)
+
+
+def from_fp8(byte, format):
+    pair = ptx(f"cvt.rn.f16x2.{format}x2 {{$w0}}, {{$r0}};", Uint32, Uint16(byte))
+    return Float32(Uint16(pair).bitcast(Float16))
+
+
+def copy_of(tile):
+    copy = cute.make_rmem_tensor(cute.size(tile), tile.element_type)
+    copy.store(tile.load())
+    return copy
+
+
+def offset(tensor, *index):
+    """In bytes, and in 64 bits."""
+    size = max(tensor.element_type.width // 8, 1)
+    return sum((Int64(i) * Int64(stride) for i, stride in zip(index, tensor.stride, strict=False)), Int64(0)) * size
+
+
+def address(tensor, *index):
+    return tensor.iterator.toint() + offset(tensor, *index)
+
+
+def inside(tensor, *index):
+    found = Boolean(True)
+    for i, extent in zip(index, tensor.shape, strict=False):
+        found &= unsigned(i) < unsigned(type(i)(extent))
+    return found
+
+
+def swizzle(place, span):
+    """Permutes the 16-byte pieces of a row of `span` bytes, as TMA and wgmma do."""
+    return place ^ (place >> 3 & (span - 16))
+
+
+def units(tile, first, count):
+    """Some registers of a tile as the units that one access moves: a view, the first unit, how many, and their type."""
+    size = tile.element_type.width // 8
+    unit = min(size * count, 4)
+    view = cute.recast_tensor(tile, {1: Uint8, 2: Uint16, 4: Uint32}[unit])
+    return view, first * size // unit, size * count // unit, f"u{8 * unit}"
+
+
+def load(tile, first, count, space, place, enabled=True):
+    """Fills `count` registers with one access, or with zeros if it is not enabled."""
+    view, start, n, unit = units(tile, first, count)
+    kind, names = Uint32 if unit == "u32" else Uint16, [f"{{$w{i}}}" for i in range(n)]
+    code = f"ld.{space}{f'.v{n}' if n > 1 else ''}.{unit} {{ {', '.join(names)} }}, [{{$r0}}];"
+    arguments = [place]
+    if enabled is not True:
+        zeros = " ".join(f"mov.b{kind.width} {name}, 0;" for name in names)
+        code = f"{{ .reg .pred p; .reg .b64 a; setp.ne.u32 p, {{$r1}}, 0; mov.b64 a, {{$r0}}; {zeros} @p {code.replace('{$r0}', 'a')} }}"
+        arguments.append(Uint32(enabled))
+    values = cute.arch.inline_ptx(code, write_only_types=[kind] * n, read_only_args=arguments)
+    for i, value in enumerate(values if n > 1 else [values]):
+        view[start + i] = view.element_type(value)
+
+
+def execute(code, arguments, enabled=True):
+    if enabled is not True:
+        code = f"{{ .reg .pred p; setp.ne.u32 p, {{$r{len(arguments)}}}, 0; @p {code} }}"
+        arguments = [*arguments, Uint32(enabled)]
+    cute.arch.inline_ptx(code, read_only_args=arguments)
+
+
+def store(tile, first, count, space, place, enabled=True):
+    view, start, n, unit = units(tile, first, count)
+    values = [(Uint32 if unit == "u32" else Uint16)(view[start + i]) for i in range(n)]
+    names = ", ".join(f"{{$r{i + 1}}}" for i in range(n))
+    execute(f"st.{space}{f'.v{n}' if n > 1 else ''}.{unit} [{{$r0}}], {{ {names} }};", [place, *values], enabled)
+
+
+def add_atomically(value, kind, place, enabled):
+    bits = value.bitcast(Uint16) if value.width == 16 else value
+    execute(f"red.relaxed.gpu.global.add.{kind} [{{$r0}}], {{$r1}};", [place, bits], enabled)
+
+
+def in_block(place, rank):
+    """Where a place in this block's shared memory is in another block of the cluster."""
+    return ptx("mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};", Int32, place, Int32(rank))
+
+
+def store_matrices(tile, first, place, turned):
+    words = cute.recast_tensor(tile, Uint32)
+    code = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16 [{{$r0}}], {{ {{$r1}}, {{$r2}}, {{$r3}}, {{$r4}} }};"
+    execute(code, [place, *(words[first // 2 + i] for i in range(4))])
+
+
+def copy_async(to, source, size, valid):
+    """Copies the first `valid` of `size` bytes, and zeros the rest."""
+    cache = "cg" if size == 16 else "ca"
+    execute(f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {size}, {{$r2}};", [to, source, Int32(valid)])
+
+
+def column_of_bytes(rows, column):
+    """One byte of each of 16 words, as four words."""
+    words, line = cute.recast_tensor(rows, Uint32), cute.make_rmem_tensor(4, Uint32)
+    pick, code = Uint32(column * 0x11 + 0x40), "prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};"
+    for i in range(4):
+        low, high = (ptx(code, Uint32, words[4 * i + j], words[4 * i + j + 1], pick) for j in (0, 2))
+        line[i] = ptx(code, Uint32, low, high, Uint32(0x5410))
+    return line
+
+
+def advance(slot, parity, depth):
+    laps = slot == depth - 1
+    return where(laps, Int32(0), slot + 1), parity ^ Int32(laps)
+
+
+def skip(slot, parity, depth, count):
+    laps = quotient(slot + count, Int32(depth))
+    return slot + count - laps * depth, parity ^ (laps & 1)
+
+
+def arrive(barrier, enabled=True):
+    execute("mbarrier.arrive.shared::cta.b64 _, [{$r0}];", [barrier.toint()], enabled)
+
+
+def arrive_in_cluster(barrier, thread, blocks):
+    """The warpgroup's first threads each arrive in one block."""
+    place = in_block(barrier.toint(), minimum(thread, Int32(blocks - 1)))
+    execute("mbarrier.arrive.shared::cluster.b64 _, [{$r0}];", [place], thread < blocks)
+
+
+def swizzle_of(span):
+    return cute.make_swizzle(span.bit_length() - 5, 4, 3)
+
+
+def shared_tile(pointer, kind, rows, columns, span):
+    """A tile in shared memory whose rows are cut into swizzled panels of `span` bytes."""
+    panel = span * 8 // kind.width
+    layout = cute.make_layout((rows, (panel, columns // panel)), stride=(panel, (1, rows * panel)))
+    return cute.make_tensor(cute.recast_ptr(pointer, swizzle_of(span), kind), layout)
+
+
+def transposed(tile):
+    return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
+
+
+def tensor_map(op, tensor, dims, rows, columns, span):
+    """A TMA atom for boxes of the first two `dims`, and its tensor of coordinates. An extent of 1 has any stride."""
+    shape = [Int32(tensor.shape[dim]) for dim in dims]
+    strides = [where(n == 1, Int64(16), Int64(tensor.stride[dim])) for dim, n in zip(dims, shape, strict=True)]
+    view = cute.make_tensor(tensor.iterator, cute.make_layout(tuple(shape), stride=(strides[0], 1, *strides[2:])))
+    box = cute.make_composed_layout(swizzle_of(span), 0, cute.make_layout((rows, columns), stride=(columns, 1)))
+    atom, coordinates = cpasync.make_tiled_tma_atom(op, view, box, (rows, columns))
+    return atom, coordinates
+
+
+def tma_operands(atom, coordinates, origin, box):
+    shape = tuple(cute.size(box, [mode]) for mode in range(2))
+    window = cute.local_tile(cute.domain_offset(origin, coordinates), shape, (0,) * len(origin))
+    return cpasync.tma_partition(
+        atom, 0, cute.make_layout(1), cute.group_modes(box, 0, 2), cute.group_modes(window, 0, 2)
+    )
+
+
+def tma_load(atom, coordinates, origin, box, barrier, **multicast):
+    shared, source = tma_operands(atom, coordinates, origin, box)
+    cute.copy(atom, source, shared, tma_bar_ptr=barrier, **multicast)
+
+
+def tma_store(atom, coordinates, origin, box):
+    shared, target = tma_operands(atom, coordinates, origin, box)
+    cute.copy(atom, shared, target)
+
+
+def wgmma(result, a, b, rows, group, groups, adds, a_kind=None):
+    """Starts result (+)= a @ b.T, in which `groups` warpgroups take 64 of the rows each in turn.
+
+    `b` is a shared tile, and so is `a` unless `a_kind` gives the type that its registers hold.
+    """
+    columns, depth = cute.size(b, [0]), cute.size(b, [1])
+    source = wg.OperandSource.RMEM if a_kind else wg.OperandSource.SMEM
+    majors = [OperandMajorMode.MN if cute.rank(x) > 1 and cute.rank(x, [0]) > 1 else OperandMajorMode.K for x in (a, b)]
+    kinds, shape = (a_kind or a.element_type, b.element_type), (64, columns, 256 // b.element_type.width)
+    if kinds[0].width == 16:
+        op = wg.MmaF16BF16Op(kinds[0], Float32, shape, source, *majors)
+    elif kinds[0].width == 8:
+        op = (wg.MmaF8Op if kinds[0].is_float else wg.mma.MmaI8Op)(*kinds, result.element_type, shape, source, *majors)
+    else:
+        op = wg.mma.MmaTF32Op(shape, source, *majors)
+    mma = cute.make_tiled_mma(op, (groups, 1, 1))
+    mine = mma.get_slice(group * 128)
+    if a_kind:
+        order = cute.make_ordered_layout(mma.partition_shape_A((rows, depth)), order=(0, 2, 1))
+        left = cute.make_tensor(cute.recast_ptr(a.iterator, dtype=a_kind), order)
+    else:
+        left = mma.make_fragment_A(mine.partition_A(a))
+    right = mma.make_fragment_B(mine.partition_B(b))
+    total = cute.make_tensor(result.iterator, mma.partition_shape_C((rows, columns)))
+    wg.fence()
+    for k in range(cute.size(right, [2])):
+        mma.set(wg.Field.ACCUMULATE, adds or k > 0)
+        cute.gemm(mma, total, left[None, None, k], right[None, None, k], total)
+    wg.commit_group()

@@ -1,0 +1,161 @@
+"""Translates the ops that compute in registers."""
+
+from __future__ import annotations
+
+import itertools
+
+from cutile.grammar.dialects.pointwise import POINTWISE
+from cutile.grammar.dialects.tiles import identity
+from cutile.grammar.layout import weighted
+from cutile.grammar.nodes import Op
+from cutile.lowering.emit.writer import Writer, grouped, kind, literal, total, translates
+from cutile.lowering.registers import by_warp, layout_of, register_sources
+from cutile.lowering.rewrite import constant_of
+
+
+def _applied(name: str, *operands: str) -> str:
+    template = POINTWISE[name].cute
+    return template.format(*(operands if template.endswith(")") and "=" not in template else map(grouped, operands)))
+
+
+@translates(*(f"math.{name}" for name in POINTWISE))
+def _pointwise(w: Writer, op: Op) -> None:
+    name, operands = op.name.removeprefix("math."), [w.element(operand) for operand in op.operands]
+    last, infix = op.operands[-1], POINTWISE[name].cute.startswith("{0}")
+    if infix and last.dtype.name == "i32" and constant_of(last) is not None:
+        operands[-1] = w.number(last)
+    w.define(op.result, _applied(name, *operands))
+
+
+@translates("math.where")
+def _where(w: Writer, op: Op) -> None:
+    w.define(op.result, f"where({', '.join(map(w.element, op.operands))})")
+
+
+@translates("math.cast")
+def _cast(w: Writer, op: Op) -> None:
+    x, source, target = w.element(op.operands[0]), op.operands[0].dtype, op.result.dtype
+    if source.is_float and target.is_integer:
+        w.define(op.result, f"to_integer({x}, {target.cute}, {target.limits[0]}, {target.limits[1]})")
+    elif source.is_float and source.size == 1:
+        w.define(op.result, f'from_fp8({x}, "{source.name}")')
+    elif target.is_float and target.size == 1:
+        w.define(op.result, f'Uint8(to_fp8_pair({x}, Float32(0), "{target.name}"))')
+    else:
+        w.define(op.result, f"{target.cute}({x})")
+
+
+@translates("math.bitcast")
+def _bitcast(w: Writer, op: Op) -> None:
+    w.define(op.result, f"{grouped(w.element(op.operands[0]))}.bitcast({kind(op.result.dtype)})")
+
+
+@translates("tile.broadcast")
+def _broadcast(w: Writer, op: Op) -> None:
+    w.define(op.result, w.element(op.operands[0]))
+
+
+@translates("tile.full")
+def _full(w: Writer, op: Op) -> None:
+    w.names[op.result] = literal(op["value"], op.result.dtype)
+
+
+@translates("tile.iota")
+def _iota(w: Writer, op: Op) -> None:
+    (axis,) = op.result.tile.axes
+    w.define(op.result, total(w.thread_place(layout_of(op.result), axis), w.register_place(axis)))
+
+
+@translates("tile.extent")
+def _extent(w: Writer, op: Op) -> None:
+    w.names[op.result] = w.extents[op["axis"]]
+
+
+@translates("tile.rename")
+def _rename(w: Writer, op: Op) -> None:
+    w.names[op.result] = w.writable(op.operands[0])
+
+
+@translates("hopper.map")
+def _map(w: Writer, op: Op) -> None:
+    for result in op.results:
+        w.names[result] = w.allocate(result)
+    if len(op.body.ops) == 2 and op.body.ops[0].name == "tile.full":
+        return w.line(f"{w[op.result]}.fill({literal(op.body.ops[0]['value'], op.result.dtype)})")
+    for value in op.body.yielded:
+        value.name = ""
+    with w.each_register(layout_of(op.result)):
+        w.block(op.body)
+        for result, value in zip(op.results, op.body.yielded, strict=True):
+            w.line(f"{w[result]}[r] = {w[value]}")
+
+
+@translates("hopper.pack")
+def _pack(w: Writer, op: Op) -> None:
+    x, dtype = w[op.operands[0]], op.result.dtype
+    with w.producing(op.result) as result:
+        if dtype.size == 2:
+            return w.line(f"{result}.store({x}.load().to({dtype.cute}))")
+        with w.each_register(layout_of(op.result), 2):
+            w.line(f'cute.recast_tensor({result}, Uint16)[r >> 1] = to_fp8_pair({x}[r], {x}[r + 1], "{dtype.name}")')
+
+
+@translates("hopper.move")
+def _move(w: Writer, op: Op) -> None:
+    x = op.operands[0]
+    sources = register_sources(layout_of(x), w.layout_of(op.result), op.get("axis"), op.get("offset", 0))
+    assert sources is not None
+    with w.producing(op.result) as result:
+        if None in sources:
+            w.line(f"{result}.fill({literal(0, x.dtype)})")
+        for shift, run in itertools.groupby(
+            range(len(sources)), lambda r: None if (s := sources[r]) is None else s - r
+        ):
+            registers = list(run)
+            if shift is not None:
+                with w.indented(f"for r in cutlass.range({registers[0]}, {registers[-1] + 1}, unroll_full=True):"):
+                    w.line(f"{result}[r] = {w[x]}[{total('r', str(shift))}]")
+
+
+@translates("hopper.fold")
+def _fold(w: Writer, op: Op) -> None:
+    x = op.operands[0]
+    with w.producing(op.result) as result:
+        w.line(f"{result}.fill({literal(identity(op['by'], x.dtype), x.dtype)})")
+        with w.each_register(layout_of(x)):
+            part = f"{result}[{w.register_for(set(x.tile.axes) - {op['over']})}]"
+            w.line(f"{part} = {_applied(op['by'], part, f'{w[x]}[r]')}")
+
+
+@translates("hopper.shuffle")
+def _shuffle(w: Writer, op: Op) -> None:
+    x, (lanes, _) = op.operands[0], by_warp(layout_of(op.operands[0]).threads)
+    bits = [
+        weight << bit for weight, d in weighted(lanes) if d.axis == op["over"] for bit in range(d.size.bit_length() - 1)
+    ]
+    with w.producing(op.result) as result, w.each_register(layout_of(x)):
+        part = w.assign("part", f"{w[x]}[r]")
+        with w.indented(f"for lane in {tuple(bits)}:"):
+            w.line(f"{part} = {_applied(op['by'], part, f'cute.arch.shuffle_sync_bfly({part}, lane)')}")
+        w.line(f"{result}[r] = {part}")
+
+
+@translates("tile.print")
+def _print(w: Writer, op: Op) -> None:
+    x, layout = op.operands[0], w.layout_of(op.operands[0])
+
+    def text(name: str) -> str:
+        return name.replace("\0", " ").replace("%", "%%").replace("{", "%c").replace("}", "%c")
+
+    formats = {"i64": "%lld", "u32": "%u", "i32": "%d", "bool": "%d"}
+    places = ", ".join(f"{text(axis)}=%d" for axis in x.tile.axes)
+    pattern = f"{text(op['label'])}{f'[{places}]' if places else ''} = {formats.get(x.dtype.name, '%g')}\n"
+    with w.each_register(layout):
+        at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in x.tile.axes}
+        arguments = [str(ord(c)) for c in op["label"] if c in "{}"]
+        for axis in at:
+            arguments += [*(str(ord(c)) for c in axis if c in "{}"), at[axis]]
+        arguments.append(f"Int32({w.element(x)})" if x.dtype.name == "bool" else w.element(x))
+        shown = w.is_first_replica(layout) + [f"({at[axis]} < {size})" for axis, size in op.get("sizes", {}).items()]
+        with w.indented(f"if {' & '.join(shown) or 'True'}:"):
+            w.line(f"cute.printf({pattern!a}, {', '.join(arguments)})")

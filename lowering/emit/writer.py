@@ -1,0 +1,215 @@
+"""The lines of one emitted function, the Python names of IR values, and the table of each op's translation."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from cutile.grammar.dialects.tiles import constant
+from cutile.grammar.dtypes import F64, DType, Number
+from cutile.grammar.errors import TileError
+from cutile.grammar.layout import Digit, Layout, weighted
+from cutile.grammar.nodes import Block, Op, Value
+from cutile.lowering.hardware import WARP
+from cutile.lowering.rewrite import constant_of, find, within
+
+Translation = Callable[["Writer", Op], None]
+TRANSLATIONS: dict[str, Translation] = {}
+
+_LONGEST_INLINED = 60
+
+
+def translates(*names: str) -> Callable[[Translation], Translation]:
+    def register(translation: Translation) -> Translation:
+        TRANSLATIONS.update(dict.fromkeys(names, translation))
+        return translation
+
+    return register
+
+
+def kind(dtype: DType) -> str:
+    """The DSL type that holds an element. It has no arithmetic on fp8, so those are kept as bytes."""
+    return "Uint8" if dtype.is_float and dtype.size == 1 else dtype.cute
+
+
+def literal(number: Number, dtype: DType) -> str:
+    value = constant(number, dtype)
+    if not dtype.is_float:
+        return f"{kind(dtype)}({value.item()})"
+    if dtype.size == 1:
+        return f"Uint8({value.view('uint8').item()})"
+    text = repr(float(value) if dtype is F64 or dtype.size == 2 else float(str(value)))
+    return f"{kind(dtype)}({text if math.isfinite(float(value)) else f'float({text!r})'})"
+
+
+def grouped(expression: str) -> str:
+    """An expression that can stand as an operand."""
+    flat, before = expression, ""
+    while flat != before:
+        flat, before = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", flat), flat
+    return f"({expression})" if " " in flat or flat.startswith("-") else expression
+
+
+def total(*terms: str) -> str:
+    return " + ".join(term for term in terms if term not in ("", "0")) or "0"
+
+
+def times(expression: str, factor: int) -> str:
+    if expression.isdigit():
+        return str(int(expression) * factor)
+    return expression if factor == 1 else f"{grouped(expression)} * {factor}"
+
+
+def digit_of(index: str, weight: int, size: int, count: int | None) -> str:
+    """A digit of an index that is below `count`, if that is known."""
+    if weight > 1:
+        index = f"({index} >> {weight.bit_length() - 1})" if weight.bit_count() == 1 else f"({index} // {weight})"
+    if weight * size == count:
+        return index
+    return f"({index} & {size - 1})" if size.bit_count() == 1 else f"({index} % {size})"
+
+
+def place(digits: Iterable[Digit], index: str, axis: str | None, count: int | None) -> str:
+    """The expression for how far along an axis an index leads."""
+    found = [(weight, d) for weight, d in weighted(digits) if d.axis == axis and axis is not None]
+    return total(*(times(digit_of(index, weight, d.size, count), d.stride) for weight, d in found))
+
+
+class Writer:
+    def __init__(self, kernel: Op, reserved: Iterable[str]) -> None:
+        self.kernel = kernel
+        self.lines: list[str] = []
+        self.depth = 0
+        self.taken = Counter([*reserved, *keyword.kwlist, *keyword.softkwlist, *dir(builtins)])
+        self.names: dict[Value, str] = {}
+        self.extents: dict[str, str] = {}
+        self.uses = Counter(operand for op in within(kernel) for operand in op.operands)
+        self.homes: dict[Value, Block] = {}
+        self.users: dict[Value, Block] = {}  # of each value's last use
+        for body in (body for op in within(kernel) for body in op.bodies):
+            self.homes.update(dict.fromkeys([*body.arguments, *(v for op in body.ops for v in op.results)], body))
+            self.users.update(dict.fromkeys((operand for op in body.ops for operand in op.operands), body))
+        self.layout: Layout | None = None  # that the loop over registers now being written runs through
+        self.elements = {value for map in find(kernel, "hopper.map") for op in map.body.ops for value in op.results}
+        (launch,) = find(kernel, "stage.launch")
+        self.team: int = launch["team"]
+        self.threads: int = max(self.team, launch["warps"] * WARP)  # what `thread` counts up to
+
+    def fresh(self, hint: str) -> str:
+        """A new identifier. Of the user's text, only ASCII letters, digits and underscores reach the code."""
+        name = stem = re.sub(r"^[^A-Za-z]+", "", re.sub(r"[^A-Za-z0-9]+", "_", hint))[:40] or "t"
+        while self.taken[name]:
+            self.taken[stem] += 1
+            name = f"{stem}{self.taken[stem] - 1}"
+        self.taken[name] += 1
+        return name
+
+    def __getitem__(self, value: Value) -> str:
+        return self.names[value]
+
+    def number(self, value: Value) -> str:
+        """An integer scalar, as a plain number if it is constant."""
+        known = constant_of(value)
+        return self[value] if known is None else str(int(known))
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    @contextmanager
+    def indented(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self.depth, before = self.depth + 1, len(self.lines)
+        yield
+        if len(self.lines) == before:
+            self.line("pass")
+        self.depth -= 1
+
+    def block(self, block: Block) -> None:
+        for op in block.ops:
+            if op.name != "tile.yield":
+                if op.name not in TRANSLATIONS:
+                    raise TileError(
+                        f"{op.name} is not an op of the hopper level", "lower the kernel first", op.location
+                    )
+                TRANSLATIONS[op.name](self, op)
+
+    def assign(self, hint: str, expression: str) -> str:
+        name = self.fresh(hint)
+        self.line(f"{name} = {expression}")
+        return name
+
+    def define(self, value: Value, expression: str) -> None:
+        """Names a pure expression, or keeps it to stand in its one use."""
+        lone = self.uses[value] == 1 and self.users[value] is self.homes[value] and not value.name
+        self.names[value] = (
+            expression if lone and len(expression) <= _LONGEST_INLINED else self.assign(value.name, expression)
+        )
+
+    def layout_of(self, value: Value) -> Layout:
+        return value.tile.layout or Layout((Digit(self.team),), ())
+
+    def allocate(self, value: Value) -> str:
+        count = self.layout_of(value).register_count
+        return self.assign(value.name, f"cute.make_rmem_tensor({count}, {kind(value.dtype)})")
+
+    @contextmanager
+    def producing(self, value: Value) -> Iterator[str]:
+        """Registers for an op to fill, which then stand for its result."""
+        registers = self.allocate(value)
+        yield registers
+        self.names[value] = registers if value.tile.shape else f"{registers}[0]"
+
+    def registers(self, value: Value) -> str:
+        """A tile's registers, or one that holds a scalar."""
+        if value.tile.shape:
+            return self[value]
+        registers = self.allocate(value)
+        self.line(f"{registers}[0] = {self[value]}")
+        return registers
+
+    def writable(self, value: Value) -> str:
+        """A tile's registers to overwrite: its own if this is their last use."""
+        if self.uses[value] == 1 and self.users[value] is self.homes[value]:
+            return self[value]
+        return self.assign(value.name, f"copy_of({self[value]})")
+
+    @contextmanager
+    def each_register(self, layout: Layout, step: int = 1) -> Iterator[None]:
+        count, self.layout = layout.register_count, layout
+        with self.indented(
+            f"for r in cutlass.range({count if step == 1 else f'0, {count}, {step}'}, unroll_full=True):"
+        ):
+            yield
+        self.layout = None
+
+    def register_for(self, axes: Iterable[str]) -> str:
+        """Within a loop over registers, the matching register of a tile that has only some of the axes."""
+        assert self.layout is not None
+        kept, stride, digits = set(axes), 1, []
+        for digit in self.layout.registers:
+            digits.append(Digit(digit.size, "kept", stride) if digit.axis in kept else Digit(digit.size))
+            stride *= digit.size if digit.axis in kept else 1
+        return place(Layout((), tuple(digits)).registers, "r", "kept", self.layout.register_count)
+
+    def element(self, value: Value) -> str:
+        """A scalar, or a tile's element within a loop over registers."""
+        if value in self.elements or not value.tile.shape:
+            return self[value]
+        return f"{self[value]}[{self.register_for(value.tile.axes)}]"
+
+    def thread_place(self, layout: Layout, axis: str | None) -> str:
+        return place(layout.threads, "thread", axis, self.threads)
+
+    def register_place(self, axis: str | None) -> str:
+        assert self.layout is not None
+        return place(self.layout.registers, "r", axis, self.layout.register_count)
+
+    def is_first_replica(self, layout: Layout) -> list[str]:
+        """The conditions under which this thread is the first of those that hold its elements."""
+        spare = [digit_of("thread", w, d.size, self.threads) for w, d in weighted(layout.threads) if d.axis is None]
+        return [f"({digit} == 0)" for digit in spare]

@@ -1,0 +1,73 @@
+"""Which loads, stores and trip counts depend on a block's place in the grid of tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.nodes import Op, Value
+from cutile.grammar.types import BufferType
+from cutile.lowering.rewrite import ancestry, enclosing, find, made_by
+
+
+class Grid:
+    """The `stage.level` of a kernel, and the staged operands inside it."""
+
+    def __init__(self, kernel: Op) -> None:
+        (self.level,) = find(kernel, "stage.level")
+        self.axes: tuple[str, ...] = self.level["axes"]
+        self.positions = dict(zip(self.axes, self.level.body.arguments, strict=True))
+        self.kernel, self.paths = kernel, enclosing(self.level)
+        self.takes = find(self.level, "stage.take")
+        self.sources: dict[Op, BufferType] = {
+            source.source: buffer.buffer
+            for take in self.takes
+            for source, buffer in zip(take.operands[1:], take.results, strict=True)
+            if source.source
+        }
+        self.bytes = {source: buffer.bytes for source, buffer in self.sources.items()}
+        around = dict.fromkeys(op for take in self.takes for op in self.paths[take][1:])
+        self.control = [bound for op in around for bound in op.operands[:2]]  # decides how often the rings turn
+
+    def varying(self, values: Iterable[Value]) -> list[str]:
+        """The axes along which some of `values` may differ from block to block."""
+        sources = ancestry(values)
+        return [axis for axis, position in self.positions.items() if position in sources]
+
+    def is_walked(self, source: Op) -> bool:
+        takes = [take for take in self.takes if source.result in take.operands]
+        return any(op.name == "stage.for" for take in takes for op in self.paths[take])
+
+    def depends_on_data(self) -> bool:
+        return any(made_by(value, "stage.load") for value in ancestry(self.control))
+
+    def shared_along(self, axis: str, blocks: int) -> list[Op]:
+        """The sources that so many neighbours along an axis can fetch a part of each, and multicast."""
+        return [
+            source
+            for source, buffer in self.sources.items()
+            if source["delivery"] == "tma"
+            and "limits" not in source.attributes
+            and axis not in self.varying(source.operands)
+            and buffer.shape[0][1] % (8 * blocks * math.prod(self._shares(source, axis))) == 0
+        ]
+
+    def _shares(self, source: Op, axis: str) -> list[int]:
+        return [self.kernel["cluster"][other] for other in source.get("multicast", ()) if other != axis]
+
+    def why_no_cluster(self, axis: str) -> str | None:
+        """A cluster at the edge has spare blocks, which run like the others on tiles past the end."""
+        if axis not in self.axes:
+            return f"the blocks are laid out along {', '.join(self.axes)}, not {axis}"
+        if axis in self.varying(self.control):
+            return f"blocks along {axis} take different numbers of steps"
+        for access in map(Access.of, find(self.level, "stage.store")):
+            dims = zip(access.tensor.tensor.dims, access.indices, strict=True)
+            if not any(dim == axis and self._is_start(index, axis) for dim, index in dims):
+                return f"the store to {access.tensor.name} is not cut along {axis}, so a spare block would repeat it"
+        return "a spare block would print too" if find(self.level, "tile.print") else None
+
+    def _is_start(self, index: Value, axis: str) -> bool:
+        product = made_by(index, "math.mul")
+        return (product.operands[0] if product else index) is self.positions[axis]

@@ -1,0 +1,87 @@
+"""Rewrites pointwise arithmetic into its cheapest form, which may round differently.
+
+    m = max(where(c, s * scale, -inf))       ->      m = max(where(c, s, -inf)) * scale
+    exp(s * scale - m)                       ->      exp2(fma(s, scale * log2(e), -m * log2(e)))
+    acc / total                              ->      acc * (1 / total), where total is the smaller tile
+    tile.mask (x, n)                         ->      where(iota < n, x, fill)
+
+A scale moves only if it is known to be positive. It folds into the exponent only for scores that come from a
+contraction: the fused form errs in proportion to the size of m, and other data may hold stand-ins for -inf like -1e30.
+"""
+
+from __future__ import annotations
+
+import math
+
+from cutile.grammar.dialects.tiles import constant
+from cutile.grammar.dtypes import F32
+from cutile.grammar.nodes import Op, Value
+from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, made_by, rewrite
+
+LOG2_E = math.log2(math.e)
+
+
+def algebra(kernel: Op) -> Op:
+    positive = {kernel.body.arguments[position] for position in kernel.get("positive", ())}
+
+    def scaled(value: Value) -> tuple[Value, Value] | None:
+        """`value` as a tile and a positive scalar."""
+        product = made_by(value, "math.mul")
+        for x, scale in (product.operands, product.operands[::-1]) if product and value.dtype is F32 else ():
+            known = scale in positive or 2**-60 <= (constant_of(scale) or 0) <= 2**60
+            if known and not scale.tile.shape and x.tile.shape:
+                return x, scale
+        return None
+
+    def where(b: Rewriter, condition: Value, x: Value, y: Value) -> Value:
+        for kept, other, order in ((x, y, 1), (y, x, -1)):
+            if (fill := constant_of(other)) is None or kept.tile.count < other.tile.count:
+                continue
+            if math.isinf(fill) and (pair := scaled(kept)):
+                return b.math("mul", where(b, condition, *(pair[0], other)[::order]), pair[1])
+            if (cast := made_by(kept, "math.cast")) and cast.operands[0].dtype is F32 and kept.dtype.is_float:
+                if kept.dtype.size == 2:
+                    wide = b.constant(float(constant(fill, kept.dtype)), F32)
+                    return b.cast(where(b, condition, *(cast.operands[0], wide)[::order]), kept.dtype)
+        return b.math("where", condition, x, y)
+
+    def rule(b: Rewriter, op: Op) -> Replacement:
+        x = op.operands[0] if op.operands else None
+        if x is None:
+            return None
+        if op.name == "tile.mask":
+            inside = b.iota(op["axis"], x.tile.sizes[op["axis"]]) < op.operands[1]
+            return where(b, inside.named("inside").value, x, b.constant(op.get("fill", 0), x.dtype))
+        if op.name == "math.where":
+            return where(b, *op.operands)
+        if op.name == "tile.reduce" and op["by"] in ("max", "min") and (pair := scaled(x)):
+            return b.math("mul", b.value("tile.reduce", pair[0], **op.attributes), pair[1])
+        if op.name in ("math.exp", "math.exp2") and x.dtype is F32:
+            base = LOG2_E if op.name == "math.exp" else 1.0
+            difference = made_by(x, "math.sub")
+            if difference and difference.operands[1].tile.count < x.tile.count:
+                scores, scale = scaled(difference.operands[0]) or (difference.operands[0], b.constant(1, F32))
+                if _is_product(scores):
+                    return _fused_exponent(b, scores, b.math("mul", scale, base), difference.operands[1], base)
+            return b.math("exp2", b.math("mul", x, base))
+        if op.name == "math.div" and x.dtype is F32 and op.operands[1].tile.count < op.result.tile.count:
+            return b.math("mul", x, b.math("div", 1.0, op.operands[1]))
+        return None
+
+    return rewrite(kernel, rule)
+
+
+def _is_product(value: Value) -> bool:
+    """Whether each element is a contraction's result, or infinite."""
+    if select := made_by(value, "math.where"):
+        return all(_is_product(arm) for arm in select.operands[1:])
+    wait = made_by(value, "stage.wait")
+    mma = wait and made_by(wait.operands[0], "stage.mma")
+    return len(mma.operands) == 2 if mma else math.isinf(constant_of(value) or 0)
+
+
+def _fused_exponent(b: Rewriter, scores: Value, factor: Value, top: Value, base: float) -> Value:
+    """A finite top must give a finite offset, or a score of -inf would become NaN."""
+    offset, greatest = b.math("mul", top, -base), F32.limits[1]
+    offset = b.math("where", b.math("eq", top, -math.inf), math.inf, b.math("min", offset, greatest))
+    return b.math("exp2", b.math("fma", scores, factor, offset))

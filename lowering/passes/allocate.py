@@ -1,0 +1,103 @@
+"""Gives each ring its depth and each scratch buffer its place, or says what does not fit in shared memory.
+
+    ring = stage.ring [least: 2, most: 8]; s = stage.scratch
+    ->  ring = stage.ring [depth: 4, ...]; s = hopper.shared [offset: 0]
+
+Scratch buffers come first, and share memory where their lives do not overlap. Rings deepen into what is left.
+"""
+
+from __future__ import annotations
+
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Op
+from cutile.lowering.hardware import BARRIER_BYTES, SHARED_BYTES, alignment, footprint
+from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, note, rewrite, users, within
+
+RING_ALIGNMENT = 1024
+
+
+def allocate(kernel: Op) -> Op:
+    rings, (offsets, end) = find(kernel, "stage.ring"), _place_scratch(kernel)
+    spare = spare_bytes(kernel)
+    if spare < 0:
+        raise _too_large(kernel, end, -spare)
+    growing = [ring for ring in rings if "depth" not in ring.attributes]
+    for ring in rings:
+        ring.attributes["depth"] = _least_depth(ring)
+    while growing := [ring for ring in growing if ring["depth"] < ring["most"] and slot_bytes(ring) <= spare]:
+        ring = min(growing, key=lambda ring: ring["depth"])
+        ring.attributes["depth"] += 1
+        spare -= slot_bytes(ring)
+    for ring in rings:
+        note(kernel, f"the ring of {ring.result.name} has {ring['depth']} slots of {slot_bytes(ring):,} bytes")
+    find(kernel, "stage.launch")[0].attributes["shared"] = end
+
+    def rule(b: Rewriter, op: Op) -> Replacement:
+        if op.name != "stage.scratch":
+            return None
+        copies, teams = op.get("copies", 1), _teams(kernel)
+        buffer = b.value("hopper.shared", type=op.result.type, offset=offsets[op], copies=copies * teams)
+        return buffer if teams == 1 else b.value("stage.slot", buffer, (b.position("warpgroup") * copies).value)
+
+    return rewrite(kernel, rule)
+
+
+def rounded_up(offset: int, multiple: int) -> int:
+    return offset + -offset % multiple
+
+
+def slot_bytes(ring: Op) -> int:
+    return sum(map(footprint, ring["buffers"])) + 2 * BARRIER_BYTES
+
+
+def spare_bytes(kernel: Op) -> int:
+    """What shared memory is left with every ring at its least depth. Each may need one barrier more than its slots'."""
+    rings = sum(_least_depth(ring) * slot_bytes(ring) + BARRIER_BYTES for ring in find(kernel, "stage.ring"))
+    return SHARED_BYTES - rounded_up(_place_scratch(kernel)[1], RING_ALIGNMENT) - rings
+
+
+def _least_depth(ring: Op) -> int:
+    return int(ring.get("depth", ring["least"]))
+
+
+def _teams(kernel: Op) -> int:
+    return 2 if kernel["pingpong"] else 1
+
+
+def _place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
+    """Offsets by first fit, and where they end. Under ping-pong the teams are out of step, so nothing is shared."""
+    buffers = find(kernel, "stage.scratch")
+    if not buffers:
+        return {}, 0
+    times = {op: time for time, op in enumerate(within(kernel))}
+    paths, uses = enclosing(kernel), users(kernel)
+    placed: dict[Op, tuple[int, int, range]] = {}
+    for buffer in buffers:
+        outermost = [(*paths[use], use)[len(paths[buffer])] for use in uses[buffer.result]]
+        last = max(times[inner] for op in outermost for inner in within(op))
+        life = range(len(times)) if buffer.get("private") or kernel["pingpong"] else range(times[buffer], last + 1)
+        size, offset = footprint(buffer.result.buffer) * buffer.get("copies", 1) * _teams(kernel), 0
+        for start, end, other in sorted(placed.values(), key=lambda place: place[0]):
+            if max(life.start, other.start) < min(life.stop, other.stop) and start < offset + size and offset < end:
+                offset = rounded_up(end, alignment(buffer.result.buffer))
+        placed[buffer] = offset, offset + size, life
+    return {buffer: start for buffer, (start, _, _) in placed.items()}, max(end for _, end, _ in placed.values())
+
+
+def _too_large(kernel: Op, scratch: int, excess: int) -> TileError:
+    rings = find(kernel, "stage.ring")
+    items = [f"{_least_depth(ring)} slots of {slot_bytes(ring):,} for {ring.result.name}" for ring in rings]
+    items += [f"{scratch:,} of scratch"] if scratch else []
+    needed = SHARED_BYTES + excess
+    message = f"this needs {needed:,} bytes of shared memory and a block has {SHARED_BYTES:,}: {', '.join(items)}"
+
+    def saved(depth: int) -> int:
+        return sum(max(_least_depth(ring) - depth, 0) * slot_bytes(ring) for ring in rings)
+
+    depth = next((n for n in range(max(map(_least_depth, rings), default=0), 0, -1) if saved(n) >= excess), None)
+    largest = max(
+        rings or find(kernel, "stage.scratch"), key=lambda op: slot_bytes(op) if rings else op.result.buffer.bytes
+    )
+    return TileError(
+        message, f"use depth={depth}, or smaller tiles" if depth else "use smaller tiles", largest.location
+    )

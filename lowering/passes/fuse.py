@@ -1,0 +1,80 @@
+"""Gathers neighbouring pointwise ops of one layout into one loop over the registers.
+
+    y = math.mul (x, s); z = math.exp2 (y); p = math.cast (z) : bf16
+    ->  z = hopper.map { y = math.mul (x, s); z = math.exp2 (y); tile.yield (z) }; p = hopper.pack (z)
+
+Constants and indices are computed afresh in each loop that uses them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from cutile.grammar.dtypes import F32
+from cutile.grammar.layout import Layout
+from cutile.grammar.nodes import Block, Op, Value
+from cutile.lowering.passes.prune import prune
+from cutile.lowering.registers import layout_of
+from cutile.lowering.rewrite import find, inputs, is_pointwise, is_tile, within
+
+
+def fuse(kernel: Op) -> Op:
+    uses = Counter(operand for op in within(kernel) for operand in op.operands)
+    leaves = {op.result: op for op in find(kernel, "tile.full", "tile.iota") if is_tile(op.result.type)}
+    for body in [body for op in within(kernel) for body in op.bodies]:
+        _Fusion(body, uses, leaves).run()
+    return prune(kernel)
+
+
+def _packs(op: Op) -> bool:
+    narrows = op.name == "math.cast" and op.operands[0].dtype is F32 and op.result.dtype.is_float
+    return narrows and op.result.dtype.size < 4 and layout_of(op.result).register_count % 2 == 0
+
+
+class _Fusion:
+    def __init__(self, block: Block, uses: Counter[Value], leaves: dict[Value, Op]) -> None:
+        self.block, self.uses, self.leaves = block, uses, leaves
+        self.open: dict[Layout, list[Op]] = {}
+        self.pending: dict[Value, Layout] = {}
+
+    def run(self) -> None:
+        ops, self.block.ops = self.block.ops, []
+        for op in ops:
+            tiled = bool(op.results) and is_tile(op.result.type)
+            if tiled and _packs(op):
+                op.name = "hopper.pack"
+            joins = layout_of(op.result) if tiled and is_pointwise(op) else None
+            if tiled and op.name in ("tile.full", "tile.iota"):
+                self.emit([op])
+                continue
+            plain = joins or op.name.startswith("math.") or op.name in ("tile.full", "hopper.move", "hopper.pack")
+            needed = [self.pending.get(value) for value in inputs(op)] if plain else list(self.open)
+            for layout in needed:
+                if layout in self.open and layout != joins:
+                    self.close(layout)
+            if joins:
+                self.open.setdefault(joins, []).append(op)
+                self.pending[op.result] = joins
+            else:
+                self.block.ops.append(op)
+        for layout in list(self.open):
+            self.close(layout)
+
+    def close(self, layout: Layout) -> None:
+        ops = self.open.pop(layout)
+        for op in ops:
+            del self.pending[op.result]
+        self.emit(ops)
+
+    def emit(self, ops: list[Op]) -> None:
+        """The map takes over the results that are used outside it, and its body gets values of its own."""
+        inner = Counter(operand for op in ops for operand in op.operands)
+        leaves = [self.leaves[value] for value in inner if value in self.leaves]
+        kept = [op.result for op in ops if self.uses[op.result] > inner[op.result]]
+        mapping: dict[Value, Value] = {}
+        body = [op.clone(mapping) for op in leaves + ops]
+        body.append(Op("tile.yield", [mapping[value] for value in kept], location=ops[-1].location))
+        map = Op("hopper.map", results=kept, bodies=[Block(ops=body)], location=ops[-1].location)
+        for value in kept:
+            value.source = map
+        self.block.ops.append(map)

@@ -1,0 +1,102 @@
+"""Rounds tile sizes up to ones that threads and tensor cores can share out. The padding is more overhang.
+
+    x : f32[N: 1000]; s = tile.reduce (x)      ->      x : f32[N: 1024]; m = tile.mask (x, 1000); s = tile.reduce (m)
+
+Stores and prints are limited to the places that were there before.
+"""
+
+from __future__ import annotations
+
+import math
+
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dialects.tiles import Contraction, identity
+from cutile.grammar.dtypes import Number
+from cutile.grammar.nodes import Op, Value
+from cutile.grammar.types import ValueType
+from cutile.lowering.affine import reaches_edge
+from cutile.lowering.hardware import MMA_COLUMNS, MMA_DEPTH_BYTES, MMA_ROWS, suits_tensor_cores
+from cutile.lowering.rewrite import Rewriter, find, is_tile, note, rewrite, within
+
+Side = tuple[str, int]  # an axis at one tile size
+
+
+def is_matrix_product(dot: Op) -> bool:
+    batch, left, right, over = Contraction.of(dot)
+    if not suits_tensor_cores(dot) or batch or not len(left) == len(right) == len(over) == 1:
+        return False
+    return dot.operands[1].tile.sizes[right[0]] <= MMA_COLUMNS
+
+
+def pad(kernel: Op) -> Op:
+    padded = _padded_sides(kernel)
+    if not padded:
+        return kernel
+
+    def limit(b: Rewriter, op: Op) -> None:
+        if op.name == "tile.reduce":
+            op.operands[0] = _masked(b, op.operands[0], [op["over"]], identity(op["by"], op.result.dtype), padded)
+        elif op.name == "tile.dot" and "semiring" not in op.attributes:
+            op.operands[:2] = [_masked(b, value, op["over"], 0, padded) for value in op.operands[:2]]
+        elif op.name == "tile.dot":
+            fill = identity(op["semiring"].removesuffix("_plus"), op.operands[0].dtype)
+            op.operands[0] = _masked(b, op.operands[0], op["over"], fill, padded)
+            op.operands[1] = _masked(b, op.operands[1], op["over"], 0, padded)
+        elif op.name == "tile.print":
+            op.attributes["sizes"] = op.operands[0].tile.sizes | op.get("sizes", {})
+        elif op.name == "stage.store":
+            _limit_store(b, op, padded)
+
+    for op in within(rewrite(kernel, limit)):
+        for value in op.results + [argument for body in op.bodies for argument in body.arguments]:
+            if is_tile(value.type):
+                value.type = ValueType(value.dtype, tuple((s[0], padded.get(s, s[1])) for s in value.tile.shape))
+    for (axis, size), new in padded.items():
+        note(kernel, f"tiles of {size} along {axis} are padded to {new}, which the hardware can share out")
+    return kernel
+
+
+def _padded_sides(kernel: Op) -> dict[Side, int]:
+    multiples: dict[Side, int] = {}
+    for dot in filter(is_matrix_product, find(kernel, "tile.dot")):
+        _, (rows,), (columns,), (over,) = Contraction.of(dot)
+        dtype, sizes = dot.operands[0].dtype, dot.operands[0].tile.sizes | dot.operands[1].tile.sizes
+        narrowest = 16 if dtype.is_integer and sizes[columns] > 8 else 8
+        for axis, multiple in ((rows, MMA_ROWS), (columns, narrowest), (over, MMA_DEPTH_BYTES // dtype.size)):
+            multiples[axis, sizes[axis]] = math.lcm(multiple, multiples.get((axis, sizes[axis]), 1))
+    twins = [
+        ((old, op.operands[0].tile.sizes[old]), (new, op.result.tile.sizes[new]))
+        for op in find(kernel, "tile.rename")
+        for old, new in op["axes"].items()
+    ]
+    for first, second in twins * len(twins):
+        if first in multiples or second in multiples:
+            multiples[first] = multiples[second] = math.lcm(multiples.get(first, 1), multiples.get(second, 1))
+    sides = {side for op in within(kernel) for value in op.results if is_tile(value.type) for side in value.tile.shape}
+    rounded = {side: -(-side[1] // (step := multiples.get(side, _step(side[1])))) * step for side in sorted(sides)}
+    return {side: size for side, size in rounded.items() if size != side[1]}
+
+
+def _step(size: int) -> int:
+    """Short sides become powers of two, and long ones keep three significant bits."""
+    return 1 << (size - 1).bit_length() - (3 if size > 256 else 0)
+
+
+def _masked(b: Rewriter, value: Value, axes: list[str], fill: Number, padded: dict[Side, int]) -> Value:
+    for axis, size in value.tile.shape:
+        if axis in axes and (axis, size) in padded:
+            value = b.value("tile.mask", value, b.index(size).value, axis=axis, fill=fill)
+    return value
+
+
+def _limit_store(b: Rewriter, op: Op, padded: dict[Side, int]) -> None:
+    access, value = Access.of(op), op.operands[0]
+    for axis, size in value.tile.shape:
+        if (axis, size) not in padded:
+            continue
+        dims = zip(access.tensor.tensor.dims, access.indices, access.axes, strict=True)
+        if not any(a == axis and reaches_edge(size, i, padded[axis, size], dim, b.axes) for dim, i, a in dims):
+            access.counts[axis] = b.index(access.counts.get(axis, size)).min(size).value
+    op.operands[1:] = access.operands
+    if access.counts:
+        op.attributes["limits"] = tuple(access.counts)

@@ -1,0 +1,204 @@
+"""Overlaps the pointwise work between a loop's two products with the products themselves.
+
+    for i: s = mma(q, k[i]); p = f(s); acc = mma(p, v[i], g(acc))
+
+becomes
+
+    s = mma(q, k[0])
+    for the steady i:  p = f(s); wait for acc; s = mma(q, k[i + 1]); acc = mma(p, v[i], g(acc)); wait for s alone
+    for the rest:      p = f(s); acc = mma(p, v[i], g(acc)); if there is a next step: s = mma(q, k[i + 1])
+
+so that f runs while the last step's second product does. Warpgroups take turns to issue their products, so one's f also
+runs under the other's. The last step, and those that need masks, go in the second loop.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Op, Value, schedule_of
+from cutile.lowering.passes.choose import consumer_registers, registers_of
+from cutile.lowering.rewrite import (
+    Index,
+    Replacement,
+    Rewriter,
+    ancestry,
+    inputs,
+    is_movable,
+    is_pointwise,
+    is_tile,
+    note,
+    rewrite,
+    users,
+    walk_name,
+)
+from cutile.lowering.steady import Steady, steady_range
+
+_SPARE_REGISTERS = 28
+
+
+@dataclass
+class _Product:
+    """A product with the ops that bracket it."""
+
+    takes: list[Op]
+    mma: Op
+    wait: Op
+    releases: list[Op]
+
+    @property
+    def ops(self) -> list[Op]:
+        return [*self.takes, self.mma, self.wait, *self.releases]
+
+
+@dataclass
+class _Plan:
+    loop: Op
+    head: _Product
+    tail: _Product
+    feed: list[Op]  # what the head needs of the body
+    early: list[Op]  # what may run while the last step's tail does
+    operand: list[Op]  # what writes the tail's register operand, or reads it
+    rescale: list[Op]  # what leads from the carried sum to the tail
+    position: int  # of that sum among the carried values
+
+
+def rotate(kernel: Op) -> Op:
+    schedule, rotated = schedule_of(kernel), []
+    warpgroups = 1 if schedule.pingpong else schedule.warpgroups or 1
+
+    def rule(b: Rewriter, loop: Op) -> Replacement:
+        if loop.name != "stage.for" or schedule.overlap is False or (plan := _plan(loop)) is None:
+            return None
+        tiles = [plan.head.mma.result, plan.tail.mma.result, plan.head.mma.operands[0], plan.tail.mma.operands[0]]
+        needed = sum(registers_of(tile.tile, warpgroups) for tile in tiles if is_tile(tile.type)) + _SPARE_REGISTERS
+        if not schedule.overlap and needed > consumer_registers(kernel):
+            note(kernel, f"{walk_name(loop)} is not overlapped: that would take about {needed} registers")
+            return None
+        note(kernel, f"{walk_name(loop)} issues its first product a step early, to overlap pointwise work")
+        rotated.append(loop)
+        return _Rotation(b, plan, take_turns=warpgroups > 1).build()
+
+    rewrite(kernel, rule)
+    if schedule.overlap and not rotated:
+        raise TileError(
+            "the schedule sets overlap=True, but no walk has two staged products of which the first feeds the second",
+            "leave overlap unset, or give the rings a depth of at least 2",
+            kernel.location,
+        )
+    return kernel
+
+
+def _product(mma: Op, loop: Op) -> _Product | None:
+    ops = loop.body.ops
+    takes = [op for op in ops if op.name == "stage.take" and not set(op.results).isdisjoint(mma.operands)]
+    rings = [take.operands[0] for take in takes]
+    if any(ring.source is None or ring.source.get("depth", ring.source["least"]) < 2 for ring in rings):
+        return None
+    releases = [op for op in ops if op.name == "stage.release" and op.operands[0] in rings]
+    return _Product(takes, mma, ops[ops.index(mma) + 1], releases)
+
+
+def _plan(loop: Op) -> _Plan | None:
+    ops, yielded = loop.body.ops, loop.body.yielded
+    products = [_product(op, loop) for op in ops if op.name == "stage.mma"]
+    if len(products) != 2 or products[0] is None or products[1] is None:
+        return None
+    head, tail = products[0], products[1]
+    rest = [op for op in ops if op not in head.ops + tail.ops and op.name != "tile.yield"]
+    fed, total = ancestry(head.mma.operands), tail.wait.result
+    if (
+        not all(map(is_movable, rest))
+        or not fed.isdisjoint(loop.body.arguments[1:])
+        or set(head.takes) & set(tail.takes)
+    ):
+        return None
+    if [op.name for op in users(loop)[total]] != ["tile.yield"] or head.wait.result not in ancestry(tail.mma.operands):
+        return None
+    position = yielded.index(total)
+    rescale = _dependents(rest, [loop.body.arguments[1 + position]])
+    scaled = {loop.body.arguments[1 + position], *(op.result for op in rescale)}
+    if not all(map(is_pointwise, rescale)) or not scaled.isdisjoint(yielded + tail.mma.operands[:2]):
+        return None
+    written = tail.mma.operands[0].source
+    operand = [written, *_dependents(rest, written.results)] if written in rest and written else []
+    operand = [op for op in operand if op not in rescale]
+    early = [op for op in rest if op not in rescale + operand]
+    return _Plan(loop, head, tail, [op for op in rest if op.result in fed], early, operand, rescale, position)
+
+
+def _dependents(ops: list[Op], values: list[Value]) -> list[Op]:
+    tainted, found = set(values), []
+    for op in ops:
+        if not tainted.isdisjoint(inputs(op)):
+            tainted.update(op.results)
+            found.append(op)
+    return found
+
+
+class _Rotation:
+    def __init__(self, builder: Rewriter, plan: _Plan, take_turns: bool) -> None:
+        self.b, self.plan, self.take_turns = builder, plan, take_turns
+        self.start, self.stop = (builder.index(bound) for bound in plan.loop.operands[:2])
+
+    def build(self) -> list[Value]:
+        b, plan = self.b, self.plan
+        steady = steady_range(b, plan.loop, self.stop - 1)
+        state = [*plan.loop.operands[2:], self.head_if_any(self.start)]
+        if steady.start:
+            state = b.loop(self.start, steady.start, state, self.edge_step, edge=True)
+        first = steady.start or self.start
+        state = b.loop(first, steady.stop, state, lambda *arguments: self.steady_step(steady, first, *arguments))
+        state[plan.position] = b.value("stage.wait", state[plan.position], pending=0)
+        with b.when(first < steady.stop):
+            b.copy(plan.tail.releases, {})
+        return b.loop(steady.stop, self.stop, state, self.edge_step, edge=True)[:-1]
+
+    def head_if_any(self, counter: Index) -> Value:
+        b, plan = self.b, self.plan
+
+        def head() -> list[Value]:
+            mapping = {plan.loop.body.arguments[0]: counter.value}
+            b.copy(plan.feed + plan.head.ops, mapping)
+            return [mapping[plan.head.wait.result]]
+
+        (result,) = b.branch(counter < self.stop, head, lambda: [b.constant(0, plan.head.wait.result.tile)])
+        result.name = plan.head.wait.result.name or "ahead"
+        return result
+
+    def enter(self, counter: Index, state: tuple[Value, ...]) -> dict[Value, Value]:
+        places = [*self.plan.loop.body.arguments, self.plan.head.wait.result]
+        return dict(zip(places, (counter.value, *state), strict=True))
+
+    def carried(self, mapping: dict[Value, Value]) -> list[Value]:
+        return [mapping.get(value, value) for value in self.plan.loop.body.yielded]
+
+    def edge_step(self, counter: Index, *state: Value) -> list[Value]:
+        plan, mapping = self.plan, self.enter(counter, state)
+        self.b.copy(plan.early + plan.operand + plan.rescale + plan.tail.ops, mapping)
+        return [*self.carried(mapping), self.head_if_any(counter + 1)]
+
+    def steady_step(self, steady: Steady, first: Index, counter: Index, *state: Value) -> list[Value]:
+        """The next slot is taken before the wait, as that keeps ptxas from hoisting the wait above the early work."""
+        b, plan, head, tail = self.b, self.plan, self.plan.head, self.plan.tail
+        now, ahead = self.enter(counter, state) | steady.assumed(b), {plan.loop.body.arguments[0]: (counter + 1).value}
+        total = plan.loop.body.arguments[1 + plan.position]
+        b.copy(plan.early, now)
+        b.copy(plan.feed + head.takes, ahead)
+        now[total] = b.value("stage.wait", now[total], pending=0)
+        with b.when(first < counter):
+            b.copy(tail.releases, {})
+        b.copy(plan.operand, now)
+        self.turn("take")
+        b.copy([head.mma], ahead)
+        b.copy([*plan.rescale, *tail.takes, tail.mma], now)
+        self.turn("pass")
+        now[tail.wait.result] = now[tail.mma.result]
+        scores = b.value("stage.wait", ahead[head.mma.result], pending=1)
+        b.copy(head.releases, {})
+        return [*self.carried(now), scores]
+
+    def turn(self, to: str) -> None:
+        if self.take_turns:
+            self.b.op("stage.turn", to=to)

@@ -1,0 +1,86 @@
+"""Picks the instruction for each load, store and product, and has the host make the tensor maps.
+
+    x = stage.load (t, i) [axes: [N]]      ->      x = hopper.load (t, i) [axes: [N], vector: 8]
+
+A vector is the leading run of registers, up to 16 bytes that are proved aligned. If the array's edge or a limit could
+cut one, only tiles that lie wholly inside use vectors.
+"""
+
+from __future__ import annotations
+
+import math
+
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.nodes import Block, Op, Value
+from cutile.lowering.affine import multiple_of
+from cutile.lowering.hardware import VECTOR_BYTES, WARP, aligned_elements, edge_multiple
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, find, rewrite
+
+_RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
+
+
+def select(kernel: Op) -> Op:
+    (launch,) = find(kernel, "stage.launch")
+    blocks = launch["team"] // (launch["warps"] * WARP)
+    host = Rewriter.of(kernel, Block())
+    maps: dict[tuple[Value, str], Value] = {}
+
+    def rule(b: Rewriter, op: Op) -> Replacement:
+        if op.name in ("stage.load", "stage.store"):
+            return _global(b, op)
+        if op.name == "hopper.tensor_map":
+            key = op.operands[0], repr(op.attributes)
+            if key not in maps:
+                maps[key] = host.value(op.name, *op.operands, **op.attributes)
+                maps[key].name = f"{op.operands[0].name}_map"
+            return maps[key]
+        if op.name in ("stage.read", "stage.write"):
+            op.attributes["vector"] = _shared_vector(b, op)
+            op.attributes |= {"blocks": blocks} if op.name == "stage.write" and blocks > 1 else {}
+            op.name = op.name.replace("stage", "hopper")
+        op.name = _RENAMED.get(op.name, op.name)
+        return None
+
+    rewrite(kernel, rule, launch.body)
+    kernel.body.ops[-1:-1] = host.block.ops
+    if maps:
+        with host.inside(Block()) as first, host.when(host.position("warp").equals(launch["warps"] - 1)):
+            for map in maps.values():
+                host.op("hopper.prefetch", map)
+        launch.body.ops[:0] = first.ops
+    return kernel
+
+
+def _run(tile: Value, axis: str | None) -> int:
+    layout = tile.tile.layout
+    return math.gcd(layout.run(axis), VECTOR_BYTES // tile.dtype.size) if layout and axis else 1
+
+
+def _shared_vector(b: Rewriter, op: Op) -> int:
+    tile, buffer = (op.result, op.operands[0]) if op.results else op.operands[:2]
+    if not buffer.buffer.shape:
+        return 1
+    return math.gcd(_run(tile, buffer.buffer.shape[-1][0]), buffer.buffer.panel, multiple_of(op.operands[-1], b.axes))
+
+
+def _global(b: Rewriter, op: Op) -> list[Value]:
+    access, tile = Access.of(op), op.result if op.results else op.operands[0]
+    unit, tensor = access.unit_axis, access.tensor.tensor
+    vector = 1 if tensor.access == "accumulate" else math.gcd(_run(tile, unit), aligned_elements(access, b.axes))
+    count = access.counts.get(unit or "")
+    uncut = math.gcd(vector, edge_multiple(access, b.axes), multiple_of(count, b.axes) if count else 0)
+
+    def issue(vector: int) -> list[Value]:
+        types = [result.type for result in op.results]
+        return b.op(
+            op.name.replace("stage", "hopper"), *op.operands, types=types, vector=vector, **op.attributes
+        ).results
+
+    dim = None if tensor.unit is None else tensor.dims[tensor.unit]
+    if uncut == vector or unit is None or tensor.unit is None or not isinstance(dim, str):
+        return issue(uncut)
+    start, size = b.index(access.indices[tensor.unit]), tile.tile.sizes[unit]
+    if start.value.tile.shape:
+        return issue(uncut)
+    inside: Index = start <= b.extent(dim) - size
+    return b.branch(inside & (b.index(count) >= size) if count else inside, lambda: issue(vector), lambda: issue(uncut))

@@ -1,0 +1,261 @@
+"""Replaces regions by the scalars that describe them, walks by loops, and loads and stores by indexed ones.
+
+    tile.walk (block) [tiles: {K: 64}] {          stage.for (0, ceil(K / 64)) {
+      ^step(step):                          ->      ^step(i):
+        x = tile.load (a, step) }                     x = stage.load (a, m * 128, i * 64) [axes: [M, K]] }
+
+Ops that stand before the level move into it, so that all that is left outside can run on the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from cutile.grammar.dialects.regions import accessed_type
+from cutile.grammar.dialects.stage import INDEX, Access
+from cutile.grammar.dtypes import BOOL, I32, I64, U8, DType
+from cutile.grammar.nodes import Block, Op, Value
+from cutile.grammar.types import SIZE_CLASSES, Projection, ValueType
+from cutile.lowering.affine import reaches_edge
+from cutile.lowering.rewrite import Index, Rewriter, constant_of
+
+_FAR_OUTSIDE = -(2**30)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where a region lies along one axis: from `start` to `limit`, or to the end of its tile if that comes first."""
+
+    start: Index
+    limit: Index
+    size: int | None = None  # of the tile, if the axis is cut
+    tiled: bool = False  # whether the end of the tile can come first
+    multiple: int = 1  # divides the window's length
+
+    @property
+    def full(self) -> bool:
+        return self.tiled and self.size == self.multiple
+
+    def length(self) -> Index:
+        if self.full and self.size:
+            return self.start.builder.index(self.size)
+        return (self.limit - self.start).min(self.size) if self.tiled and self.size else self.limit - self.start
+
+    def count(self, size: int) -> Index:
+        """How many tiles cover the window. The spare block of a cluster lies past the end, and has none."""
+        return (self.length().max(0) if self.tiled else self.length()).ceil_divide(size)
+
+    def cut(self, position: Index, size: int) -> Window:
+        """The window of one of this window's tiles."""
+        if self.start.value.dtype is I64:
+            position = position.builder.index(position.builder.cast(position.value, I64))
+        overruns = self.tiled and self.size is not None and self.size % size != 0
+        limit = self.start + self.length() if overruns else self.limit
+        return Window(self.start + position * size, limit, size, True, size if self.multiple % size == 0 else 1)
+
+
+Region = dict[str, Window | Value]  # a value is the index that an axis is routed to
+
+
+def windows(kernel: Op) -> Op:
+    ops, kernel.body.ops = kernel.body.ops, []
+    level = next(op for op in ops if op.name == "tile.level")
+    level.body.ops[:0] = ops[: ops.index(level)]
+    _Windows(Rewriter.of(kernel)).level(level)
+    return kernel
+
+
+class _Windows:
+    def __init__(self, builder: Rewriter) -> None:
+        self.b = builder
+        self.regions: dict[Value, Region] = {}
+        self.values: dict[Value, Value] = {}
+
+    def whole(self, axis: str) -> Window:
+        facts, extent = self.b.axes[axis], self.b.extent(axis)
+        zero = self.b.index(self.b.constant(0, facts.index_dtype))
+        return Window(zero, extent, multiple=facts.extent or facts.multiple)
+
+    def level(self, op: Op) -> None:
+        b, runs = self.b, op.get("runs")
+        b.location = op.location
+        counts = {axis: self.whole(axis).count(size).narrowed() for axis, size in op["tiles"].items()}
+        if runs:
+            groups = b.extent(op.operands[0].tensor.axes[0]).narrowed()
+            counts[runs] = (groups > 0).where(counts[runs] + groups - 1, 0)
+        body = Block([Value(INDEX, f"{axis.lower()}_tile") for axis in counts])
+        positions = {axis: b.index(argument) for axis, argument in zip(counts, body.arguments, strict=True)}
+        with b.inside(body):
+            region: Region = {axis: self.whole(axis) for axis in b.axes}
+            for axis, size in op["tiles"].items():
+                region[axis] = _named(self.whole(axis).cut(positions[axis], size), axis)
+            self.regions[op.body.arguments[0]] = region
+            if runs:
+                with b.when(self.find_run(op, positions[runs], region)):
+                    self.block(op.body)
+            else:
+                self.block(op.body)
+        counted = [count.named(f"{axis.lower()}_tiles").value for axis, count in counts.items()]
+        b.location = op.location
+        b.op("stage.level", *counted, bodies=[body], axes=tuple(counts))
+
+    def find_run(self, op: Op, position: Index, region: Region) -> Index:
+        """Sets the region to a tile of a run, and returns whether there is one at this position.
+
+        The tiles of group g take the positions from start(g) // size + g on. That grows with g, so a binary search
+        finds the group with no prefix sum, at the price of at most one idle position for each group.
+        """
+        b, ends, axis = self.b, op.operands[0], op["runs"]
+        group_axis, size, extent = ends.tensor.axes[0], op["tiles"][axis], b.extent(axis)
+        groups = b.extent(group_axis).narrowed()
+
+        def start_of(group: Index) -> Index:
+            end = b.value("stage.load", ends, (group - 1).value, type=ValueType(ends.dtype), axes=(None,))
+            return self.clipped(end, b.index(0), extent)
+
+        facts = b.axes[group_axis]
+        bits = min((facts.extent or SIZE_CLASSES[facts.size]) - 1, 2**30).bit_length()
+
+        def halve(step: Index, found: Value) -> list[Value]:
+            guess = b.index(found) + (1 << (bits - 1 - step))
+            return [((guess < groups) & (start_of(guess) // size + guess <= position)).where(guess, found).value]
+
+        group = b.index(b.loop(0, bits, [b.constant(0, I32)], halve)[0]).named("group")
+        start, end = start_of(group), start_of(group + 1)
+        tile = Window(start, end).cut(position - group - (start // size).narrowed(), size)
+        region[axis], region[group_axis] = _named(tile, axis), self.whole(group_axis).cut(group, 1)
+        return tile.start < end
+
+    def clipped(self, bound: Value, low: Index, high: Index) -> Index:
+        """A user's bound of any integer type, brought between two indices and into their type."""
+        if constant_of(bound) == 0:
+            return low
+        return self.b.index(self.b.cast(self.b.index(self.signed(bound)).min(high).max(low).value, high.value.dtype))
+
+    def signed(self, index: Value) -> Value:
+        return self.b.cast(index, I32 if index.dtype.arithmetic is I32 else I64)
+
+    def block(self, block: Block) -> None:
+        handlers: dict[str, Callable[[Op], list[Value] | None]] = {
+            "tile.walk": self.walk,
+            "tile.range": self.range,
+            "tile.route": self.route,
+            "tile.load": self.load,
+            "tile.store": self.store,
+            "tile.start": lambda op: [self.window(op).start.value],
+            "tile.valid": lambda op: [self.b.cast(self.window(op).length().value, op.result.dtype)],
+            "tile.extent": lambda op: [self.b.extent(op["axis"]).value],
+        }
+        for op in block.ops:
+            op.operands = [self.values.get(operand, operand) for operand in op.operands]
+            self.b.location = op.location
+            if op.name in handlers:
+                for old, new in zip(op.results, handlers[op.name](op) or (), strict=False):
+                    self.values[old], new.name = new, new.name or old.name
+                continue
+            for body in op.bodies:
+                old_body, body.ops = Block(ops=body.ops), []
+                with self.b.inside(body):
+                    self.block(old_body)
+            self.b.block.ops.append(op)
+
+    def window(self, op: Op, axis: str | None = None) -> Window:
+        window = self.regions[op.operands[0]][axis or op["axis"]]
+        assert isinstance(window, Window)
+        return window
+
+    def range(self, op: Op) -> None:
+        old = self.window(op)
+        end = old.start + old.length() if old.tiled else old.limit
+        start = self.clipped(op.operands[1], old.start, end)
+        new = Window(start, self.clipped(op.operands[2], start, end), old.size)
+        self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: new}
+
+    def route(self, op: Op) -> None:
+        self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: self.signed(op.operands[1])}
+
+    def walk(self, op: Op) -> list[Value]:
+        """One loop for all the walk's axes, so that a pipeline runs through it unbroken."""
+        b, tiles = self.b, op["tiles"]
+        counts = {axis: self.window(op, axis).count(size) for axis, size in tiles.items()}
+        total = b.index(1)
+        for count in counts.values():
+            total *= count
+
+        def step(counter: Index, *carried: Value) -> None:
+            region = dict(self.regions[op.operands[0]])
+            for number, axis in reversed(list(enumerate(tiles))):
+                position, counter = (counter % counts[axis], counter // counts[axis]) if number else (counter, counter)
+                region[axis] = _named(self.window(op, axis).cut(position, tiles[axis]), axis)
+            self.regions[op.body.arguments[0]] = region
+            for old, new in zip(op.body.arguments[1:], carried, strict=True):
+                self.values[old], new.name = new, old.name
+            self.block(op.body)
+            b.location = op.location
+
+        return b.loop(0, total.named("steps"), op.operands[1:], step, depth=op.get("depth"))
+
+    def dimension(self, dim: Projection, region: Region) -> tuple[Index, str | None]:
+        """A dimension's index, and the axis along which that grows by one."""
+        b, index, along = self.b, self.b.index(dim.offset), None
+        for axis, factor in dim.terms:
+            place = region[axis]
+            if isinstance(place, Value):
+                index += b.index(place) * factor
+                continue
+            index += place.start * factor
+            size = self.size(axis, place)
+            if size > 1 and factor == dim.divisor == 1 and along is None:
+                along = axis
+            else:
+                index += b.iota(axis, size) * factor
+        return index.floor_divide(dim.divisor), along
+
+    def size(self, axis: str, window: Window) -> int:
+        return window.size or self.b.axes[axis].extent or 2
+
+    def access(self, op: Op) -> Access | None:
+        """What a load or a store touches, or None if the array is empty."""
+        tensor, region = op.operands[0], self.regions[op.operands[1]]
+        if any(isinstance(dim, str) and self.b.axes[dim].extent == 0 for dim in tensor.tensor.dims):
+            return None
+        dims = [self.dimension(dim, region) for dim in tensor.tensor.projections]
+        return Access(tensor, tuple(index.value for index, _ in dims), tuple(axis for _, axis in dims), {})
+
+    def load(self, op: Op) -> list[Value]:
+        if (access := self.access(op)) is None:
+            return [self.b.constant(0, op.result.tile)]
+        stored = op.result.tile.with_dtype(_stored(op.result.dtype))
+        return [
+            self.b.cast(self.b.value("stage.load", *access.operands, type=stored, **access.attributes), op.result.dtype)
+        ]
+
+    def store(self, op: Op) -> None:
+        if (access := self.access(op)) is None:
+            return
+        b, tensor, region = self.b, op.operands[0].tensor, self.regions[op.operands[1]]
+        for axis in tensor.axes:
+            if isinstance(window := region[axis], Value):
+                continue
+            size, count = self.size(axis, window), window.length()
+            dim = axis if axis in tensor.dims else Projection(())
+            if reaches_edge(count.value, window.start.value, size, dim, b.axes):
+                continue
+            if size > 1:
+                access.counts[axis] = count.narrowed().value
+            else:
+                dims = zip(tensor.projections, access.indices, strict=True)
+                hidden = [(count > 0).where(i, _FAR_OUTSIDE).value if axis in dict(d.terms) else i for d, i in dims]
+                access = access._replace(indices=tuple(hidden))
+        value, type = op.operands[2], accessed_type(op.operands[0], op.operands[1], b.axes)
+        value = b.broadcast(b.cast(b.cast(value, tensor.dtype), _stored(tensor.dtype)), type)
+        b.op("stage.store", value, *access.operands, **access.attributes)
+
+
+def _stored(dtype: DType) -> DType:
+    return U8 if dtype is BOOL else dtype
+
+
+def _named(window: Window, axis: str) -> Window:
+    return replace(window, start=window.start.named(f"{axis.lower()}_start"))

@@ -1,0 +1,97 @@
+"""Finds the steps of a loop in which its masks have nothing to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cutile.grammar.dtypes import I32, I64
+from cutile.grammar.nodes import Op, Value
+from cutile.lowering.affine import Form, bounds
+from cutile.lowering.rewrite import Index, Rewriter, constant_of, is_tile, within
+
+
+@dataclass
+class Steady:
+    """In the steps from `start` to `stop`, each of the `settled` comparisons has its one outcome throughout the tile.
+
+    `start` is None if that range begins with the loop's first step.
+    """
+
+    start: Index | None
+    stop: Index
+    settled: dict[Value, bool]
+
+    def assumed(self, b: Rewriter) -> dict[Value, Value]:
+        return {test: b.constant(outcome, test.tile) for test, outcome in self.settled.items()}
+
+
+def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
+    """Builds the bounds of the steady steps that come before `stop`, by interval analysis."""
+    counter = loop.body.arguments[0]
+    inside = {value for op in within(loop) for value in op.results} | set(loop.body.arguments[1:])
+    lows, highs, settled = [], [], {}
+    for test, outcome in _wished_outcomes(loop):
+        forms = _excess(test, outcome, inside)
+        terms = {term for form in forms for term in form.terms if isinstance(term, Value)}
+        if test in settled or counter not in terms or any(term in inside or is_tile(term.type) for term in terms):
+            continue
+        settled[test] = outcome
+        for form in forms:
+            slope = form.terms.get(counter, 0)
+            if not form.terms and form.constant <= 0:
+                continue
+            rest = _evaluated(b, form.plus(Form(0, {counter: slope}), -1))
+            if slope < 0:
+                lows.append((rest + (-slope - 1)).floor_divide(-slope))
+            else:
+                highs.append((0 - rest).floor_divide(slope) + 1 if slope else (rest <= 0).where(stop, loop.operands[0]))
+    start, last = b.index(loop.operands[0]), stop.max(loop.operands[0])
+    for low in lows:
+        start = start.max(low).min(last)
+    for high in highs:
+        last = last.min(high).max(start)
+    first, last = (b.index(b.cast(bound.value, counter.dtype)) for bound in (start, last))
+    return Steady(first.named("steady_start") if lows else None, last.named("steady_stop"), settled)
+
+
+def _wished_outcomes(loop: Op) -> Iterator[tuple[Value, bool]]:
+    """The comparisons of integer tiles behind the loop's `where`s, with the outcome that would keep the data."""
+
+    def tests(condition: Value, outcome: bool) -> Iterator[tuple[Value, bool]]:
+        op = condition.source
+        if op is None or op not in own:
+            return
+        if op.name in ("math.lt", "math.le") and op.operands[0].dtype in (I32, I64):
+            yield condition, outcome
+        elif op.name in ("math.and", "math.or", "math.not", "tile.broadcast"):
+            for operand in op.operands:
+                yield from tests(operand, outcome != (op.name == "math.not"))
+
+    own = set(loop.body.ops)
+    for op in loop.body.ops:
+        if op.name == "math.where" and is_tile(op.operands[0].type):
+            fills = [constant_of(arm) for arm in op.operands[1:]]
+            yield from tests(op.operands[0], fills[0] is None or (fills[0] == 0 and fills[1] is not None))
+
+
+def _excess(test: Value, outcome: bool, inside: set[Value]) -> list[Form]:
+    """Forms that are all at most 0 only if the comparison has that outcome everywhere."""
+    op = test.source
+    assert op is not None
+
+    def opaque(value: Value) -> bool:
+        return value not in inside and not is_tile(value.type)
+
+    small, large = op.operands if outcome else op.operands[::-1]
+    gap = Form(int((op.name == "math.lt") == outcome))
+    return [
+        high.plus(low, -1).plus(gap) for high in bounds(small, True, opaque) for low in bounds(large, False, opaque)
+    ]
+
+
+def _evaluated(b: Rewriter, form: Form) -> Index:
+    total = b.index(b.constant(form.constant, I64))
+    for term, factor in form.terms.items():
+        total += b.index(b.cast(b.extent(term).value if isinstance(term, str) else term, I64)) * factor
+    return total
