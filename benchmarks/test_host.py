@@ -1,5 +1,6 @@
 """What costs time on the CPU: importing, compiling, calling and simulating. Most of it needs no GPU."""
 
+import os
 import subprocess
 import sys
 import timeit
@@ -32,7 +33,8 @@ def trace(name):
 
 
 def python(script):
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+    """Runs a new process, whose bytecode is cached as an installed package's is."""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""})
 
 
 def small_arrays():

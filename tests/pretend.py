@@ -5,6 +5,7 @@ that the arguments bear out every fact that it states.
 """
 
 import ctypes
+import functools
 
 import numpy as np
 
@@ -12,10 +13,12 @@ from cutile.grammar.nodes import axes_of, free_axes
 from cutile.runtime import dlpack, driver, facts, loader, stated
 from cutile.runtime.arrays import describe
 from cutile.runtime.device import DeviceArray
+from cutile.runtime.dispatch import Variant
 from cutile.runtime.memory import HOST
 from cutile.simulator import simulate
 
 MULTIPROCESSORS = 132
+ORDINAL = 64  # no real GPU has it, so no real call finds a plan that was made here
 
 
 class _Driver:
@@ -52,9 +55,11 @@ class PretendGpu:
         monkeypatch.setattr(driver, "_bindings", lambda: bindings)
         monkeypatch.setattr(driver, "gpu", lambda ordinal: driver.Gpu("pretend", (9, 0), MULTIPROCESSORS, None))
         monkeypatch.setattr(loader, "function_for", self._function_for)
+        load = functools.cache(lambda variant, aliases: variant.load(aliases))  # so that no kernel keeps it
+        monkeypatch.setattr(Variant, "function", load)
 
     @staticmethod
-    def array(host, device=0):
+    def array(host, device=ORDINAL):
         """The same memory, as if on a GPU."""
         return DeviceArray(describe(host)._replace(device=device), host)
 
@@ -74,7 +79,7 @@ class PretendGpu:
             call = stated.bind(kernel, args, dict(zip(free_axes(kernel), extents, strict=True)))
             stated.require_facts(kernel, call, "compiled", "")
             assert call.extents.keys() <= axes_of(kernel).keys()
-            self.launches.append(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", 0)))
+            self.launches.append(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", ORDINAL)))
             simulate(kernel, args, facts.all_extents(kernel, call.extents))
 
         return launch if self.runs else lambda *passed: None

@@ -61,7 +61,12 @@ def test_lower_runs_and_shows_chosen_passes():
         f"// after {first}",
         f"// after {second}",
     ]
-    assert first in cutile("lower", MATMUL, "--passes", "nothing", status=2)
+    assert first in cutile("lower", MATMUL, "--passes", "nothing", status=1)
+
+
+def test_passes_may_rely_on_stated_facts_so_their_output_keeps_to_them():
+    text = cutile("lower", MATMUL, "--passes", "windows,fold,unmask")
+    assert "axis K is a multiple of 8" in cutile("run", "-", "K=12", input=text, status=1)
 
 
 def test_emit():

@@ -147,7 +147,7 @@ def test_the_stream_is_read_at_each_launch(pretend):
     kernel, x, y = make_double(), pretend.array(numbers()), pretend.array(numbers())
     borrowed = Foreign(x)
     kernel(borrowed, y)
-    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 0x50):
+    with tvm_ffi.use_raw_stream(tvm_ffi.device(*x.__dlpack_device__()), 0x50):
         kernel(x, y)
         kernel(borrowed, y)
         thread = threading.Thread(target=kernel, args=(x, y))
@@ -200,7 +200,7 @@ def test_no_driver(monkeypatch):
 
 def test_a_gpu_that_is_not_hopper(pretend, monkeypatch):
     monkeypatch.setattr(driver, "gpu", lambda ordinal: driver.Gpu("A100", (8, 0), 108, None))
-    with pytest.raises(ct.TileError, match=r"GPU 0 \(A100\) has compute capability 8.0"):
+    with pytest.raises(ct.TileError, match=r"GPU 64 \(A100\) has compute capability 8.0"):
         make_double()(pretend.array(numbers()), pretend.array(numbers()))
     assert pretend.loaded == []
 

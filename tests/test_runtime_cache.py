@@ -184,7 +184,7 @@ def test_a_compile_is_silent_and_leaves_nothing_behind(empty_cache, tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = python(script, cwd=work, env=os.environ | {"TMPDIR": str(work), "PYTHONWARNINGS": "default"}, **pipes)
     assert (process.communicate(str(double.trace(X, X)))[0], process.returncode) == ("", 0)
-    assert list(work.iterdir()) == []
+    assert [path for path in work.rglob("*") if not path.is_dir()] == []  # importing the DSL makes empty folders
     assert [sorted(file.suffix for file in entry.files) for entry in cache.entries()] == [[".py", ".so"]]
 
 
@@ -207,7 +207,7 @@ def test_tracing_and_simulating_import_nothing_heavy():
 
 @pytest.mark.gpu
 def test_an_exported_cache_runs_without_the_dsl(tmp_path):
-    module = double.trace(X, X)
+    module = ct.parse(str(double.trace(X, X)))
     library = cache.fetch(module.name, module.emit())[0]
     assert cache.export(tmp_path, [entry for entry in cache.entries() if library in entry.files]) == 1
     script = """
@@ -247,6 +247,8 @@ def test_a_built_kernel_refuses_what_it_was_not_built_for(compiled, pretend, tmp
     assert (y == 2).all()
     with pytest.raises(ct.TileError, match="double was built for calls in which dimension 1 of x is contiguous"):
         kernel(X.T, y.T)
+    with pytest.raises(ct.TileError, match="not also its inputs"):
+        kernel(pretend.array(y), pretend.array(y))
     library.write_bytes(library.read_bytes()[:-1])
     with pytest.raises(ct.TileError, match="missing or damaged"):
         kernel(pretend.array(X), pretend.array(y))

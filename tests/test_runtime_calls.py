@@ -252,8 +252,8 @@ def test_bad_declarations():
 def test_mixed_devices(pretend):
     x, y = numbers(4, 4), numbers(4, 4)
     scale(pretend.array(x), pretend.array(y))
-    assert "x is on the CPU, y is on GPU 0" in refusal(scale, x, pretend.array(y))
-    assert "x is on GPU 0, y is on GPU 1" in refusal(scale, pretend.array(x), pretend.array(y, 1))
+    assert "x is on the CPU, y is on GPU 64" in refusal(scale, x, pretend.array(y))
+    assert "x is on GPU 64, y is on GPU 1" in refusal(scale, pretend.array(x), pretend.array(y, 1))
 
 
 def test_too_many_tiles(pretend):
@@ -309,7 +309,7 @@ def test_a_lowered_module_refuses_arrays_that_break_its_facts():
     from cutile.lowering.pipeline import lower
 
     x = numbers(8, 8)
-    for level in ("tile", "hopper"):
+    for level in ("stage", "hopper"):
         module = ct.parse(str(ct.Module(lower(scale.trace(x, x).ir, level))))
         assert "axis N is a multiple of 4" in refusal(module, x[:, :7], x.copy()[:, :7], 2.0)
         assert "dimension 1 of x is contiguous" in refusal(module, x.T, x.copy(), 2.0)

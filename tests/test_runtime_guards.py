@@ -138,7 +138,7 @@ UNWATCHABLE = [
     ("x = bytearray([1])", "x[0]", "x[0] = 2"),
     ("x = 1", "globals()['x']", "x = 2"),
     ("x = np.ones(2**18)", "x[0]", "x[0] = 2"),
-    ("x = [[1] for _ in range(5000)]", "x[-1][0]", "x[-1][0] = 2"),
+    ("x = [[1] for _ in range(5000)]; f = lambda: x[-1][0]", "f()", "x[-1][0] = 2"),
     ("x = random.Random(1)", "1 + (x.getstate() != random.Random(1).getstate())", "x.seed(2)"),
     ("x = np.zeros(1, 'f4,f4')[0]", "x[0] + 1", "x[0] = 1"),
     (

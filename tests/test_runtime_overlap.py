@@ -87,10 +87,19 @@ def test_kernels_that_cannot_run_in_place(kernel):
     assert (x == numbers()).all()
 
 
-def test_a_store_that_nothing_orders_after_the_load_is_refused():
-    x = numbers()
-    with pytest.raises(ct.TileError, match="the output y overlaps the input x"):
-        move(x, x, x.copy())
+def test_in_place_beside_another_output(backend):
+    x, z = backend.array(numbers()), backend.array(numbers() * 0)
+    move(x, x, z)
+    assert (backend.numpy(x) == 0).all() and (backend.numpy(z) == numbers()).all()
+
+
+def test_warm_calls_in_place_and_apart_get_their_own_kernels(pretend):
+    kernel, x, y = in_and_out(double.function), numbers(), numbers()
+    for _ in range(2):
+        kernel(pretend.array(x), pretend.array(x))
+        kernel(pretend.array(x), pretend.array(y))
+    assert (x == 4 * numbers()).all() and (y == 8 * numbers()).all()
+    assert [ir.body.arguments[1].type.access for ir in pretend.loaded] == ["update", "write"]
 
 
 def test_outputs_may_not_overlap_each_other():

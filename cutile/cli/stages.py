@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -23,17 +24,19 @@ def lower(module: Module, to: str | None, passes: str | None, print_after_all: b
     if to and passes is not None:
         raise click.UsageError("give --to or --passes, not both")
     names = None if passes is None else passes.replace(",", " ").split()
-    for name in names or ():
-        if name not in pipeline.PASSES:
-            raise click.BadParameter(f"{name} is not one of {', '.join(pipeline.PASSES)}", param_hint="--passes")
 
     def show(name: str, kernel: Op) -> None:
         click.secho(f"// after {name}", bold=True)
-        click.echo(str(Module(kernel)))
+        click.echo(_text(kernel))
 
     lowered = pipeline.lower(module.ir, to or "hopper", names, show if print_after_all else None)
     if not print_after_all:
-        click.echo(str(Module(lowered)), nl=False)
+        click.echo(str(module) if to == "tile" else _text(lowered), nl=False)
+
+
+def _text(lowered: Op) -> str:
+    """The text, with `notes` even if there are none: they mark a module whose ops may rely on its stated facts."""
+    return str(Module(replace(lowered, attributes={"notes": (), **lowered.attributes})))
 
 
 @click.command()

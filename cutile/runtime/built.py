@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from cutile.grammar.parser import parse
 from cutile.grammar.printer import to_text
 from cutile.grammar.types import SIZE_CLASSES, TensorType
 from cutile.runtime import cache, loader, stated
-from cutile.runtime.dispatch import Launcher, Variant
+from cutile.runtime.dispatch import Function, Launcher, Variant
 from cutile.runtime.facts import Call
+from cutile.runtime.overlap import Aliases
 
 
 def build(kernels: Sequence[Op], folder: Path) -> list[Path]:
@@ -46,7 +47,12 @@ class _BuiltVariant(Variant):
         super().__init__(ir)
         self.library = library
 
-    def load(self) -> Callable[..., None]:
+    def load(self, aliases: Aliases) -> Function:
+        if aliases:
+            raise TileError(
+                f"{self.ir.symbol} was built for outputs that are not also its inputs",
+                "write to a separate array, or build a kernel with one ct.update operand",
+            )
         if cache.read(self.library) is None:
             raise TileError(f"{self.library} is missing or damaged", "copy or build the folder again")
         return loader.load(self.library)

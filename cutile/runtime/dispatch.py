@@ -17,7 +17,7 @@ from cutile.runtime.device import DeviceArray
 from cutile.runtime.facts import GREATEST_POSITIVE, LEAST_POSITIVE, Call
 from cutile.runtime.frames import present
 from cutile.runtime.memory import HOST, ArrayInfo
-from cutile.runtime.overlap import Pair, check_outputs
+from cutile.runtime.overlap import Aliases, Pair, check_outputs, in_place
 
 log = logging.getLogger("cutile")
 
@@ -25,6 +25,8 @@ _MOST_PLANS = 4096
 _UNKEYED = object()  # in a key, an argument for which no plan is kept
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's number for stream 0
 
+Function = Callable[..., None]
+_Meetings = tuple[int | None, ...]
 Key = TypeVar("Key")
 Item = TypeVar("Item")
 
@@ -50,38 +52,45 @@ class Variant:
 
     def __init__(self, ir: Op, holds: Callable[[], bool] = _always) -> None:
         self.ir, self.holds = ir, holds
-        self._function: Callable[..., None] | None = None
+        self._functions: dict[Aliases, Function] = {}
 
-    def load(self) -> Callable[..., None]:
+    def load(self, aliases: Aliases) -> Function:
         from cutile.runtime.loader import function_for
 
-        return function_for(self.ir)
+        return function_for(in_place(self.ir, aliases))
 
-    def function(self) -> Callable[..., None]:
-        if self._function is None:
-            self._function = self.load()
-        return self._function
+    def function(self, aliases: Aliases) -> Function:
+        if aliases not in self._functions:
+            self._functions[aliases] = self.load(aliases)
+        return self._functions[aliases]
 
 
 class _Plan:
-    """How to launch one set of shapes, strides and constants."""
+    """How to launch one set of shapes, strides and constants. `tail` follows the call's own arguments."""
 
-    __slots__ = ("cleared", "function", "holds", "pairs", "tail")
+    __slots__ = ("apart", "holds", "meeting", "pairs", "tail")
 
-    def __init__(self, function: Callable[..., None], holds: Callable[[], bool], pairs: list[Pair], tail: list[int]):
-        self.function, self.holds, self.tail = function, holds, tail
-        self.pairs = [tuple(pair) for pair in pairs]
-        self.cleared: set[tuple[int, int, int]] = set()  # the distances at which a pair's spans meet harmlessly
+    def __init__(self, holds: Callable[[], bool], pairs: list[Pair], tail: list[int]) -> None:
+        self.holds, self.tail = holds, tail
+        self.pairs = [tuple(pair) for pair in pairs]  # plain tuples unpack faster
+        self.apart: Function | None = None  # for when no output's span meets another array's
+        self.meeting: dict[_Meetings, Function] = {}  # for each way of meeting that has been checked
 
-    def is_cleared(self, addresses: list[int]) -> bool:
-        return self.meetings(addresses) <= self.cleared
+    def meetings(self, addresses: list[int]) -> _Meetings:
+        """For each pair whose spans meet, how far apart its addresses are."""
+        return tuple(
+            [
+                distance if low < (distance := addresses[other] - addresses[output]) < high else None
+                for output, other, low, high in self.pairs
+            ]
+        )
 
-    def meetings(self, addresses: list[int]) -> set[tuple[int, int, int]]:
-        return {
-            (output, other, distance)
-            for output, other, low, high in self.pairs
-            if low < (distance := addresses[other] - addresses[output]) < high
-        }
+    def learn(self, addresses: list[int], function: Function) -> None:
+        meetings = self.meetings(addresses)
+        if all(distance is None for distance in meetings):
+            self.apart = function
+        else:
+            remember(self.meeting, meetings, function, _MOST_PLANS)
 
 
 class Launcher:
@@ -149,12 +158,15 @@ class Launcher:
                 kind = type(value)
                 key += (name, kind, value) if kind in PLAIN_TYPES else (name, constant_key(value))
             plan = self._plans.get(tuple(key))
-            if plan is None or not plan.holds():
-                return self._call_afresh(args, keywords, tuple(key), addresses)
-            for output, other, low, high in plan.pairs:
-                if low < addresses[other] - addresses[output] < high and not plan.is_cleared(addresses):
-                    return self._call_afresh(args, keywords, tuple(key), addresses)
-            return plan.function(*passed, *plan.tail)
+            if plan is not None and plan.holds():
+                function = plan.apart
+                for output, other, low, high in plan.pairs:
+                    if low < addresses[other] - addresses[output] < high:
+                        function = plan.meeting.get(plan.meetings(addresses))
+                        break
+                if function is not None:
+                    return function(*passed, *plan.tail)
+            return self._call_afresh(args, keywords, tuple(key), addresses)
         except TileError as error:
             present(error)
             raise
@@ -166,19 +178,21 @@ class Launcher:
             return self._call_borrowing(args, keywords)
         variant, call = self._resolve(args, keywords)
         device, extents = call.device(), facts.all_extents(variant.ir, call.extents)
-        pairs, tiles = check_outputs(variant.ir, call), facts.count_tiles(variant.ir, extents)
+        pairs, aliases = check_outputs(variant.ir, call)
+        tiles = facts.count_tiles(variant.ir, extents)
         values = [arg if isinstance(x, ArrayInfo) else x for arg, x in zip(args, call.values, strict=True)]
         if device == HOST:
             from cutile.simulator import simulate
 
             return simulate(variant.ir, [to_numpy(x) if is_array(x) else x for x in values], extents)
         tail = [*(extents[axis] for axis in free_axes(variant.ir)), driver.hopper(device).multiprocessors]
-        plan = _Plan(_skip if tiles == 0 else variant.function(), variant.holds, pairs, tail)
+        function = _skip if tiles == 0 else variant.function(aliases)
         if _UNKEYED not in key:
-            known = self._plans.get(key)
-            plan.cleared = plan.meetings(addresses) | (known.cleared if known and known.holds is plan.holds else set())
-            remember(self._plans, key, plan, _MOST_PLANS)
-        return plan.function(*[x.tensor if type(x) is DeviceArray else x for x in values], *tail)
+            plan = self._plans.get(key)
+            if plan is None or plan.holds is not variant.holds:
+                plan = remember(self._plans, key, _Plan(variant.holds, pairs, tail), _MOST_PLANS)
+            plan.learn(addresses, function)
+        return function(*[x.tensor if type(x) is DeviceArray else x for x in values], *tail)
 
     def _call_borrowing(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         """Calls with other libraries' GPU arrays as views, once their producers have made them ready for the stream."""

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from pathlib import Path
 
 from cutile.grammar.nodes import Op
 from cutile.grammar.printer import to_text
 from cutile.runtime import cache
 from cutile.runtime.binary import Binary
-
-Function = Callable[..., None]
+from cutile.runtime.dispatch import Function
 
 # Libraries are never unloaded: a launch or a captured graph may still need them.
 _by_text: dict[str, Function] = {}

@@ -1,8 +1,9 @@
-"""Refuses outputs that cannot be written safely: read-only ones, and those that share memory."""
+"""Refuses outputs that cannot be written safely, and finds those that replace an input in place."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from cutile.runtime.facts import Call
 from cutile.runtime.memory import ArrayInfo
 
 _MOST_WORK = 1_000_000  # candidate solutions that NumPy tries before two views are taken to overlap
+
+Aliases = tuple[tuple[int, int], ...]  # by position, each input that is the same view as an output, and that output
 
 
 class Pair(NamedTuple):
@@ -39,8 +42,8 @@ def _overlaps_itself(info: ArrayInfo) -> bool:
     return False
 
 
-def check_outputs(kernel: Op, call: Call) -> list[Pair]:
-    """Checks a call's outputs. Returns the pairs to check again when the same views lie at other addresses."""
+def check_outputs(kernel: Op, call: Call) -> tuple[list[Pair], Aliases]:
+    """Checks a call's outputs. The pairs need checking again when the same views lie at other addresses."""
     arrays = {index: info for index, info in call.arrays.items() if not info.is_empty}
     outputs = [index for index in arrays if kernel.body.arguments[index].tensor.access != "read"]
     pairs = []
@@ -58,21 +61,35 @@ def check_outputs(kernel: Op, call: Call) -> list[Pair]:
             if other > output or other not in outputs:
                 other_start, other_end = array.span()
                 pairs.append(Pair(output, other, start - other_end, end - other_start))
-    for pair in pairs:
-        if pair.low < arrays[pair.other].address - arrays[pair.output].address < pair.high:
-            _check_pair(kernel, call, pair.output, pair.other)
-    return pairs
+    aliases = [
+        (other, output)
+        for output, other, low, high in pairs
+        if low < arrays[other].address - arrays[output].address < high and _is_alias(kernel, call, output, other)
+    ]
+    return pairs, tuple(aliases)
+
+
+def in_place(kernel: Op, aliases: Aliases) -> Op:
+    """The kernel reading its outputs in place of their inputs, so that lowering orders the loads and the stores."""
+    copy = kernel.clone()
+    arguments = copy.body.arguments
+    for read, written in aliases:
+        arguments[written].type = replace(arguments[written].tensor, access="update")
+        for op in copy.body.walk():
+            op.operands[:] = [arguments[written] if x is arguments[read] else x for x in op.operands]
+    return copy
 
 
 def _elements(info: ArrayInfo) -> tuple[object, ...]:
     strides = [stride if extent > 1 else 0 for extent, stride in zip(info.shape, info.strides, strict=True)]
-    return info.address, info.dtype.size, info.shape, strides
+    return info.address, info.dtype, info.shape, strides
 
 
-def _check_pair(kernel: Op, call: Call, output: int, other: int) -> None:
+def _is_alias(kernel: Op, call: Call, output: int, other: int) -> bool:
+    """Whether two arrays share memory. That is refused unless the kernel can run in place."""
     first, second = call.arrays[output], call.arrays[other]
     if not _share(first.shadow(), second.shadow()):
-        return
+        return False
     written, read = kernel.body.arguments[output], kernel.body.arguments[other]
     names = call.names[output], call.names[other]
     if read.tensor.access != "read":
@@ -82,7 +99,7 @@ def _check_pair(kernel: Op, call: Call, output: int, other: int) -> None:
     elif not _can_run_in_place(kernel, read, written):
         reason = f"a tile may read a part of {names[1]} that is written before or at the same time"
     else:
-        return
+        return True
     raise TileError(
         f"the output {names[0]} overlaps the input {names[1]}, and {reason}",
         f"write to a separate array, or pass a copy as {names[1]}",
@@ -103,10 +120,9 @@ def _accesses(block: Block, tensors: tuple[Value, Value], loops: tuple[Op, ...] 
 
 
 def _can_run_in_place(kernel: Op, read: Value, written: Value) -> bool:
-    """Whether every element of one array, bound to both operands, is loaded before it is stored, by the same block.
-
-    Each store must also depend on each load, since nothing else orders the threads that do them.
-    """
+    """Whether every element of one array, bound to both operands, is loaded before it is stored, by the same block."""
+    if written.tensor.access == "accumulate":
+        return False
     if read.tensor.dims != written.tensor.dims or not all(isinstance(dim, str) for dim in read.tensor.dims):
         return False
     accesses = list(_accesses(kernel.body, (read, written)))
@@ -118,23 +134,10 @@ def _can_run_in_place(kernel: Op, read: Value, written: Value) -> bool:
     loads = [access for access in accesses if access.op.operands[0] is read]
     for position, store in enumerate(accesses):
         if store.op.name == "tile.store":
-            earlier = _needed_by(store.op.operands[2]) & {access.op for access in accesses[:position]}
-            if not all(load.op in earlier and _kept_apart(load, store, own, steps) for load in loads):
+            earlier = accesses[:position]
+            if not all(load in earlier and _kept_apart(load, store, own, steps) for load in loads):
                 return False
     return True
-
-
-def _needed_by(value: Value) -> set[Op]:
-    """The ops that a value is computed from."""
-    needed: set[Op] = set()
-    pending = [value]
-    while pending:
-        op = pending.pop().source
-        if op is not None and op not in needed:
-            needed.add(op)
-            pending += op.operands
-            pending += [result for body in op.bodies for result in body.yielded]
-    return needed
 
 
 def _kept_apart(load: _Access, store: _Access, own: set[str], steps: dict[Value, Op]) -> bool:
