@@ -1,0 +1,191 @@
+"""Attention by online softmax, over dense or ragged batches."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import cutile as ct
+from cutile.ops._plans import (
+    ABSENT,
+    FLOATS,
+    Plan,
+    Planner,
+    new_array,
+    processors,
+    require_dtype,
+    require_number,
+    scalar,
+    specialise,
+)
+from cutile.runtime.frames import user_facing
+from cutile.runtime.memory import ArrayInfo
+
+B, H, Q, S, D, E = ct.axes("B H Q S D E")
+
+_WIDEST_HEAD = 256
+
+
+def attend(
+    q: ct.Operand,
+    k: ct.Operand,
+    v: ct.Operand,
+    q_ends: ct.Operand | ct.Tile,
+    k_ends: ct.Operand | ct.Tile,
+    out: ct.Operand,
+    lse: ct.Operand | ct.Tile,
+    scale: ct.Tile,
+    cap: ct.Tile,
+    window: ct.Tile,
+    *,
+    bq: int,
+    bs: int,
+    causal: bool,
+    capped: bool,
+    windowed: bool,
+) -> None:
+    dtype = q.dtype.arithmetic
+    runs = {Q: q_ends} if isinstance(q_ends, ct.Operand) else None
+    for block in ct.blocks({H: 1, Q: bq} if runs else {B: 1, H: 1, Q: bq}, runs=runs):
+        keys = block.run(S, k_ends) if isinstance(k_ends, ct.Operand) else block
+        # The last query stands at the last key.
+        shift = keys.end(S) - (ct.minimum(runs[Q][block], ct.extent(Q)) if runs else ct.extent(Q))
+        behind, ahead = window - 1 if windowed else None, 0 if causal else window - 1 if windowed else None
+        start = None if behind is None else block.start(Q) + shift - behind
+        stop = None if ahead is None else block.end(Q) + shift + ahead
+        top = ct.full(block.shape(Q), dtype.limits[0], dtype)  # finite, so that a row with no key yet has no NaN
+        total, acc = ct.zeros(block.shape(Q), dtype), ct.zeros(block.shape(Q, E), dtype)
+        for step in keys.walk({S: bs}, start=start, stop=stop):
+            scores = ct.dot(q[step], k[step], over=D) * scale
+            scores = ct.tanh(scores) * cap if capped else scores
+            if behind is not None:
+                scores = ct.where(step.index(S) >= step.index(Q) + (shift - behind), scores, -math.inf)
+            if ahead is not None:
+                scores = ct.where(step.index(S) <= step.index(Q) + (shift + ahead), scores, -math.inf)
+            new_top = ct.maximum(top, scores.max(S))
+            weights, decay = ct.exp(scores - new_top), ct.exp(top - new_top)
+            total = total * decay + weights.sum(S)
+            acc = acc * decay + ct.dot(weights.astype(v.dtype), v[step], over=S)
+            top = new_top
+        out[block] = acc / ct.where(total == 0, 1, total)
+        if isinstance(lse, ct.Operand):
+            lse[block] = top + ct.log(total)
+
+
+def choose(dtype: ct.DType, heads: int, queries: int, width: int, masked: bool, room: int) -> tuple[int, int]:
+    """The queries and the keys in a tile, for `heads` sequences of `queries` on `room` multiprocessors."""
+    if dtype.size > 2:
+        return 32, 32
+    bs = 128 if width <= 128 else 64
+    return (64 if queries <= 64 or heads * math.ceil(queries / 64) <= room else 128), bs
+
+
+def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, ragged: bool) -> None:
+    rank, layout = (3, "[tokens, heads, dim] with q_ends") if ragged else (4, "[batch, heads, seq, dim]")
+    require_dtype("q", q, FLOATS)
+    for name, info in {"q": q, "k": k, "v": v}.items():
+        if len(info.shape) != rank:
+            raise ct.TileError(f"{name} has shape {info.shape}", f"pass {layout}")
+        if info.dtype is not q.dtype:
+            raise ct.TileError(f"q holds {q.dtype} but {name} holds {info.dtype}", "convert them to one type")
+    heads, shared = q.shape[1], k.shape[1]
+    rules = {
+        "give k and v one shape, but for the last dimension": k.shape[:-1] == v.shape[:-1],
+        "give q and k one head size": q.shape[-1] == k.shape[-1],
+        "give q and k one batch size": ragged or q.shape[0] == k.shape[0],
+        "give q a multiple of k's heads": heads % shared == 0 if shared else heads == 0,
+        f"use head sizes from 1 to {_WIDEST_HEAD}": all(1 <= info.shape[-1] <= _WIDEST_HEAD for info in (q, v)),
+    }
+    for fix, holds in rules.items():
+        if not holds:
+            raise ct.TileError(f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}, as {layout}", fix)
+
+
+def _check_ends(q_ends: ArrayInfo | None, k_ends: ArrayInfo | None) -> None:
+    if not (q_ends and k_ends):
+        raise ct.TileError("a ragged batch needs both q_ends and k_ends", "pass both, which may be one array")
+    for name, info in {"q_ends": q_ends, "k_ends": k_ends}.items():
+        require_dtype(name, info, (ct.int32, ct.int64))
+    if len(q_ends.shape) != 1 or q_ends.shape != k_ends.shape:
+        raise ct.TileError(
+            f"q_ends has shape {q_ends.shape} and k_ends has {k_ends.shape}",
+            "give each the cumulative end of every sequence, with no leading 0",
+        )
+
+
+def _scalars(q: ArrayInfo, longest: int, scale: Any, soft_cap: Any, window: Any) -> list[Any]:
+    """The kernel's scale, cap and window."""
+    scale = q.shape[-1] ** -0.5 if scale is None else require_number("scale", scale, "a finite number", math.isfinite)
+    cap = 1.0
+    if soft_cap is not None:
+        cap = require_number("soft_cap", soft_cap, "a positive number", lambda value: 0 < value < math.inf)
+    if window is not None:
+        require_number("window", window, "a whole number, 1 or more", lambda value: value >= 1 and value.is_integer())
+    reach = ABSENT if window is None else min(int(window), longest)
+    return [scalar(scale / cap, q.dtype), scalar(cap, q.dtype), reach]
+
+
+def _specs(group: int, ragged: bool, return_lse: bool) -> dict[str, ct.TileSpec | None]:
+    queries, keys = ((Q, H), (S, H // group)) if ragged else ((B, H, Q), (B, H // group, S))
+    ends = ct.read(B) if ragged else None
+    inputs = {"q": ct.read(*queries, D), "k": ct.read(*keys, D), "v": ct.read(*keys, E), "q_ends": ends, "k_ends": ends}
+    return inputs | {"out": ct.write(*queries, E), "lse": ct.write(*queries) if return_lse else None}
+
+
+def _plan(
+    q: ArrayInfo,
+    k: ArrayInfo,
+    v: ArrayInfo,
+    q_ends: ArrayInfo | None,
+    k_ends: ArrayInfo | None,
+    causal: bool,
+    scale: Any,
+    soft_cap: Any,
+    window: Any,
+    return_lse: bool,
+) -> Plan:
+    if ragged := bool(q_ends or k_ends):
+        _check_ends(q_ends, k_ends)
+    _check_arrays(q, k, v, ragged)
+    queries, keys = (info.shape[0 if ragged else 2] for info in (q, k))
+    scalars = _scalars(q, max(queries, keys), scale, soft_cap, window)
+    out = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype)
+    lse = new_array(q, q.shape[:-1], q.dtype.arithmetic) if return_lse else None
+    batch = q_ends.shape[0] if q_ends else q.shape[0]
+    typical = queries // max(batch, 1) if ragged else queries
+    flags = {"causal": causal, "capped": soft_cap is not None, "windowed": window is not None}
+    width = max(q.shape[-1], v.shape[-1])
+    bq, bs = choose(q.dtype, batch * q.shape[1], typical, width, causal or window is not None, processors(q))
+    specs = _specs(max(q.shape[1] // max(k.shape[1], 1), 1), ragged, return_lse)
+    kernel = specialise(attend, specs, None, bq=bq, bs=bs, **flags)
+    operands = [q, k, v, q_ends, k_ends, out, lse]
+    return Plan(kernel, operands, operands, scalars)
+
+
+_ATTENTIONS = Planner(_plan, ["q", "k", "v", "q_ends", "k_ends"], optional=["q_ends", "k_ends"])
+
+
+@user_facing
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    q_ends: Any = None,
+    k_ends: Any = None,
+    return_lse: bool = False,
+) -> Any:
+    """`softmax(scale * q @ kᵀ) @ v` over `[batch, heads, seq, dim]`. `k` and `v` may have fewer heads than `q`.
+
+    The last query stands at the last key. Under `causal` a query sees no later key, and under `window` only keys fewer
+    than that many places away. A query that sees none gives zeros. `soft_cap` makes each score `cap * tanh(s / cap)`.
+    With `q_ends` and `k_ends`, the cumulative ends of ragged sequences, the arrays are `[tokens, heads, dim]`.
+    With `return_lse`, the result is a pair whose second item is the log-sum-exp of each query's scores.
+    """
+    plan = _ATTENTIONS.find((q, k, v, q_ends, k_ends), bool(causal), scale, soft_cap, window, bool(return_lse))
+    *_, out, lse = plan.run(q, k, v, q_ends, k_ends, None, None)
+    return (out, lse) if return_lse else out

@@ -1,0 +1,170 @@
+"""Softmax and norms over the last axis. A row that fits in registers is read once, and a wider one twice."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import cutile as ct
+from cutile.ops._plans import (
+    FLOATS,
+    FP8,
+    Dim,
+    Plan,
+    Planner,
+    merge,
+    new_array,
+    numbered_axes,
+    require_dtype,
+    require_number,
+    scalar,
+    specialise,
+    view,
+)
+from cutile.runtime.frames import user_facing
+from cutile.runtime.memory import ArrayInfo
+
+M, N = ct.axes("M N")
+
+_WIDEST_HELD = 262_144  # the registers of a cluster of 16 blocks
+_BLOCK_ELEMENTS = 4096
+_STEP = 16_384
+
+Optional = ct.Operand | ct.Tile
+Cuts = tuple[tuple[ct.Axis, int], ...]
+
+
+def _wide(x: ct.Tile) -> ct.Tile:
+    return x.astype(x.dtype.arithmetic)
+
+
+def _mean(x: ct.Tile) -> ct.Tile:
+    return x.sum(N) / ct.extent(N)
+
+
+def _affine(x: ct.Tile, weight: Optional, bias: Optional, region: ct.Region) -> ct.Tile:
+    x = x * weight[region] if isinstance(weight, ct.Operand) else x
+    return x + bias[region] if isinstance(bias, ct.Operand) else x
+
+
+def softmax_held(x: ct.Operand, y: ct.Operand, *, cuts: Cuts) -> None:
+    for block in ct.blocks(dict(cuts)):
+        row = _wide(x[block])
+        weights = ct.exp(row - row.max(N))
+        y[block] = weights / weights.sum(N)
+
+
+def softmax_walked(x: ct.Operand, y: ct.Operand, *, cuts: Cuts) -> None:
+    dtype = x.dtype.arithmetic
+    for block in ct.blocks(dict(cuts)):
+        top, total = ct.full({}, dtype.limits[0], dtype), ct.zeros({}, dtype)  # finite, as a step may be all -inf
+        for step in block.walk({N: _STEP}):
+            part = _wide(x[step])
+            new_top = ct.maximum(top, part.max(N))
+            total = total * ct.exp(top - new_top) + ct.exp(part - new_top).sum(N)
+            top = new_top
+        for step in block.walk({N: _STEP}):
+            y[step] = ct.exp(_wide(x[step]) - top) / total
+
+
+def norm_held(
+    x: ct.Operand, weight: Optional, bias: Optional, y: ct.Operand, eps: ct.Tile, *, cuts: Cuts, centred: bool
+) -> None:
+    for block in ct.blocks(dict(cuts)):
+        row = _wide(x[block])
+        row = row - _mean(row) if centred else row
+        y[block] = _affine(row * ct.rsqrt(_mean(row * row) + eps), weight, bias, block)
+
+
+def norm_walked(
+    x: ct.Operand, weight: Optional, bias: Optional, y: ct.Operand, eps: ct.Tile, *, cuts: Cuts, centred: bool
+) -> None:
+    for block in ct.blocks(dict(cuts)):
+        mean = squares = ct.zeros({}, x.dtype.arithmetic)
+        for step in block.walk({N: _STEP}):
+            part = _wide(x[step])
+            if centred:  # Welford's update, a tile at a time
+                before = part - mean
+                mean += before.sum(N) / step.end(N)
+                squares += (before * (part - mean)).sum(N)
+            else:
+                squares += (part * part).sum(N)
+        scale = ct.rsqrt(squares / ct.extent(N) + eps)
+        for step in block.walk({N: _STEP}):
+            y[step] = _affine((_wide(x[step]) - mean) * scale, weight, bias, step)
+
+
+def choose(width: int) -> dict[ct.Axis, int]:
+    """A block's tile. Widths round up to four sizes an octave, so that a width that keeps changing seldom compiles."""
+    if width > _WIDEST_HELD:
+        return {M: 1}
+    bits = max(width - 1, 0).bit_length()
+    step = 1 << (bits - 3 if width > 256 else bits)
+    held = max(math.ceil(width / step), 1) * step
+    return {M: max(_BLOCK_ELEMENTS >> bits, 1)} | ({} if held == width else {N: held})
+
+
+def _check(x: ArrayInfo, vectors: dict[str, ArrayInfo | None]) -> None:
+    require_dtype("x", x, FLOATS + FP8)
+    if not x.shape:
+        raise ct.TileError("x has shape (), so has no rows", "give it one dimension or more")
+    for name, info in vectors.items():
+        if info is None:
+            continue
+        require_dtype(name, info, FLOATS + FP8)
+        if info.shape != x.shape[-1:]:
+            raise ct.TileError(
+                f"{name} has shape {info.shape}, but x has shape {x.shape}", f"pass a {name} of shape {x.shape[-1:]}"
+            )
+
+
+def _plan(
+    held: Callable[..., None],
+    walked: Callable[..., None],
+    x: ArrayInfo,
+    vectors: dict[str, ArrayInfo | None],
+    scalars: Iterable[Any] = (),
+    **constants: bool,
+) -> Plan:
+    _check(x, vectors)
+    y, width = new_array(x, x.shape, x.dtype), x.shape[-1]
+    dims = sorted(merge(x.shape[:-1], [x.strides[:-1], y.strides[:-1]])) or [Dim(1, (0, 0))]  # the longest is M
+    outer = numbered_axes("B", len(dims) - 1)
+    x_view, y_view = (
+        view(info, [*((dim.extent, dim.strides[place]) for dim in dims), (width, info.strides[-1])])
+        for place, info in enumerate([x, y])
+    )
+    specs = {"x": ct.read(*outer, M, N), "y": ct.write(*outer, M, N)}
+    specs |= {name: ct.read(N) for name, info in vectors.items() if info}
+    cuts = tuple((dict.fromkeys(outer, 1) | choose(width)).items())
+    kernel = specialise(walked if width > _WIDEST_HELD else held, specs, None, cuts=cuts, **constants)
+    return Plan(kernel, [x, *vectors.values(), y], [x_view, *vectors.values(), y_view], list(scalars))
+
+
+def _plan_norm(x: ArrayInfo, weight: ArrayInfo | None, bias: ArrayInfo | None, eps: Any, centred: bool) -> Plan:
+    eps = require_number("eps", eps, "a finite number, 0 or more", lambda value: 0 <= value < math.inf)
+    return _plan(norm_held, norm_walked, x, {"weight": weight, "bias": bias}, [scalar(eps, x.dtype)], centred=centred)
+
+
+_SOFTMAXES = Planner(partial(_plan, softmax_held, softmax_walked, vectors={}), ["x"])
+_NORMS = Planner(_plan_norm, ["x", "weight", "bias"], optional=["weight", "bias"])
+
+
+@user_facing
+def softmax(x: Any) -> Any:
+    """The softmax of each row, over the last axis."""
+    return _SOFTMAXES.find((x,)).run(x, None)[-1]
+
+
+@user_facing
+def rms_norm(x: Any, weight: Any, *, eps: float) -> Any:
+    """`x / sqrt(mean(x²) + eps) * weight`, over the last axis. `weight` may be None."""
+    return _NORMS.find((x, weight, None), eps, False).run(x, weight, None, None)[-1]
+
+
+@user_facing
+def layer_norm(x: Any, weight: Any, bias: Any, *, eps: float) -> Any:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis. `weight` and `bias` may be None."""
+    return _NORMS.find((x, weight, bias), eps, True).run(x, weight, bias, None)[-1]
