@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -29,7 +28,7 @@ class Fill:
     def by_tma(self, b: Rewriter, cluster: dict[str, int], barriers: Value, slot: Value) -> None:
         """Copies this block's share of the boxes that make up the buffer, to all the blocks that need them."""
         type, access, shared = self.buffer.buffer, self.access, self.source.get("multicast", ())
-        (rows, height), (columns, width) = type.shape
+        (rows, _), (columns, width) = type.shape
         sharers, member, blocks = 1, b.index(0), b.index(1)
         first = b.position("block") if shared else b.index(0)
         for axis in shared:
@@ -44,20 +43,17 @@ class Fill:
             "hopper.tensor_map", access.tensor, axes=access.axes, box=box, to="multicast" if shared else "load"
         )
         mask = b.math("shl", blocks, first)
-        for column, row in itertools.product(range(0, share[columns], type.panel), range(0, share[rows], tall)):
-            at = {rows: b.index(row), columns: b.index(column)}
+        panels = share[columns] // type.panel
+
+        def copy_box(number: Index) -> None:
+            at = {rows: number // panels * tall, columns: number % panels * type.panel}
             at[split] += member * share[split]
             indices = [(at[axis] + i).value if axis else i for i, axis in zip(access.indices, access.axes, strict=True)]
-            b.op(
-                "hopper.tma_load",
-                map,
-                self.buffer,
-                barriers,
-                slot,
-                mask,
-                *indices,
-                *scratch.offsets(b, self.buffer, at),
-            )
+            offsets = scratch.offsets(b, self.buffer, at)
+            b.op("hopper.tma_load", map, self.buffer, barriers, slot, mask, *indices, *offsets)
+
+        boxes = panels * share[rows] // tall
+        b.loop(0, boxes, [], copy_box, unroll=boxes)
 
     def overruns(self, b: Rewriter) -> Index:
         """Whether TMA, which stops only at the array's edge, would bring data from past the source's limits."""

@@ -34,7 +34,7 @@ def byte_offset(type: BufferType, at: Mapping[str, str]) -> str:
 
 def shared_address(w: Writer, buffer: Value, at: Mapping[str, str]) -> str:
     offset, span = byte_offset(buffer.buffer, at), buffer.buffer.swizzle
-    return total(f"{w[buffer]}.toint()", f"swizzle({offset}, {span})" if span > VECTOR_BYTES else offset)
+    return total(f"{grouped(w[buffer])}.toint()", f"swizzle({offset}, {span})" if span > VECTOR_BYTES else offset)
 
 
 def pointer(w: Writer, buffer: Value, offset: str, multiple: int) -> str:

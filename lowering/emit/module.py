@@ -34,7 +34,7 @@ _OWN_NAMES = (
 @functools.cache
 def _helpers() -> dict[str, str]:
     source = resources.files("cutile.lowering.emit").joinpath("prelude.py").read_text()
-    return {text[4 : text.index("(")]: text.rstrip() for text in source.split("\n\n\n")[1:]}
+    return {text[text.index("def ") + 4 : text.index("(")]: text.rstrip() for text in source.split("\n\n\n")[1:]}
 
 
 def emit(kernel: Op) -> str:
@@ -123,7 +123,7 @@ def _device(w: Writer, launch: Op) -> None:
     w.line(f"thread = cute.arch.thread_idx()[0]{earlier}")
     w.line("warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)")
     if launch["shared"]:
-        w.line("shared = cute.arch.get_dyn_smem(Uint8, 1024)")
+        w.line("shared = shared_memory()")
     w.block(launch.body)
 
 

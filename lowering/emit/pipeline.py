@@ -158,3 +158,4 @@ def _wgmma_wait(w: Writer, op: Op) -> None:
     w.line(f"wg.wait_group({op['pending']})")
     for result, product in zip(op.results, op.operands, strict=True):
         w.names[result] = w.writable(product)
+        w.line(f"settle({w[result]})")

@@ -95,6 +95,14 @@ def copy_of(tile):
     return copy
 
 
+@cute.jit
+def settle(tile):
+    """Keeps the compiler from moving the uses of a product to before the wait that comes just before this."""
+    words = cute.recast_tensor(tile, Uint32)
+    for r in cutlass.range(cute.size(words), unroll_full=True):
+        words[r] = cute.arch.inline_ptx("mov.b32 {$w0}, {$r0};", write_only_types=[Uint32], read_only_args=[words[r]])
+
+
 def offset(tensor, *index):
     """In bytes, and in 64 bits."""
     size = max(tensor.element_type.width // 8, 1)
@@ -110,6 +118,12 @@ def inside(tensor, *index):
     for i, extent in zip(index, tensor.shape, strict=False):
         found &= unsigned(i) < unsigned(type(i)(extent))
     return found
+
+
+def shared_memory():
+    """The detour through a register keeps ptxas from working the address out again at each use."""
+    start = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(Uint8, 1024).toint())
+    return cute.make_ptr(Uint8, start, cutlass.AddressSpace.smem, assumed_align=1024)
 
 
 def swizzle(place, span):
@@ -263,7 +277,8 @@ def wgmma(result, a, b, rows, group, groups, adds, a_kind=None):
     elif kinds[0].width == 8:
         op = (wg.MmaF8Op if kinds[0].is_float else wg.mma.MmaI8Op)(*kinds, result.element_type, shape, source, *majors)
     else:
-        op = wg.mma.MmaTF32Op(shape, source, *majors)
+        # The DSL's compiler has the tf32 atom, but no Python class admits its types.
+        op = type("MmaTF32Op", (wg.MmaF8Op,), {"_verify": lambda self: None})(*kinds, Float32, shape, source, *majors)
     mma = cute.make_tiled_mma(op, (groups, 1, 1))
     mine = mma.get_slice(group * 128)
     if a_kind:

@@ -149,7 +149,7 @@ def _print(w: Writer, op: Op) -> None:
 
     formats = {"i64": "%lld", "u32": "%u", "i32": "%d", "bool": "%d"}
     places = ", ".join(f"{text(axis)}=%d" for axis in x.tile.axes)
-    pattern = f"{text(op['label'])}{f'[{places}]' if places else ''} = {formats.get(x.dtype.name, '%g')}\n"
+    pattern = f"{text(op['label'])}{f'[{places}]' if places else ''} = {formats.get(x.dtype.name, '%g')}"
     with w.each_register(layout):
         at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in x.tile.axes}
         arguments = [str(ord(c)) for c in op["label"] if c in "{}"]

@@ -54,7 +54,7 @@ def distribute(kernel: Op) -> Op:
         mapping = {grid.positions[axis]: place.named(grid.positions[axis].name).value for axis, place in places.items()}
         b.copy(grid.level.body.ops, mapping)
 
-    with b.inside(Block(ops=rings)) as device:
+    with b.inside(Block(ops=list(rings))) as device:
         me = b.position("cluster")
         if not kernel["persistent"]:
             run(me)
