@@ -9,6 +9,9 @@ READY := $(VENV)/.installed
 demo: $(READY)
 	@$(BIN)/cutile demo
 
+# The workers already fill the cores, and BLAS threads that fight over them slow the simulator many times over.
+test pack: export OPENBLAS_NUM_THREADS = 1
+
 test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
 

@@ -59,7 +59,7 @@ def compile_host_benchmarks():
 
 def compile_everything(tests):
     click.echo("compiling the kernels of the GPU tests")
-    # The few tests that need a real driver fail here, once they have compiled their kernels.
+    # A test that needs a real driver may fail here, which matters only if it had kernels left to compile.
     options = ["-m", "gpu", "--fill-cache", "-n", "auto", "--maxprocesses", "8", "-q", "--tb=no"]
     subprocess.run([sys.executable, "-m", "pytest", *options, *tests], cwd=ROOT)
     click.echo("compiling the kernels of the benchmarks and the sweep")

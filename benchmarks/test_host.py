@@ -34,7 +34,9 @@ def trace(name):
 
 def python(script):
     """Runs a new process, whose bytecode is cached as an installed package's is."""
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""})
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, cwd=ROOT, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    )
 
 
 def small_arrays():
@@ -120,9 +122,9 @@ def test_dispatch(benchmark, target, monkeypatch):
 
 @pytest.mark.benchmark(group="warm call")
 def test_launch(gpu, benchmark, target):
-    """The same through the driver, whose share is nothing on an emulator that skips its launches."""
+    """The same through the driver, which the target leaves out: it applies where an emulator skips the launch."""
     time_calls(benchmark, kernels.add, *map(ct.to_device, small_arrays()))
-    target("us", 6, 3)
+    target("us", *(6, 3) if os.environ.get("HOPPER_EMU_SKIP") else ())
 
 
 @pytest.mark.benchmark(group="warm call")

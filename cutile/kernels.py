@@ -125,7 +125,7 @@ class Kernel(Launcher):
             if all(stated.axis_holds(axis, extents[name]) for name, axis in axes_of(variant.ir).items()):
                 return variant, call
         if traces.variants:
-            changes = [] if key in traces.variants else sorted(key.changes(next(reversed(traces.variants)), call.names))
+            changes = [] if key in traces.variants else sorted(key.changes(list(traces.variants)[-1], call.names))
             log.info("retracing %s: %s", self.name, "; ".join(changes) or f"its fixed extents differ in {call.extents}")
         parameters = dict(zip(call.names, call.types, strict=True))
         ir = trace(self.function, parameters, traces.constants, call.extents, call.axes(), self.schedule)

@@ -205,11 +205,17 @@ def test_tracing_and_simulating_import_nothing_heavy():
     assert python(script).wait() == 0
 
 
+def skip_if_only_filling_the_cache(config):
+    if config.getoption("--fill-cache"):
+        pytest.skip("another process cannot see the pretend GPU")
+
+
 @pytest.mark.gpu
-def test_an_exported_cache_runs_without_the_dsl(tmp_path):
+def test_an_exported_cache_runs_without_the_dsl(tmp_path, pytestconfig):
     module = ct.parse(str(double.trace(X, X)))
     library = cache.fetch(module.name, module.emit())[0]
     assert cache.export(tmp_path, [entry for entry in cache.entries() if library in entry.files]) == 1
+    skip_if_only_filling_the_cache(pytestconfig)
     script = """
         module, y = ct.parse(sys.stdin.read()), ct.to_device(x)
         module(ct.to_device(x), y)
@@ -223,9 +229,10 @@ def test_an_exported_cache_runs_without_the_dsl(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_built_folder_runs_without_the_dsl(tmp_path):
+def test_a_built_folder_runs_without_the_dsl(tmp_path, pytestconfig):
     general = np.zeros((2000, 4002), np.float32)[::-1, 1::2]
     built.build([double.trace(general, general).ir, double.trace(X, X).ir], tmp_path / "built")
+    skip_if_only_filling_the_cache(pytestconfig)
     script = """
         double = ct.load("built")["double"]
         for view in (x, x[::-1, 3:], x.T):

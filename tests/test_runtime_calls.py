@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import as_strided
 
 import cutile as ct
+from cutile.cli.demo import matmul
 from cutile.grammar.types import Axis
 from cutile.runtime.device import DeviceArray
 
@@ -115,6 +117,30 @@ def test_warm_calls_tell_scalars_apart(pretend):
         kernel(pretend.array(x), pretend.array(y), factor)
         np.testing.assert_allclose(y, x * float(factor), 1e-6)
     assert len(pretend.loaded) == 6
+
+
+def test_scalars_of_every_type_reach_the_kernel(backend):
+    @ct.kernel(y=ct.write(M))
+    def spread(y, a, b, c, d, e, f, g, h, i, j, k):
+        for block in ct.blocks({M: 16}):
+            y[block] = sum(
+                ct.where(block.index(M) == place, x.astype(ct.float64), 0.0)
+                for place, x in enumerate([a, b, c, d, e, f, g, h, i, j, k])
+            )
+
+    narrow = [dtype.numpy.type(1.5) for dtype in (ct.float16, ct.bfloat16, ct.float8_e4m3fn)]
+    values = [True, -7, -(2**40), 0.25, np.float64(0.1), np.int8(-3), np.uint8(200), np.uint32(2**32 - 1), *narrow]
+    for _ in range(2):
+        spread(y := backend.array(np.zeros(11)), *values)
+        assert backend.numpy(y).tolist() == [float(value) for value in values]
+
+
+def test_the_stride_of_a_dimension_of_extent_1_counts_for_nothing(backend):
+    a, b = numbers(1, 64, dtype=np.float16) % 3, numbers(64, 64, dtype=np.float16) % 5
+    for stride in (128, 2, 0, -6):
+        c = backend.array(as_strided(a * 0, strides=(stride, 2)))
+        matmul(backend.array(as_strided(a, strides=(stride, 2))), backend.array(b), c)
+        assert (backend.numpy(c) == a @ b).all()
 
 
 def test_parameters_by_name_and_by_default(pretend):
@@ -274,6 +300,12 @@ def test_the_log_says_why_a_call_retraced(caplog):
         "retracing scale: factor is not positive; x has forward False, not True",
         "tracing scale with the constants {'bm': 2}",
     ]
+
+
+def test_the_first_example_of_the_manual():
+    page = (Path(__file__).parent.parent / "docs/runtime.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], scope := {})
+    assert (scope["y"] == -1).all()
 
 
 def test_a_module_takes_its_facts_from_the_arrays(pretend):
