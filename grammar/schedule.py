@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal, get_args
 
 from cutile.grammar.errors import TileError
 
-_COUNTS = {"depth": 32, "warpgroups": 8, "strip": 1024}
+Scope = Literal["block", "warpgroup", "warp", "thread"]
+Spread = Literal["one_each", "contiguous", "interleaved"]
+Prefetch = Literal["slots", "registers"]
+Split = int | Literal["fill", "stream"]
+
+_COUNTS = {"depth": 32, "warpgroups": 8, "strip": 1024, "blocks": 2**20, "split": 1024}
+_WORDS = {"spread": get_args(Spread), "prefetch": get_args(Prefetch), "split": ("fill", "stream")}
 _MOST_BLOCKS_IN_CLUSTER = 8
 
 
@@ -18,37 +24,41 @@ class Schedule:
 
     depth: the slots in each ring of shared-memory stages.
     warpgroups: the groups of 128 threads that compute, not counting the producer.
+    producer: a warpgroup of its own fills the rings. Without one, the threads that compute fill them, some steps ahead.
+    prefetch: with no producer, whether the next steps' tiles wait in "slots" or in "registers".
     pingpong: two warpgroups take alternate tiles, so that one's epilogue runs under the other's products.
     overlap: in a walk whose first product feeds its second, issue the next step's first product early.
     cluster: how many neighbouring blocks along each axis share their loads by multicast; `{}` for none.
     persistent: launch only as many blocks as the device holds at once, and loop over the tiles.
+    blocks: launch that many persistent blocks instead.
+    spread: persistent blocks take "interleaved" tiles or a "contiguous" run each; "one_each" is not persistent.
     strip: visit the tiles in snaking strips this many wide, so that their operands stay in the L2; 1 for row by row.
+    reverse: the axes whose tiles are visited from last to first.
+    split: share a walk's steps among that many blocks for each tile; among as many as "fill" the device; or "stream"
+        the steps of all tiles evenly through persistent blocks. The last block to arrive merges the parts.
+    atomic: the parts of a split walk are added into the output instead, which must be a `ct.accumulate` operand.
+    sequential: the scopes of levels whose first instance does all their tiles, as a check on the parallel form.
     """
 
     depth: int | None = None
     warpgroups: int | None = None
+    producer: bool | None = None
+    prefetch: Prefetch | None = None
     pingpong: bool | None = None
     overlap: bool | None = None
     cluster: Mapping[Any, int] | None = None
     persistent: bool | None = None
+    blocks: int | None = None
+    spread: Spread | None = None
     strip: int | None = None
+    reverse: Collection[Any] | None = None
+    split: Split | None = None
+    atomic: bool | None = None
+    sequential: Collection[Scope] | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.attributes().items():
-            if name in _COUNTS:
-                _check_count(name, value, _COUNTS[name])
-            elif name != "cluster" and not isinstance(value, bool):
-                raise TileError(f"a schedule's {name} is {value!r}", "give True or False, or leave it unset")
-        if self.cluster is None:
-            return
-        if not isinstance(self.cluster, Mapping):
-            raise TileError(f"a schedule's cluster is {self.cluster!r}", "map axes to block counts, as in {M: 2}")
-        blocks = 1
-        for axis, count in self.cluster.items():
-            _check_count(f"cluster along {axis}", count, _MOST_BLOCKS_IN_CLUSTER)
-            blocks *= count
-        _check_count("cluster size", blocks, _MOST_BLOCKS_IN_CLUSTER)
-        object.__setattr__(self, "cluster", dict(sorted((str(axis), n) for axis, n in self.cluster.items())))
+            object.__setattr__(self, name, checked_field(name, value))
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -68,6 +78,41 @@ class Schedule:
 FIELDS = tuple(field.name for field in fields(Schedule))
 
 
+def checked_field(name: str, value: Any) -> Any:
+    """A field's value in its canonical form."""
+    words = _WORDS.get(name, ())
+    if name == "cluster":
+        return _checked_cluster(value)
+    if name in ("reverse", "sequential"):
+        if not isinstance(value, list | tuple | set | frozenset):
+            raise _bad(name, value, "give a list, as in reverse=[M] or sequential=['warp']")
+        if name == "sequential" and any(scope not in get_args(Scope) for scope in value):
+            raise _bad(name, value, f"list some of {', '.join(get_args(Scope))}")
+        return tuple(sorted(set(map(str, value))))
+    if name in _COUNTS and not isinstance(value, str):
+        _check_count(name, value, _COUNTS[name])
+    elif words and value not in words:
+        raise _bad(name, value, f"give {'a number, or ' * (name in _COUNTS)}{' or '.join(map(repr, words))}")
+    elif not words and (name in _COUNTS or not isinstance(value, bool)):
+        raise _bad(name, value, "give a whole number" if name in _COUNTS else "give True or False, or leave it unset")
+    return value
+
+
+def _checked_cluster(cluster: object) -> dict[str, int]:
+    if not isinstance(cluster, Mapping):
+        raise _bad("cluster", cluster, "map axes to block counts, as in {M: 2}")
+    blocks = 1
+    for axis, count in cluster.items():
+        _check_count(f"cluster along {axis}", count, _MOST_BLOCKS_IN_CLUSTER)
+        blocks *= count
+    _check_count("cluster size", blocks, _MOST_BLOCKS_IN_CLUSTER)
+    return dict(sorted((str(axis), count) for axis, count in cluster.items()))
+
+
 def _check_count(name: str, value: object, most: int) -> None:
     if type(value) is not int or not 1 <= value <= most:
-        raise TileError(f"a schedule's {name} is {value!r}", f"give a whole number from 1 to {most}")
+        raise _bad(name, value, f"give a whole number from 1 to {most}")
+
+
+def _bad(name: str, value: object, fix: str) -> TileError:
+    return TileError(f"a schedule's {name} is {value!r}", fix)

@@ -12,7 +12,8 @@ from cutile.grammar.layout import Layout
 
 Shape = tuple[tuple[str, int], ...]
 Access = Literal["read", "write", "update", "accumulate"]
-Delivery = Literal["tma", "async", "sync"]
+Delivery = Literal["tma", "bulk", "async", "sync"]
+Staging = Literal["swizzled", "row_major", "padded", "lanes"]
 SizeClass = Literal["small", "medium", "large", "huge"]
 
 # The greatest extent of each class. Below "huge", an index plus any tile size fits 32 bits.
@@ -53,6 +54,9 @@ class TensorType:
     `unit` is the dimension whose stride is one element; in text it defaults to the last. `align` is the power of two,
     at most 16, that divides the address and every other stride in bytes. `forward` is false if some stride is zero or
     negative. The strides of dimensions of extent 1 count for none of these.
+
+    `delivery` and `staging` say how its tiles reach shared memory and how they lie there; "lanes" keeps them in
+    registers. A tensor that is not `checked` comes with the promise that no tile of it reaches outside the array.
     """
 
     dtype: DType
@@ -62,6 +66,8 @@ class TensorType:
     align: int = 16
     forward: bool = True
     delivery: Delivery | None = None
+    staging: Staging | None = None
+    checked: bool = True
 
     @property
     def projections(self) -> tuple[Projection, ...]:

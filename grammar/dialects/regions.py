@@ -14,10 +14,11 @@ from cutile.grammar.dialects.shapes import joined, require_integer_scalar
 from cutile.grammar.dtypes import BOOL, I32
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, schedule_of
-from cutile.grammar.schedule import FIELDS
+from cutile.grammar.schedule import FIELDS, Scope, Spread
 from cutile.grammar.types import Axis, RegionType, TensorType, Type, ValueType
 
 LARGEST_TILE = 2**22
+WALK_FIELDS = ("depth", "prefetch", "split")
 
 _KERNEL_ATTRIBUTES = {
     "format?": int,
@@ -68,24 +69,36 @@ def _require_not_routed(region: RegionType, axis: str, axes: Axes) -> None:
 
 
 def _level_arguments(op: Op, axes: Axes) -> list[Type]:
+    if op["scope"] != "block":
+        if not op.operands:
+            raise TileError(f"a level over {op['scope']}s needs the region that it cuts", "give it as the operand")
+        return [_cut(op.operands[0].region, op["tiles"], axes)]
     groups = dict.fromkeys(op.operands[0].tensor.axes, 1) if op.operands else {}
     return [_cut(RegionType(), groups | op["tiles"], axes)]
 
 
 @declare(
     "tile.level",
-    "ends?",
-    {"scope": Literal["block"], "tiles": dict[str, int], "runs?": str},
+    "over?",
+    {"scope": Scope, "tiles": dict[str, int], "runs?": str, "spread?": Spread},
     effect="body",
     bodies="each",
     arguments=_level_arguments,
 )
 def level(op: Op, axes: Axes) -> list[Type]:
-    """Runs its body for each tile, in parallel and in no order. A kernel has one, and all its effects lie within.
+    """Runs its body for each tile, in parallel and in no order.
 
-    With `ends`, a tensor of cumulative ends over one group axis, the axis `runs` is tiled afresh in each group's run,
-    and the region cuts the group axis to that group. Ends are clipped to the extent, and should not decrease.
+    A kernel has one level over blocks, and all its effects lie within. If that is `over` a tensor of cumulative ends
+    along one group axis, the axis `runs` is tiled afresh in each group's run, and the region cuts the group axis to
+    that group. Ends are clipped to the extent, and should not decrease.
+
+    A level of a narrower scope is `over` a region, whose tiles it deals to the instances by `spread`. It may use the
+    scalars and regions around it, but not the tiles.
     """
+    if op["scope"] != "block" and "runs" not in op.attributes:
+        return []
+    if "spread" in op.attributes:
+        raise TileError("the spread of blocks belongs to the schedule", "move it to the kernel's attributes")
     if bool(op.operands) != ("runs" in op.attributes):
         raise TileError("a level over runs needs both an axis and a tensor of ends", "give both or neither")
     if op.operands:
@@ -118,7 +131,7 @@ def _walk_arguments(op: Op, axes: Axes) -> list[Type]:
 @declare(
     "tile.walk",
     "region carried*",
-    {"tiles": dict[str, int], "depth?": int},
+    {"tiles": dict[str, int], "unroll?": bool, **{f"{name}?": object for name in WALK_FIELDS}},
     effect="body",
     bodies="step",
     arguments=_walk_arguments,
@@ -126,13 +139,39 @@ def _walk_arguments(op: Op, axes: Axes) -> list[Type]:
 def walk(op: Op, axes: Axes) -> list[Type]:
     """Visits the tiles of a region in order, last axis fastest, carrying values from step to step.
 
-    `depth` overrides the schedule's for the rings that this walk fills.
+    `depth`, `prefetch` and `split` override the schedule's. `unroll` needs a number of steps that is known beforehand.
     """
-    if not op["tiles"] or not 1 <= op.get("depth", 1) <= 32:
-        raise TileError("a walk needs an axis to step along, and a depth from 1 to 32", "give tiles such as {K: 64}")
+    schedule_of(op)
+    if not op["tiles"]:
+        raise TileError("a walk needs an axis to step along", "give tiles such as {K: 64}")
     types = [value.type for value in op.operands[1:]]
     require_yields(op.body, types)
     return types
+
+
+@declare(
+    "tile.merge",
+    "state*",
+    effect="body",
+    bodies="pair",
+    arguments=lambda op, axes: [value.tile for value in op.operands] * 2,
+)
+def merge(op: Op, axes: Axes) -> list[Type]:
+    """Gives back a walk's results, and says how to combine two such states, should the walk be split.
+
+    The body takes the state of some steps and that of the steps after them. The walk's initial state must be neutral.
+    """
+    types = [value.type for value in op.operands]
+    require_yields(op.body, types)
+    return types
+
+
+@declare("tile.steps", "region first count")
+def steps(op: Op, axes: Axes) -> list[Type]:
+    """The region, marked so that a walk directly of it takes only `count` of its steps, from step `first` on."""
+    for bound in op.operands[1:]:
+        require_integer_scalar(bound, "a bound on a walk's steps")
+    return [op.operands[0].region]
 
 
 @declare("tile.if", "condition", effect="body", bodies="then else", arguments=lambda op, axes: [])

@@ -73,7 +73,14 @@ def _for_arguments(op: Op, axes: Axes) -> list[Type]:
     return [op.operands[0].tile, *(value.tile for value in op.operands[2:])]
 
 
-@declare("stage.for", "start stop carried*", {"depth?": int, "unroll?": int, "edge?": bool}, effect="body", bodies="step", arguments=_for_arguments)
+@declare(
+    "stage.for",
+    "start stop carried*",
+    {"depth?": int, "unroll?": int, "edge?": bool},
+    effect="body",
+    bodies="step",
+    arguments=_for_arguments,
+)
 def for_(op: Op, axes: Axes) -> list[Type]:
     """Counts from `start` up to `stop`, carrying values from step to step.
 
@@ -123,7 +130,13 @@ def processors(op: Op, axes: Axes) -> list[Type]:
     return [INDEX]
 
 
-@declare("stage.roles", attributes={"consumers": int, "producers": int}, effect="body", bodies="consumer producer", arguments=lambda op, axes: [])
+@declare(
+    "stage.roles",
+    attributes={"consumers": int, "producers": int},
+    effect="body",
+    bodies="consumer producer",
+    arguments=lambda op, axes: [],
+)
 def roles(op: Op, axes: Axes) -> list[Type]:
     """The block's first `consumers` warps run one body while the next `producers` warps run the other."""
     return []

@@ -79,6 +79,17 @@ def _broadcast(op: Op, x: Array) -> Array:
     return np.broadcast_to(aligned(x, op.operands[0].tile.axes, op.result.tile.axes), _dimensions(op.result.tile))
 
 
+@declare("tile.staged", "x")
+def staged(op: Op, axes: Axes) -> list[Type]:
+    """`x`, with the request that the fill of a ring compute it, so that shared memory holds the finished values."""
+    return [op.operands[0].tile]
+
+
+@staged.means
+def _staged(op: Op, x: Array) -> Array:
+    return x
+
+
 @declare("tile.mask", "x count", {"axis": str, "fill?": Number})
 def mask(op: Op, axes: Axes) -> list[Type]:
     """`x` in its first `count` places along `axis`, and `fill` (by default 0) in the rest, which overhang."""
