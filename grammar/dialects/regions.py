@@ -7,7 +7,6 @@ window into tiles from its start; a tile keeps its size, and overhangs where it 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from cutile.grammar.declare import Axes, declare
 from cutile.grammar.dialects.shapes import joined, require_integer_scalar
