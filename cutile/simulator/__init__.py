@@ -1,35 +1,7 @@
-"""Runs a kernel on NumPy arrays, a tile at a time, in its real element types."""
+"""Runs a kernel on NumPy arrays, a tile at a time, in its real element types, and checks lowered pipelines."""
 
-from __future__ import annotations
+from cutile.simulator.checker import Report, check
+from cutile.simulator.faults import Fault
+from cutile.simulator.running import simulate
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
-
-from cutile.grammar.dialects.tiles import constant
-from cutile.grammar.nodes import Op, axes_of
-from cutile.grammar.types import TensorType
-from cutile.simulator import control
-from cutile.simulator.interpreter import Interpreter
-from cutile.simulator.memory import Tensor
-
-__all__ = ["control", "simulate"]
-
-
-def simulate(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int]) -> None:
-    """Runs a verified kernel, writing its outputs in place.
-
-    `arguments` are arrays and numbers in the kernel's order, and `extents` has every axis, fused ones included.
-    """
-    pairs = list(zip(kernel.body.arguments, arguments, strict=True))
-    outputs = [given for value, given in pairs if isinstance(value.type, TensorType) and value.type.access != "read"]
-    inputs = [
-        Tensor(given, value.type, changes=any(np.may_share_memory(given, output) for output in outputs))
-        if isinstance(value.type, TensorType)
-        else constant(given, value.dtype)
-        for value, given in pairs
-    ]
-    with np.errstate(all="ignore"):
-        for _ in Interpreter(axes_of(kernel), extents).run(kernel.body, inputs):
-            pass
+__all__ = ["Fault", "Report", "check", "simulate"]

@@ -86,7 +86,7 @@ def _store(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region, val
 
 
 @handles("tile.print")
-def _print(interpreter: Interpreter, op: Op, value: Array) -> Results:
+def print_tile(interpreter: Interpreter, op: Op, value: Array) -> Results:
     axes, sizes = op.operands[0].tile.axes, op.get("sizes", {})
     shown = value[tuple(slice(sizes.get(axis)) for axis in axes)]
     for place, element in np.ndenumerate(shown):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import GeneratorType
 from typing import Any, TypeVar
@@ -35,29 +35,47 @@ def handles(name: str) -> Callable[[SomeHandler], SomeHandler]:
 
 
 @dataclass
+class Machine:
+    """What is simulated beyond the kernel. Few `processors` make small inputs wrap a persistent loop.
+
+    `seed` orders the warps and the copies. If there is a `log`, only the first cluster runs, and its warps fill that.
+    """
+
+    seed: int = 0
+    processors: int = 4
+    log: dict[Any, list[Any]] | None = None
+
+
+@dataclass(eq=False)
 class Interpreter:
     """One thread of control. A tile or a scalar is an array that nobody writes to, with dimensions in axis order."""
 
     axes: Axes
     extents: Mapping[str, int]
+    machine: Machine
     values: dict[Value, Any] = field(default_factory=dict)
 
     def run(self, block: Block, arguments: Sequence[Any] = ()) -> Running:
         """Runs a block, and returns what it yields."""
         values = self.values
-        values.update(zip(block.arguments, arguments, strict=True))
+        self.define(block.arguments, arguments)
         for op in block.ops:
-            results = HANDLERS.get(op.name, _by_meaning)(self, op, *[values[operand] for operand in op.operands])
+            results = self.execute(op, [values[operand] for operand in op.operands])
             if isinstance(results, GeneratorType):
                 results = yield from results
-            values.update(zip(op.results, results, strict=True))
+            if op.results:
+                self.define(op.results, results)
         return [values[value] for value in block.yielded]
 
+    def define(self, names: Sequence[Value], results: Iterable[Any]) -> None:
+        self.values.update(zip(names, results, strict=True))
 
-def _by_meaning(interpreter: Interpreter, op: Op, *operands: Any) -> Results:
+    def execute(self, op: Op, operands: list[Any]) -> Results | Running:
+        return HANDLERS.get(op.name, by_meaning)(self, op, *operands)
+
+
+def by_meaning(interpreter: Interpreter, op: Op, *operands: Any) -> Results:
     meaning = DECLARATIONS[op.name].meaning
     if meaning is None:
-        raise TileError(
-            f"the simulator cannot run {op.name}", "simulate the kernel at the tile level, before lowering", op.location
-        )
+        raise TileError(f"the simulator cannot run {op.name} here", "move it into the stage.launch", op.location)
     return [meaning(op, *operands)]

@@ -1,0 +1,149 @@
+"""Checks a kernel's lowered pipeline on the CPU, and its results against those of the first level."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cutile.grammar.dtypes import Array
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Op, Value
+from cutile.grammar.types import TensorType, ValueType
+from cutile.kernels import Kernel, Module
+from cutile.runtime import facts, stated
+from cutile.runtime.arrays import is_array, to_numpy
+from cutile.runtime.frames import user_facing
+from cutile.simulator.faults import Fault
+from cutile.simulator.interpreter import Machine
+from cutile.simulator.running import simulate
+
+Checkable = Op | Kernel | Module
+
+_LEAST_TOLERANCE = 2.0**-12  # sums of float32 in another order
+_ROUNDINGS = 2  # how many units in the last place two right results may differ by
+
+
+@dataclass(frozen=True)
+class Report:
+    """A check that found no fault. `errors` has each output's greatest relative difference from the first level."""
+
+    lowered: Op
+    outputs: dict[str, Array]
+    errors: dict[str, float]
+
+    def __repr__(self) -> str:
+        lines = [f"{name} matches the first level (greatest error {error:.1e})" for name, error in self.errors.items()]
+        return "\n".join([f"no fault in {self.lowered.symbol}", *lines])
+
+
+@user_facing
+def check(
+    kernel: Checkable,
+    arguments: Sequence[Any],
+    extents: Mapping[str, Any] | None = None,
+    *,
+    seed: int = 0,
+    processors: int = Machine.processors,
+    against: Op | Module | None = None,
+) -> Report:
+    """Lowers a kernel if need be and simulates it, leaving the arguments unchanged. Raises a `Fault` if it has one.
+
+    `extents` are the keywords of a call: extents that no array gives, and a Python kernel's constants. Results are
+    compared with those of `against`, which for a kernel that is not yet lowered is the kernel itself.
+    """
+    if processors < 1:
+        raise TileError(f"a check cannot run on {processors} multiprocessors", "give 1 or more")
+    ir, values, sizes = bound(kernel, arguments, extents or {})
+    hopper = lowered(ir)
+    outputs = _outputs(hopper, values, sizes, Machine(seed, processors))
+    reference = against or (None if hopper is ir else ir)
+    errors = {}
+    if reference is not None:
+        first, values, sizes = bound(reference, values, sizes)
+        with redirect_stdout(io.StringIO()):  # a kernel that prints has done so already
+            expected = _outputs(first, values, sizes, Machine(seed, processors))
+        if expected.keys() != outputs.keys():
+            raise TileError(f"{first.symbol} and {ir.symbol} write different operands", "compare two forms of a kernel")
+        for position, result in outputs.items():
+            tensor = hopper.body.arguments[position]
+            errors[tensor.name] = _compare(hopper, tensor, result, expected[position], _tolerance(first, tensor))
+    return Report(hopper, {hopper.body.arguments[i].name: result for i, result in outputs.items()}, errors)
+
+
+def bound(
+    kernel: Checkable, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Op, list[Any], dict[str, int]]:
+    """A call's IR, arguments on the host, and extents. IR keeps the facts that it states if they hold for the call."""
+    ir = kernel if isinstance(kernel, Op) else kernel.ir if isinstance(kernel, Module) else None
+    launcher, keywords = Module(kernel) if isinstance(kernel, Op) else kernel, dict(keywords)
+    for name in [name for name, axis in ir["axes"].items() if axis.fuses] if ir else ():
+        keywords.pop(name, None)
+    arguments = launcher._positional(tuple(arguments), keywords)
+    variant, call = launcher._resolve(arguments, keywords)
+    if ir is None or any(stated._broken_facts(ir, call)):
+        ir = variant.ir
+    values = [to_numpy(x) if is_array(x) else number for x, number in zip(arguments, call.values, strict=True)]
+    return ir, values, facts.all_extents(ir, call.extents)
+
+
+def lowered(kernel: Op) -> Op:
+    """The kernel at the hopper level. One whose shared memory is laid out is taken as it stands."""
+    from cutile.lowering.pipeline import lower
+
+    return kernel if any("shared" in op.attributes for op in kernel.body.ops) else lower(kernel)
+
+
+def _outputs(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], machine: Machine) -> dict[int, Array]:
+    types = [value.type for value in kernel.body.arguments]
+    outputs = {
+        position: np.array(arguments[position])
+        for position, type in enumerate(types)
+        if isinstance(type, TensorType) and type.access != "read"
+    }
+    simulate(kernel, [outputs.get(position, given) for position, given in enumerate(arguments)], extents, machine)
+    return outputs
+
+
+def _tolerance(kernel: Op, output: Value) -> float:
+    """Lowering changes rounding, which shows at the precision of the narrowest float that the kernel rounds to."""
+    import ml_dtypes
+
+    ops = list(kernel.body.walk())
+    rounded = {op.result.dtype for op in ops if op.name.startswith("math.") and isinstance(op.result.type, ValueType)}
+    steps = [float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in {output.dtype, *rounded} if dtype.is_float]
+    steps += [2.0**-10 for op in ops if op.get("precision") == "tf32"]
+    return max([_LEAST_TOLERANCE, *(_ROUNDINGS * step for step in steps)]) if output.dtype.is_float else 0.0
+
+
+def _compare(kernel: Op, tensor: Value, result: Array, expected: Array, tolerance: float) -> float:
+    """The greatest difference, relative to the element's size plus that of a typical one."""
+    differs = result != expected
+    found, wanted = result[differs].astype(np.float64), expected[differs].astype(np.float64)
+    if not found.size:
+        return 0.0
+    sizes = np.abs(expected.astype(np.float64))
+    typical = sizes[np.isfinite(sizes)].sum() / sizes.size
+    with np.errstate(all="ignore"):
+        errors = np.nan_to_num(np.abs(found - wanted) / (np.abs(wanted) + typical), nan=np.inf, posinf=np.inf)
+    errors[np.isnan(found) & np.isnan(wanted)] = 0
+    if tolerance and errors.max() <= tolerance:
+        return float(errors.max())
+    worst, wrong = int(errors.argmax()), np.count_nonzero(errors > tolerance) if tolerance else found.size
+    stores = (op for op in kernel.body.walk() if op.name.endswith("store") and _stores_to(op, tensor))
+    raise Fault(
+        "wrong result",
+        f"{wrong:,} of the {result.size:,} elements of {tensor.name} differ from the first level's: "
+        f"{tensor.name}{np.argwhere(differs)[worst].tolist()} is {found[worst]:.6g}, not {wanted[worst]:.6g}",
+        "undo any edit to the lowered kernel; if there is none, look for a result that depends on order or rounding",
+        next(stores, kernel).location,
+    )
+
+
+def _stores_to(store: Op, tensor: Value) -> bool:
+    map = store.operands[0].source
+    return tensor in store.operands or (map is not None and map.name == "hopper.tensor_map" and tensor in map.operands)

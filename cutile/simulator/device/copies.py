@@ -1,0 +1,103 @@
+"""The copies between global and shared memory: by TMA, by cp.async, and through registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cutile.grammar.dtypes import Array
+from cutile.grammar.nodes import Op
+from cutile.lowering.hardware import VECTOR_BYTES, WARP
+from cutile.simulator.device import clocks, places
+from cutile.simulator.device.places import Part
+from cutile.simulator.device.shared import Buffer
+from cutile.simulator.device.signals import barrier_of
+from cutile.simulator.device.tensors import Reach
+from cutile.simulator.device.tiles import loaded, require_turn_of_stream
+from cutile.simulator.device.warps import WARPS_IN_GROUP, Warp, on_device
+from cutile.simulator.interpreter import Interpreter, Results, handles
+from cutile.simulator.memory import Tensor
+
+
+class _Map(NamedTuple):
+    op: Op
+    tensor: Tensor
+
+    def locate(self, warp: Warp, buffer: Buffer, corner: Sequence[Array]) -> tuple[Reach, Part]:
+        """A box in the tensor and in a buffer."""
+        require_turn_of_stream(warp)
+        axes, box = self.op["axes"], self.op["box"]
+        part = places.box(box, buffer.type, tuple(map(int, corner[len(axes) :])))
+        return Reach(self.tensor, corner[: len(axes)], axes, {}, box.shape), part
+
+
+@handles("hopper.tensor_map")
+def _tensor_map(interpreter: Interpreter, op: Op, tensor: Tensor) -> Results:
+    return [_Map(op, tensor)]
+
+
+@on_device("hopper.prefetch")
+def _prefetch(warp: Warp, op: Op, map: _Map) -> Results:
+    return ()
+
+
+@on_device("hopper.tma_load")
+def _tma_load(
+    warp: Warp, op: Op, map: _Map, buffer: Buffer, barriers: Op, slot: Array, blocks: Array, *corner: Array
+) -> Results:
+    reach, part = map.locate(warp, buffer, corner)
+    values = reach.load(buffer.type.dtype)
+    mask = int(blocks) & 0xFFFF if map.op["to"] == "multicast" else 1 << warp.block.rank
+    for rank in range(mask.bit_length()):
+        if mask >> rank & 1:
+            barrier_of(warp, barriers, slot, warp.visit(rank), by_tma=True).fill(warp, buffer, part, values)
+    return ()
+
+
+@on_device("hopper.tma_store")
+def _tma_store(warp: Warp, op: Op, map: _Map, buffer: Buffer, *corner: Array) -> Results:
+    reach, part = map.locate(warp, buffer, corner)
+    reach.require_whole_vectors(map.op.operands[0].name, VECTOR_BYTES // buffer.type.dtype.size)
+    tick = warp.stores.start(lambda: reach.store(warp.block.memory(buffer).get(buffer, part.elements)))
+    warp.touch(buffer, part, writes=False, means="TMA", until=(warp.agent + clocks.STORES, tick))
+    warp.note("drain", (warp.stores.issued, warp), (buffer,), map.op["box"].bytes)
+    return ()
+
+
+@on_device("hopper.store_commit")
+def _store_commit(warp: Warp, op: Op) -> Results:
+    warp.stores.commits.append(warp.stores.issued)
+    return ()
+
+
+@on_device("hopper.store_wait")
+def _store_wait(warp: Warp, op: Op) -> Results:
+    warp.stores.wait(op["pending"])
+    warp.note("await", (warp.stores.landed, warp))
+    return ()
+
+
+@on_device("hopper.copy")
+def _copy(warp: Warp, op: Op, buffer: Buffer, *operands: Any) -> Results:
+    mine, part = places.copied(buffer.type, op["vector"], warp.number % WARPS_IN_GROUP)
+    values = loaded(warp, op, operands, buffer.type.shape, op.operands[0]).ravel()[mine]
+    memory = warp.block.memory(buffer)
+    if op["by"] == "async":
+        tick = warp.copies.start(lambda: memory.put(buffer, part, values))
+        warp.touch(buffer, part, writes=True, means="cp.async", until=(warp.agent + clocks.COPIES, tick))
+    else:
+        warp.touch(buffer, part, writes=True)
+        memory.put(buffer, part, values)
+    warp.note("fill", None, (buffer,), buffer.type.bytes)
+    return ()
+
+
+@on_device("hopper.clear")
+def _clear(warp: Warp, op: Op, buffer: Buffer, count: Array) -> Results:
+    warps = max(op["threads"] // WARP, 1)
+    part = places.tail(buffer.type, op["axis"], max(int(count), 0), warp.number % warps, warps)
+    warp.touch(buffer, part, writes=True)
+    warp.block.memory(buffer).put(buffer, part, np.zeros((), buffer.type.dtype.numpy))
+    return ()

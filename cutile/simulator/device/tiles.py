@@ -1,0 +1,153 @@
+"""What threads do with tiles: pointwise loops, partial reductions, and accesses to global and shared memory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cutile.grammar.dialects.pointwise import POINTWISE
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dtypes import Array
+from cutile.grammar.nodes import Op, Value
+from cutile.grammar.types import Shape
+from cutile.lowering.hardware import alignment, footprint
+from cutile.lowering.registers import by_warp, layout_of
+from cutile.lowering.rewrite import inputs
+from cutile.simulator.control import print_tile
+from cutile.simulator.device import places
+from cutile.simulator.device.shared import Buffer
+from cutile.simulator.device.tensors import Reach
+from cutile.simulator.device.warps import Warp, on_device, part_of
+from cutile.simulator.faults import Fault
+from cutile.simulator.interpreter import Interpreter, Results
+
+
+@on_device("hopper.map")
+def _map(warp: Warp, op: Op) -> Results:
+    names: list[Value] = part_of(warp.cluster, op, lambda: list(inputs(op)))
+    values = {name: warp.finished(warp.values[name]) for name in names}
+
+    def compute() -> Results:
+        inner = Interpreter(warp.axes, warp.extents, warp.machine, values)
+        for _ in inner.run(op.body):
+            pass
+        return [values[value] for value in op.body.yielded]
+
+    warp.note("work")
+    return warp.once(list(values.values()), compute)
+
+
+@on_device("hopper.fold", "hopper.shuffle")
+def _partial_reduction(warp: Warp, op: Op, x: Array) -> Results:
+    def compute() -> Results:
+        layout, axis = layout_of(op.operands[0]), op["over"]
+        lanes, warps = by_warp(layout.threads)
+        groups = (layout.threads, layout.registers) if op.name == "hopper.fold" else (warps, lanes)
+        kept, reduced = (places.steps([d for d in digits if d.axis == axis], {axis: 1}) for digits in groups)
+        position = op.operands[0].tile.axes.index(axis)
+        combine: Any = POINTWISE[op["by"]].numpy
+        parts = combine.reduce(x.take(reduced[:, None] + kept, position), position, dtype=x.dtype)
+        return [np.reshape(parts, places.dimensions(op.result.tile))]
+
+    warp.note("work")
+    return warp.once([x], compute)
+
+
+@on_device("tile.print")
+def _print(warp: Warp, op: Op, value: Array) -> Results:
+    return print_tile(warp, op, value) if warp.in_team == 0 else ()
+
+
+def require_turn_of_stream(warp: Warp) -> None:
+    if not warp.may_touch_global:
+        message = f"{warp} reaches global memory while the stream's previous kernel may still be running"
+        raise Fault("missing wait", message, "put a hopper.depend first")
+
+
+def reach(warp: Warp, op: Op, operands: Results, shape: Shape) -> Reach:
+    require_turn_of_stream(warp)
+    found = Reach.of(op, operands, shape)
+    if op.get("by") != "async":  # cp.async is told how many of its bytes to read
+        found.require_whole_vectors(Access.of(op).tensor.name, op.get("vector", 1))
+    return found
+
+
+def loaded(warp: Warp, op: Op, operands: Results, shape: Shape, value: Value) -> Array:
+    """A tile of `value`'s element type. If the kernel changes the tensor, each warp looks for itself."""
+
+    def load() -> Array:
+        return reach(warp, op, operands, shape).load(value.dtype)
+
+    if not operands[0].changes:
+        return warp.once(operands[1:], load)
+    tile = load()
+    return warp.once([tile.tobytes()], lambda: tile)
+
+
+@on_device("stage.load", "hopper.load")
+def _load(warp: Warp, op: Op, *operands: Any) -> Results:
+    warp.note("work")
+    return [loaded(warp, op, operands, op.result.tile.shape, op.result)]
+
+
+@on_device("stage.store", "hopper.store")
+def _store(warp: Warp, op: Op, value: Array, *operands: Any) -> Results:
+    tile = op.operands[0].tile
+    mine = None if warp.team_size == 1 else places.held(tile, warp.in_team, warp.team_size, True)
+    reach(warp, op, operands, tile.shape).store(np.asarray(value), mine)
+    warp.note("work")
+    return ()
+
+
+@on_device("stage.scratch")
+def _scratch(warp: Warp, op: Op) -> Results:
+    type, copies = op.result.buffer, op.get("copies", 1)
+    space = op, 0 if warp.spans_blocks else warp.team
+    return [Buffer(op.result.name or "a scratch buffer", type, 0, copies, space, copies * footprint(type))]
+
+
+def placed(buffer: Buffer, multiple: int, size: int) -> Buffer:
+    """A buffer of `size` bytes, once it is known to lie aligned in the block's shared memory."""
+    if buffer.start < 0 or buffer.start + size > buffer.space_bytes or buffer.start % multiple:
+        raise Fault(
+            "out of bounds",
+            f"{buffer} takes bytes {buffer.start:,} to {buffer.start + size:,} of the block's {buffer.space_bytes:,}",
+            f"start it at a multiple of {multiple:,}, and give the launch enough shared memory",
+        )
+    return buffer
+
+
+@on_device("hopper.shared")
+def _shared(warp: Warp, op: Op) -> Results:
+    type, name = op.result.buffer, op.result.name or f"the buffer at byte {op['offset']:,}"
+    buffer = Buffer(name, type, op["offset"], op["copies"], None, warp.launch.get("shared", 0))
+    return [placed(buffer, alignment(type), op["copies"] * footprint(type))]
+
+
+@on_device("stage.slot")
+def _slot(warp: Warp, op: Op, buffer: Buffer, slot: Array) -> Results:
+    return [buffer.at(int(slot))]
+
+
+@on_device("stage.read", "hopper.read")
+def _read(warp: Warp, op: Op, buffer: Buffer, *offsets: Array) -> Results:
+    tile, at = op.result.tile, tuple(map(int, offsets))
+    warp.touch(buffer, places.share(buffer.type, tile, at, warp.in_team, warp.team_size, False), writes=False)
+    value = warp.block.memory(buffer).get(buffer, places.window(buffer.type, tile, at))
+    warp.note("work", buffers=(buffer,))
+    return warp.once([value.tobytes()], lambda: [value])
+
+
+@on_device("stage.write", "hopper.write", "hopper.stmatrix")
+def _write(warp: Warp, op: Op, value: Array, buffer: Buffer, *offsets: Array) -> Results:
+    tile, at = op.operands[0].tile, tuple(map(int, offsets)) or (0,) * len(buffer.type.shape)
+    part = places.share(buffer.type, tile, at, warp.in_team, warp.team_size, True)
+    mine = np.ravel(value)[places.held(tile, warp.in_team, warp.team_size, True)]
+    blocks = len(warp.cluster.blocks) if op.name == "stage.write" and warp.spans_blocks else op.get("blocks")
+    for block in [warp.visit(rank) for rank in range(blocks)] if blocks else [warp.block]:
+        if part.mask:
+            warp.touch(buffer, part, writes=True, block=block)
+            block.memory(buffer).put(buffer, part, mine)
+    warp.note("work")
+    return ()

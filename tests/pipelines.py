@@ -1,0 +1,115 @@
+"""Kernels whose lowered pipelines the simulator, the checker and `explain` are tested on."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+import cutile as ct
+from cutile.lowering.pipeline import lower
+from cutile.simulator.checker import bound
+
+M, N, K = ct.axes("M N K")
+H, Q, S, D, E = ct.axes("H Q S D E")
+
+
+def product(a, b, c, *, bm=128, bn=256, bk=64):
+    for block in ct.blocks({M: bm, N: bn}):
+        acc = ct.zeros(block.shape(M, N), ct.float32)
+        for step in block.walk({K: bk}):
+            acc += ct.dot(a[step], b[step], over=K)
+        c[block] = acc
+
+
+def matmul_with(a=None, b=None, **schedule):
+    specs = {"a": ct.read(M, K, delivery=a), "b": ct.read(K, N, delivery=b), "c": ct.write(M, N)}
+    return ct.kernel(**specs)(product).with_schedule(ct.Schedule(**schedule))
+
+
+@ct.kernel(q=ct.read(H, Q, D), k=ct.read(H, S, D), v=ct.read(H, S, E), out=ct.write(H, Q, E))
+def attention(q, k, v, out, scale, keys):
+    for block in ct.blocks({H: 1, Q: 128}):
+        top = ct.full(block.shape(Q), -math.inf, ct.float32)
+        total = ct.zeros(block.shape(Q), ct.float32)
+        acc = ct.zeros(block.shape(Q, E), ct.float32)
+        for step in block.walk({S: 64}, stop=ct.minimum(block.end(Q), keys)):
+            scores = ct.dot(q[step], k[step], over=D) * scale
+            scores = ct.where(step.index(S) <= step.index(Q), scores, -math.inf)
+            new_top = ct.maximum(top, scores.max(S))
+            weights, decay = ct.exp(scores - new_top), ct.exp(top - new_top)
+            total = total * decay + weights.sum(S)
+            acc = acc * decay + ct.dot(weights.astype(v.dtype), v[step], over=S)
+            top = new_top
+        out[block] = acc / total
+
+
+@ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
+def softmax(x, y, *, rows=1):
+    for block in ct.blocks({M: rows}):
+        weights = ct.exp(x[block] - x[block].max(N))
+        y[block] = weights / weights.sum(N)
+
+
+@ct.kernel(x=ct.update(M, N), total=ct.accumulate(N))
+def running_sums(x, total):
+    for block in ct.blocks({M: 8}):
+        total[block] += x[block].sum(M)
+        x[block] = ct.cumsum(x[block], N)
+
+
+def normal(*shape, dtype=ct.bfloat16):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(dtype.numpy)
+
+
+class Case(NamedTuple):
+    kernel: ct.Kernel
+    arguments: tuple
+    keywords: dict
+
+    def bound(self):
+        """The first-level IR, the arguments and the extents."""
+        return bound(*self)
+
+    def lowered(self):
+        return lower(self.bound()[0])
+
+
+def matmul_case(m, n, k, dtype=ct.bfloat16, tiles=None, **settings):
+    arguments = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype), normal(m, n)
+    return Case(matmul_with(**settings), arguments, tiles or {})
+
+
+def attention_case(queries=400, keys=300, **schedule):
+    """The walk stops short of the array's end, and past the stop the values are NaN."""
+    q, k, v = normal(1, queries, 64), normal(1, 408, 64), normal(1, 408, 64)[:, ::-1].copy()
+    v[:, keys:] = np.nan
+    return Case(attention.with_schedule(ct.Schedule(**schedule)), (q, k, v, q * 0, 0.125, keys), {})
+
+
+def softmax_case(height, width, **constants):
+    return Case(softmax, (normal(height, width, dtype=ct.float32), np.zeros((height, width), np.float32)), constants)
+
+
+_NARROW = {"bn": 128}
+_CASES = {
+    "cluster": lambda: matmul_case(300, 264, 200, cluster={M: 2}, depth=2),
+    "pingpong": lambda: matmul_case(300, 264, 200, tiles=_NARROW, pingpong=True, depth=2),
+    "threads": lambda: matmul_case(300, 264, 200, a="sync", depth=2),
+    "cp.async": lambda: matmul_case(300, 264, 200, b="async", depth=2),
+    "attention": lambda: attention_case(depth=2),
+    "odd matmul": lambda: matmul_case(127, 255, 65),
+    "no depth": lambda: matmul_case(70, 64, 0),
+    "fp8": lambda: matmul_case(130, 144, 272, ct.float8_e4m3fn, {"bn": 128, "bk": 128}),
+    "float32": lambda: matmul_case(40, 40, 20, ct.float32, {"bm": 32, "bn": 32, "bk": 8}),
+    "plain attention": lambda: attention_case(200, 150, overlap=False),
+    "softmax": lambda: softmax_case(5, 1000, rows=2),
+    "wide softmax": lambda: softmax_case(2, 20000),
+    "sums": lambda: Case(running_sums, (normal(19, 100, dtype=ct.float32), np.ones(100, np.float32)), {}),
+}
+NAMES = list(_CASES)
+
+
+@functools.cache
+def case(name):
+    return _CASES[name]()
