@@ -67,7 +67,7 @@ def random_schedule(random, block_axes):
         "persistent": [False, True],
         "strip": [1, 2, 3],
     }
-    share = random.choice([0, 0.3, 0.6])
+    share = random.choice([0, 0.4, 0.7])
     return {name: random.choice(values) for name, values in options.items() if random.random() < share}
 
 

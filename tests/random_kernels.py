@@ -22,8 +22,10 @@ MATRIX_TILES = {
     "N": [8, 24, 32, 64, 64, 96, 128],
     **{axis: [16, 32, 32, 64, 64, 48] for axis in "KSDE"},
 }
+TIDY_TILES = MATRIX_TILES | {"M": [64, 128, 128, 192], "N": [32, 64, 96, 128]}
 ODD_TILES = {"B": [1, 1, 2], **{axis: [1, 2, 3, 4, 5, 7, 8, 12, 16, 32, 33, 64, 100] for axis in "MNKSDE"}}
 PLANS = [["walk", "dot"], ["walk", "dot"], ["binary", "walk", "dot"], ["walk", "dot", "dot"], ["dot"], ["dot", "dot"]]
+PLANS += [["walk", "dot", "where", "dot"], ["walk", "dot", "unary", "dot"]]
 RULES = {
     "leaf": 2,
     "unary": 2,
@@ -60,14 +62,19 @@ class Writer:
     def __init__(self, seed):
         self.random = Random(seed)
         self.matrix = self.chance(0.45)
-        self.tiles = MATRIX_TILES if self.matrix else ODD_TILES
-        self.largest, self.untidy = (192 * 96, 0.1) if self.matrix else (4096, 0.5)
+        self.tidy = self.matrix and self.chance(0.45)  # near enough to a textbook kernel for the fastest pipelines
+        self.tiles = TIDY_TILES if self.tidy else MATRIX_TILES if self.matrix else ODD_TILES
+        self.largest = 192 * 96 if self.matrix else 4096
+        self.untidy = 0 if self.tidy else 0.15 if self.matrix else 0.5
         self.lines, self.operands, self.scalars, self.pool = [], [], {}, []
         self.extents, self.sizes, self.derived = {}, {}, {}
         self.region, self.indent, self.names, self.walks = "block", 1, 0, 0
 
     def chance(self, probability):
         return self.random.random() < probability
+
+    def twist(self, probability):
+        return not self.tidy and self.chance(probability)
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -124,7 +131,7 @@ class Writer:
     def new_extent(self, axis, size):
         tiles = self.pick(1, 2, 2, 3, 4)
         self.extents[axis] = size * tiles - (self.random.randrange(size) if self.chance(0.7) else 0)
-        if self.chance(0.02):
+        if self.chance(0.03 if axis in "KS" else 0.005):
             self.extents[axis] = 0
 
     def base(self, axis):
@@ -146,11 +153,11 @@ class Writer:
         """An axis to reduce, of at most `room` places, that is not one of `taken`. The latest walk's is likeliest."""
         bases = [axis for axis in self.sizes if axis not in self.derived]
         free = [axis for axis in bases if axis not in taken and self.sizes[axis] <= room]
-        if not plain and (not free or self.chance(0.1 if self.matrix else 0.3)):
+        if not plain and (not free or self.twist(0.1 if self.matrix else 0.3)):
             axis = self.derive(self.pick(*bases))
             if self.sizes[axis] <= room:
                 return axis
-        if free and self.walks and free[-1] == bases[-1] and self.chance(0.8):
+        if free and self.walks and free[-1] == bases[-1] and not self.twist(0.2):
             return free[-1]
         whole = [axis for axis in free if axis in "DE"]
         return self.pick(*free, *whole * 3) if free else None
@@ -194,10 +201,10 @@ class Generator(Writer):
     def load(self, axes, dtype):
         dims, shape = list(axes), [self.extents[axis] for axis in axes]
         same = [x for x in self.operands if x.access == "read" and set(x.dims) == set(dims) and x.dtype == dtype]
-        if self.chance(0.08):
+        if self.twist(0.08):
             dims[0] = self.pick("{} // 2", "{} + 1", "{} * 2 - 3").format(dims[0])
         operand = same[0] if same and self.chance(0.3) else self.operand("read", dims, dtype, shape=shape)
-        operand.delivery = "sync" if self.chance(0.08) else None
+        operand.delivery = "sync" if self.twist(0.08) else None
         return self.let(f"{operand.name}[{self.region}]", axes, dtype, 3)
 
     def reshaped(self, axes, axis):
@@ -315,7 +322,7 @@ class Generator(Writer):
         return self.let(f"{x.text}.cumsum({axis})", axes, arithmetic(x.dtype), x.bound * self.sizes[axis])
 
     def dot(self, axes, depth):
-        if self.matrix and len(axes) > 1 and self.chance(0.9):
+        if self.matrix and len(axes) > 1 and not self.twist(0.1):
             left, right = axes[:-1], (*self.some([axis for axis in axes[:-1] if axis == "B"]), axes[-1])
         else:
             left = self.some(axes)
@@ -324,11 +331,13 @@ class Generator(Writer):
         over = (self.other_axis(axes, room),)
         if not over[0]:
             return None
-        if self.chance(0.15) and (second := self.other_axis(axes + over, room // self.count(over), plain=True)):
+        if self.twist(0.15) and (second := self.other_axis(axes + over, room // self.count(over), plain=True)):
             over += (second,)
         small = self.count(axes + over) <= 2**17
         dtype = self.pick(*DOT_TYPES, *["int32", "float32", "float64"] * small)
-        semiring = self.pick("min_plus", "max_plus") if small and self.chance(0.15) else None
+        if self.tidy and self.chance(0.7):
+            dtype = self.pick("float16", "bfloat16")
+        semiring = self.pick("min_plus", "max_plus") if small and self.twist(0.15) else None
         a, b = self.factor(left + over, dtype, depth, 0.4), self.factor(over + right, dtype, depth, 0.2)
         text = f"ct.dot({a.text}, {b.text}, over={listed(over)}"
         if semiring:
@@ -338,7 +347,7 @@ class Generator(Writer):
         return self.let(f"{text})", axes, arithmetic(dtype), a.bound * b.bound * self.count(over))
 
     def factor(self, axes, dtype, depth, computed):
-        x = self.tile(axes, depth) if self.plan or self.chance(computed) else self.leaf(axes, 0, dtype)
+        x = self.tile(axes, depth) if self.plan or self.twist(computed) else self.leaf(axes, 0, dtype)
         return self.cast(x, dtype, 3 if "float8" in dtype else 15)
 
     def gather(self, axes, depth):
@@ -428,7 +437,7 @@ class Generator(Writer):
 
     def maybe_store(self):
         axes = (*self.blocks, *(axis for axis in "KS" if axis in self.sizes))
-        if self.chance(0.15) and self.count(axes) <= self.largest:
+        if self.twist(0.15) and self.count(axes) <= self.largest:
             self.store(axes, 1)
 
     def store(self, axes, depth):

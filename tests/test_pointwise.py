@@ -213,7 +213,7 @@ def faults(row, inputs, results, dtype, backend):
 def everything(x, y, z, b, i8, i16, i32, i64, u8, u16, u32, e4m3, e5m2, f16, bf16, f32, f64, bits):
     """Row `j` of the output of its result's type gets op `j`, and the rows of `bits` get each bitcast and back."""
     outputs = dict(zip(TYPES, [b, i8, i16, i32, i64, u8, u16, u32, e4m3, e5m2, f16, bf16, f32, f64], strict=True))
-    for block in ct.blocks({N: 256}):
+    for block in ct.blocks({N: 128}):
         tiles = x[block], y[block], z[block]
         for j, row in enumerate(rows_for(x.dtype)):
             result = row.function(*tiles[: row.arity])
