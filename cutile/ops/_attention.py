@@ -17,6 +17,7 @@ from cutile.ops._plans import (
     require_number,
     scalar,
     specialise,
+    view,
 )
 from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import ArrayInfo
@@ -72,7 +73,7 @@ def attend(
             lse[block] = top + ct.log(total)
 
 
-def choose(dtype: ct.DType, heads: int, queries: int, width: int, masked: bool, room: int) -> tuple[int, int]:
+def choose(dtype: ct.DType, width: int, heads: int, queries: int, room: int) -> tuple[int, int]:
     """The queries and the keys in a tile, for `heads` sequences of `queries` on `room` multiprocessors."""
     if dtype.size > 2:
         return 32, 32
@@ -132,6 +133,12 @@ def _specs(group: int, ragged: bool, return_lse: bool) -> dict[str, ct.TileSpec 
     return inputs | {"out": ct.write(*queries, E), "lse": ct.write(*queries) if return_lse else None}
 
 
+def _heads_as_queries(info: ArrayInfo, group: int) -> ArrayInfo:
+    """An array with one query, seen with a group's heads as its queries, so that they read their keys once."""
+    batch, (heads, stride), _, *rest = zip(info.shape, info.strides, strict=True)
+    return view(info, [batch, (heads // group, stride * group), (group, stride), *rest])
+
+
 def _plan(
     q: ArrayInfo,
     k: ArrayInfo,
@@ -151,15 +158,17 @@ def _plan(
     scalars = _scalars(q, max(queries, keys), scale, soft_cap, window)
     out = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype)
     lse = new_array(q, q.shape[:-1], q.dtype.arithmetic) if return_lse else None
+    operands = views = [q, k, v, q_ends, k_ends, out, lse]
+    heads, group = q.shape[1], max(q.shape[1] // max(k.shape[1], 1), 1)
+    if queries == 1 and group > 1 and not ragged and window is None:  # a group's heads all see every key
+        views = [_heads_as_queries(q, group), *operands[1:5], *(x and _heads_as_queries(x, group) for x in (out, lse))]
+        heads, queries, group, causal = heads // group, group, 1, False
     batch = q_ends.shape[0] if q_ends else q.shape[0]
     typical = queries // max(batch, 1) if ragged else queries
+    bq, bs = choose(q.dtype, max(q.shape[-1], v.shape[-1]), batch * heads, typical, processors(q))
     flags = {"causal": causal, "capped": soft_cap is not None, "windowed": window is not None}
-    width = max(q.shape[-1], v.shape[-1])
-    bq, bs = choose(q.dtype, batch * q.shape[1], typical, width, causal or window is not None, processors(q))
-    specs = _specs(max(q.shape[1] // max(k.shape[1], 1), 1), ragged, return_lse)
-    kernel = specialise(attend, specs, None, bq=bq, bs=bs, **flags)
-    operands = [q, k, v, q_ends, k_ends, out, lse]
-    return Plan(kernel, operands, operands, scalars)
+    kernel = specialise(attend, _specs(group, ragged, return_lse), None, bq=bq, bs=bs, **flags)
+    return Plan(kernel, operands, views, scalars)
 
 
 _ATTENTIONS = Planner(_plan, ["q", "k", "v", "q_ends", "k_ends"], optional=["q_ends", "k_ends"])

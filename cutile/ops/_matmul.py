@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from cutile.ops._plans import (
     specialise,
     view,
 )
+from cutile.runtime.facts import alignment
 from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import ArrayInfo
 
@@ -35,6 +36,12 @@ Precision = Literal["tf32", "fast"] | None
 _BYTES = (ct.int8, ct.uint8)
 _ACTIVATIONS = {"relu": ct.relu, "gelu": ct.gelu, "silu": ct.silu}
 _PRECISIONS = {"tf32": (ct.float32,), "fast": FP8}
+_SHAPES = [(128, 256), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)]
+
+# An H100's rough rates in a cycle. A line is one row of a step's tile, and a sum is the product of two lines.
+_LINE = 128
+_SUMS_A_CYCLE = 32
+_LINES_TO_A_BLOCK, _LINES_FROM_L2, _LINES_FROM_DRAM = 0.5, 38, 13
 
 
 def product(
@@ -69,7 +76,7 @@ class Tiling(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """What the choice of tiles depends on. `weights` counts the products that share the left operand."""
+    """What the choice of tiles depends on."""
 
     batch: int
     m: int
@@ -77,34 +84,51 @@ class Problem(NamedTuple):
     k: int
     dtype: ct.DType
     precision: Precision
-    weights: int
     processors: int
+    weights: int = 1  # the products that share the left operand
+    activation: str | None = None
+    by_tma: bool = True  # whether TMA can deliver every operand, as multicast needs
 
-    def waves(self, tile: Tiling, cluster: tuple[int, int] = (1, 1)) -> int:
-        clusters = self.batch * math.ceil(self.m / tile.m / cluster[0]) * math.ceil(self.n / tile.n / cluster[1])
-        return math.ceil(clusters * math.prod(cluster) / self.processors)
-
-    def cycles(self, tile: Tiling) -> float:
-        """A rough time. A step is bound by its products or by its loads, and each tile ends with its stores."""
-        columns = tile.n * self.weights
-        step = max(tile.m * columns / 32, 2.2 * (tile.m + columns)) + 16
-        return self.waves(tile) * (math.ceil(self.k / tile.k) * step + tile.m * tile.n / 32 + 256)
+    def cycles(self, tile: Tiling, cluster: Mapping[ct.Axis, int]) -> float:
+        """A rough time: each wave's steps are bound by products or by loads, and an epilogue may hide under them."""
+        along_m, along_n, columns = cluster.get(M, 1), cluster.get(N, 1), tile.n * self.weights
+        m_tiles, n_tiles = math.ceil(self.m / tile.m / along_m), math.ceil(self.n / tile.n / along_n)
+        waves, rest = divmod(self.batch * m_tiles * along_m * n_tiles * along_n, self.processors)
+        alone = max(tile.m * columns / _SUMS_A_CYCLE, (tile.m + columns) / _LINES_TO_A_BLOCK)
+        from_l2, from_dram = tile.m / along_n + columns / along_m, columns / max(m_tiles * along_m, 1)
+        shared = max(from_l2 / _LINES_FROM_L2, from_dram / _LINES_FROM_DRAM)
+        step = waves * max(alone, shared * self.processors) + bool(rest) * max(alone, shared * rest)
+        step += 0.15 * shared * (waves * self.processors + rest)  # loads never hide completely
+        epilogue = tile.m * tile.n / (5 if self.activation in ("gelu", "silu") else 24)
+        hidden = tile.m * columns <= 128 * 128 and self.dtype not in FP8  # by ping-pong
+        return step * math.ceil(self.k * self.dtype.size / _LINE) + epilogue * (1 if hidden else waves + bool(rest))
 
 
 def choose(problem: Problem) -> tuple[Tiling, ct.Schedule]:
     """The tiles and the schedule for a product."""
-    dtype, m = problem.dtype, problem.m
-    if dtype.size >= 4 and problem.precision is None:
-        return Tiling(64, 64, 16), ct.Schedule()
-    if m <= 32:
-        shapes = [(16 if m <= 16 else 32, n) for n in (128, 64)]
+    dtype, m, depth = problem.dtype, problem.m, _LINE // problem.dtype.size
+    if dtype.size >= 4 and problem.precision is None:  # on the ordinary units
+        fills = problem.batch * m * problem.n >= 128 * 128 * problem.processors
+        side = 128 if fills and dtype.size * problem.weights == 4 else 64
+        return Tiling(side, side, 16), ct.Schedule()
+    if m <= 32:  # the weights stream from memory, so long steps keep more bytes in flight
+        tiles = [Tiling(16 if m <= 16 else 32, n, 2 * depth) for n in (64, 128)]
     else:
-        shapes = [(128, 256), (128, 192), (128, 128), (64, 128), (64, 64)]
-    widest = 192 if dtype in FP8 and problem.precision is None else 256  # promotion holds a second sum
-    tiles = [Tiling(*shape, 128 // dtype.size) for shape in shapes if shape[1] * problem.weights <= widest]
-    tile = min(tiles, key=problem.cycles)
-    spare_wave = max(problem.waves(tile, (2, 1)), problem.waves(tile, (1, 2))) > problem.waves(tile)
-    return tile, ct.Schedule(cluster={} if spare_wave else None)
+        tiles = [Tiling(*shape, depth) for shape in _SHAPES]
+    promoted = dtype in FP8 and problem.precision is None  # which holds a second sum
+    widest = 256 if not promoted else 192 if problem.by_tma else 128
+    clusters = [{}, {M: 2}, {N: 2}] if problem.by_tma and m > 32 else [{}]
+    options = [(tile, cluster) for tile in tiles if tile.n * problem.weights <= widest for cluster in clusters]
+    tile, cluster = min(options, key=lambda option: problem.cycles(*option))
+    return tile, ct.Schedule(cluster=cluster)
+
+
+def _suits_tma(info: ArrayInfo, depth: int) -> bool:
+    """Whether TMA can surely feed this matrix to the tensor cores. `depth` is the position of its K."""
+    units = [depth] if info.dtype.size != 2 else [-1, -2]
+    unit = next((len(info.shape) + dim for dim in units if info.strides[dim] == 1), None)
+    plain = min(info.shape) > 1 and max(info.shape) < 2**30 and min(info.strides) > 0 and len(info.shape) <= 5
+    return plain and unit is not None and alignment(info, unit) == 16
 
 
 def _result_shape(a: ArrayInfo, weights: dict[str, ArrayInfo]) -> Shape:
@@ -188,18 +212,18 @@ def _plan(
     b, up = [*weights.values(), None][:2]
     operands = {"a": a, "b": b, "up": up, "bias": bias, "out": out}
     *batch, rows = _batch_and_rows(shape, list(operands.values()))
-    specs, views = {}, []
+    specs, views = {}, {}
     for place, (name, info) in enumerate(operands.items()):
         dims = _dims(name, info, batch, rows, place, shape[-1]) if info else {}
         specs[name] = info and (ct.write if name == "out" else ct.read)(*dims)
-        views.append(info and view(info, list(dims.values())))
-    count = math.prod(dim.extent for dim in batch)
-    problem = Problem(count, rows.extent, shape[-1], a.shape[-1], a.dtype, precision, len(weights), processors(a))
-    tile, schedule = choose(problem)
+        views[name] = info and view(info, list(dims.values()))
+    sizes = math.prod(dim.extent for dim in batch), rows.extent, shape[-1], a.shape[-1]
+    by_tma = all(_suits_tma(x, depth) for name, depth in [("a", -1), ("b", -2), ("up", -2)] if (x := views[name]))
+    tile, schedule = choose(Problem(*sizes, a.dtype, precision, processors(a), len(weights), activation, by_tma))
     kernel = specialise(
         product, specs, schedule, batches=len(batch), tile=tile, activation=activation, precision=precision
     )
-    return Plan(kernel, list(operands.values()), views)
+    return Plan(kernel, list(operands.values()), list(views.values()))
 
 
 def _dims(name: str, info: ArrayInfo, batch: list[Dim], rows: Dim, place: int, n: int) -> dict[ct.Axis, Any]:

@@ -82,7 +82,7 @@ class Planner:
                 elif kind is ct.DeviceArray:
                     key.append(array.key)
                 elif kind in TORCH_TYPES:
-                    key += (array.dtype, array.shape, array.stride(), array.get_device())
+                    key += (array.dtype, array.shape, array.stride(), array.get_device(), array.data_ptr() & 15)
                 else:
                     return self._afresh(arrays, options)
             return self.plans[tuple(key)]

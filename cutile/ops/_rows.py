@@ -85,12 +85,12 @@ def norm_walked(
         mean = squares = ct.zeros({}, x.dtype.arithmetic)
         for step in block.walk({N: _STEP}):
             part = _wide(x[step])
-            if centred:  # Welford's update, a tile at a time
-                before = part - mean
-                mean += before.sum(N) / step.end(N)
-                squares += (before * (part - mean)).sum(N)
-            else:
-                squares += (part * part).sum(N)
+            if centred:  # each step is centred on its own mean, so that nothing cancels
+                count = (step.end(N) - step.start(N)).astype(part.dtype)
+                own = part.sum(N) / count
+                part, gap, share = part - own, own - mean, count / step.end(N)
+                mean, squares = mean + gap * share, squares + gap * gap * share * step.start(N)
+            squares += (part * part).sum(N)
         scale = ct.rsqrt(squares / ct.extent(N) + eps)
         for step in block.walk({N: _STEP}):
             y[step] = _affine((_wide(x[step]) - mean) * scale, weight, bias, step)
