@@ -52,11 +52,12 @@ from cutile.language.functions import (
     sqrt,
     tanh,
 )
+from cutile.language.merging import State
 from cutile.language.operands import Operand
 from cutile.language.ranking import argmax, argmin, topk
 from cutile.language.reductions import all, any, cumsum, dot, max, min, prod, sum
 from cutile.language.regions import Region, blocks, extent
-from cutile.language.shaping import concat, full, stack, zeros
+from cutile.language.shaping import concat, full, stack, staged, zeros
 from cutile.language.specs import Axis, TileSpec, accumulate, axes, fuse, read, update, write
 from cutile.language.tiles import Tile, where
 from cutile.runtime.device import DeviceArray, to_device
@@ -70,6 +71,7 @@ __all__ = [
     "Operand",
     "Region",
     "Schedule",
+    "State",
     "Tile",
     "TileError",
     "TileSpec",
@@ -133,6 +135,7 @@ __all__ = [
     "softplus",
     "sqrt",
     "stack",
+    "staged",
     "sum",
     "tanh",
     "to_device",

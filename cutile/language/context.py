@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from cutile.grammar.builder import Builder
 from cutile.grammar.dialects.regions import LARGEST_TILE
 from cutile.grammar.errors import Location, TileError
-from cutile.grammar.nodes import Block, Value
+from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Axis
 from cutile.language.specs import name_of
 
@@ -31,6 +31,7 @@ class Scope:
     location: Location | None
     parent: Scope | None = None
     block: Block = field(default_factory=Block)
+    level: Op | None = None  # the level whose body this is
     open: bool = True
     doubtful: bool = False  # it may depend on Python state that the tracer cannot see
     excuse: TileError | None = None  # reported in place of any error that the body raises

@@ -21,6 +21,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.language.carrying import Form, changes, form_for, poison
 from cutile.language.context import Scope, build, current
+from cutile.language.merging import Carried, Merge, merged
 from cutile.language.overhang import Spans
 from cutile.language.places import Path, Survey
 from cutile.language.tiles import Tile, Unusable
@@ -71,8 +72,8 @@ def _require_for_statement(frame: FrameType) -> None:
 class Loop:
     """One level or walk. `op` holds its attributes, and its operands other than the carried values."""
 
-    def __init__(self, op: Op) -> None:
-        self.op, self.trace = op, current()
+    def __init__(self, op: Op, merge: Merge | None = None) -> None:
+        self.op, self.merge, self.trace = op, merge, current()
         self.carries = op.name == "tile.walk"
         self.walked: Spans = {}
         self.frames = list(self.trace.frames())
@@ -106,7 +107,7 @@ class Loop:
         self._finish(scope)
 
     def _begin(self) -> Scope:
-        scope = self.trace.enter("walk" if self.carries else "ct.blocks loop")
+        scope = self.trace.enter("walk" if self.carries else f"loop over {self.op['scope']}s")
         self.placeholders = {}
         for path, form in self.forms.items():
             if path not in self.after.entries or (self.after is not self.before and path in self.lost):
@@ -193,21 +194,36 @@ class Loop:
         for path in self.placeholders:
             if path not in self.carried and path not in self.lost:
                 self.after.entries[path].place.set(self.before.entries[path].value)
-        for path, result in zip(self.carried, op.results, strict=True):
-            place = self.after.entries[path].place
-            result.name = place.name
-            place.set(Tile(result, self.forms[path].spans))
+        self._rebind(op, scope)
         for place in self.after.new + [
             self.after.entries[path].place for path in self.lost if path in self.after.entries
         ]:
             poison(place, scope)
 
+    def _rebind(self, op: Op, scope: Scope) -> None:
+        """Puts the walk's results in the carried places. Under a merge, only those that it combines have a value."""
+        results = dict(zip(self.carried, op.results, strict=True))
+        for path, result in results.items():
+            result.name = self.after.entries[path].place.name
+        final = {result: result for result in op.results}
+        if self.merge:
+            read = {operand for inner in scope.block.walk() for operand in inner.operands}
+            state = [Carried(x, self.forms[path], self.placeholders[path].raw in read) for path, x in results.items()]
+            final = merged(self.merge, state)
+        for path, result in results.items():
+            place = self.after.entries[path].place
+            if result in final:
+                final[result].name = place.name
+                place.set(Tile(final[result], self.forms[path].spans))
+            else:
+                place.set(Unusable(f"the walk's merge gives no {place.label}", "add it to the dict that is returned"))
+
     def _not_carriable(self, path: Path, new: object, scope: Scope) -> TileError:
         label = self.before.entries[path].place.label
         if not self.carries:
             return TileError(
-                f"{label} is read and rebound in this ct.blocks loop, but blocks run in parallel and pass nothing on",
-                "use a new name inside the loop, or combine the blocks' results in a ct.accumulate operand",
+                f"{label} is read and rebound in this {scope.what}, but they run in parallel and pass nothing on",
+                "use a new name inside the loop, or combine their results in a ct.accumulate operand",
                 scope.location,
             )
         now = new.raw.type if type(new) is Tile else "gone" if new is None or isinstance(new, Unusable) else repr(new)

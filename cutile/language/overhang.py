@@ -13,12 +13,13 @@ from cutile.language.context import Scope, build, current
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """An axis in the region that last cut or narrowed it."""
+    """An axis in the region that last cut or narrowed it. Unless the window is empty, `multiple` divides its start."""
 
     region: Value
     axis: str
     scope: Scope
     overhangs: bool
+    multiple: int
 
     def start(self) -> Value:
         return self._scalar("tile.start")

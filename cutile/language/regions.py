@@ -1,7 +1,8 @@
-"""Regions, and the two loops that make them: `blocks` and `Region.walk`."""
+"""Regions, and the loops that make them: levels and walks."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,13 @@ from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import I32
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
+from cutile.grammar.schedule import Prefetch, Split, Spread, checked_field
 from cutile.grammar.types import TensorType
 from cutile.language.context import Scope, build, current
 from cutile.language.loops import Loop, Steps
+from cutile.language.merging import Merge
 from cutile.language.overhang import Count, Origin, Span, Spans, Window, absolute_index, join_spans
-from cutile.language.promotion import promote
+from cutile.language.promotion import as_number, promote
 from cutile.language.shaping import as_size, by_axis
 from cutile.language.specs import Axis, AxisLike
 from cutile.language.tiles import Tile, TileLike, as_tile, dtype_for, shape_of
@@ -74,7 +77,9 @@ class Region:
         bounds = [0 if start is None else start, extent(name) if stop is None else stop]
         operands = [as_tile(bound, promote(dtype, dtype_for([bound]))).value for bound in bounds]
         value, scope = build().value("tile.range", self.value, *operands, axis=name), current().scope
-        return Region(value, scope, self.windows | {name: Window(value, name, scope, True)}, self.routes)
+        first = as_number(bounds[0])
+        window = Window(value, name, scope, True, math.gcd(self.multiple(name), first) if type(first) is int else 1)
+        return replace(self, raw=value, scope=scope, windows=self.windows | {name: window})
 
     def run(self, axis: AxisLike, ends: Operand) -> Region:
         """This region with an axis narrowed to its group's run, given the cumulative end of each group."""
@@ -93,23 +98,60 @@ class Region:
                 index = index.astype(promote(index.dtype, I32))
             value = build().value("tile.route", region.value, index.value, axis=name)
             windows = {other: window for other, window in region.windows.items() if other != name}
-            region = Region(value, current().scope, windows, region.routes | {name: (index.value, index.spans)})
+            routes = region.routes | {name: (index.value, index.spans)}
+            region = replace(region, raw=value, scope=current().scope, windows=windows, routes=routes)
         return region
 
     def walk(
-        self, tiles: Mapping[Any, int], *, start: Bound = None, stop: Bound = None, depth: int | None = None
+        self,
+        tiles: Mapping[Any, int],
+        *,
+        start: Bound = None,
+        stop: Bound = None,
+        steps: tuple[TileLike, TileLike] | None = None,
+        merge: Merge | None = None,
+        unroll: bool = False,
+        depth: int | None = None,
+        prefetch: Prefetch | None = None,
+        split: Split | None = None,
     ) -> Steps[Region]:
         """The tiles of this region in order, last axis fastest, for a `for` statement.
 
-        `start` and `stop` are absolute element bounds, by axis if there are several. `depth` overrides the schedule's.
+        `start` and `stop` are absolute element bounds, by axis if there are several. `steps=(first, count)` takes only
+        some of the tiles. `merge` combines the states that two stretches of steps leave, so that the walk can be split.
+        `depth`, `prefetch` and `split` override the schedule's.
         """
         sizes = _tile_sizes(tiles)
         starts, stops, region = _bounds(start, sizes), _bounds(stop, sizes), self
         for axis in sizes:
             if axis in starts or axis in stops:
                 region = region.within(axis, starts.get(axis), stops.get(axis))
-        attributes = {"tiles": sizes} | ({} if depth is None else {"depth": as_size(depth, "a walk's depth")})
-        return Steps(lambda: _loop(Op("tile.walk", [region.value], attributes), region))
+        if merge is not None and not callable(merge):
+            raise TileError(f"a walk's merge is {merge!r}", "give a function of two states that returns a dict")
+        fields = _given(depth=depth, prefetch=prefetch, split=split)
+        attributes = {"tiles": sizes} | ({"unroll": True} if unroll else {}) | fields
+        walked = region.value if steps is None else _limited(region.value, steps)
+        return Steps(lambda: _loop(Op("tile.walk", [walked], attributes), region, merge))
+
+    def warpgroups(self, tiles: Mapping[Any, int], *, spread: Spread | None = None) -> Steps[Region]:
+        """The tiles of this region that the block's warpgroups take in parallel, for a `for` statement."""
+        return self._level("warpgroup", tiles, spread)
+
+    def warps(self, tiles: Mapping[Any, int], *, spread: Spread | None = None) -> Steps[Region]:
+        """The tiles of this region that warps take in parallel, for a `for` statement."""
+        return self._level("warp", tiles, spread)
+
+    def threads(self, tiles: Mapping[Any, int], *, spread: Spread | None = None) -> Steps[Region]:
+        """The tiles of this region that single threads take in parallel, for a `for` statement."""
+        return self._level("thread", tiles, spread)
+
+    def _level(self, scope: str, tiles: Mapping[Any, int], spread: Spread | None) -> Steps[Region]:
+        attributes = {"scope": scope, "tiles": _tile_sizes(tiles)} | _given(spread=spread)
+        return Steps(lambda: _loop(Op("tile.level", [self.value], attributes), self))
+
+    def multiple(self, axis: str) -> int:
+        """A number known to divide the start of the window on an axis. It is 0 if that start is."""
+        return self.windows[axis].multiple if axis in self.windows else 0
 
     def spans(self, axis: str) -> Spans:
         """The axes that `axis` gives a tile loaded from this region."""
@@ -142,7 +184,7 @@ class Region:
 
     def _window(self, axis: str) -> Window:
         self._require_separate(axis)
-        return self.windows.get(axis) or Window(self.value, axis, self.scope, True)
+        return self.windows.get(axis) or Window(self.value, axis, self.scope, True, 0)
 
     def _require_separate(self, axis: str) -> None:
         self.scope.require_open(self.raw.name or "this region")
@@ -186,24 +228,39 @@ def blocks(tiles: Mapping[Any, int], *, runs: Mapping[Any, Operand] | None = Non
     return Steps(steps)
 
 
-def _loop(op: Op, parent: Region | None) -> Iterator[Region]:
+def _loop(op: Op, parent: Region | None, merge: Merge | None = None) -> Iterator[Region]:
     """Traces the body of a level or a walk, and appends the op."""
     trace, arguments = current(), DECLARATIONS[op.name].arguments
     assert arguments
     type = arguments(op, trace.axes)[0]
-    loop = Loop(op)
+    loop = Loop(op, merge)
     for scope in loop.rounds():
         value = Value(type)
         scope.block.arguments.append(value)
         region = replace(parent, raw=value, scope=scope) if parent else Region(value, scope, {}, {})
         for axis, size in (op["tiles"] if parent else dict(value.region.cuts)).items():
             region._require_separate(axis)
-            region = replace(region, windows=region.windows | {axis: Window(value, axis, scope, size > 1)})
-        if parent:
+            multiple = 1 if axis == op.get("runs") else math.gcd(region.multiple(axis), size)
+            region = replace(region, windows=region.windows | {axis: Window(value, axis, scope, size > 1, multiple)})
+        if loop.carries:
             loop.walked = {axis: region.spans(axis)[axis] for axis in op["tiles"]}
         else:
+            scope.level = op
+        if not parent:
             trace.level = region
         yield region
+
+
+def _given(**fields: object) -> dict[str, Any]:
+    """Those of a loop's schedule fields that are set."""
+    return {name: checked_field(name, value) for name, value in fields.items() if value is not None}
+
+
+def _limited(region: Value, steps: object) -> Value:
+    if not isinstance(steps, tuple | list) or len(steps) != 2:
+        raise TileError(f"a walk's steps are {steps!r}", "give the first step and their count, as in steps=(3, 2)")
+    bounds = [as_tile(bound, promote(I32, dtype_for([bound]))).value for bound in steps]
+    return build().value("tile.steps", region, *bounds)
 
 
 def _tile_sizes(tiles: object) -> dict[str, int]:

@@ -79,6 +79,12 @@ def pad(x: tiles.Tile, value: Number) -> tiles.Tile:
     return tiles.Tile(masked(x.value, x.spans, x.spans, as_element(number, x.dtype)), spans)
 
 
+def staged(x: tiles.Tile) -> tiles.Tile:
+    """`x`, computed by the fill of a walk's stage, so that shared memory holds the finished values."""
+    x = tiles.as_tile(x)
+    return tiles.Tile(build().value("tile.staged", x.value), x.spans)
+
+
 def rename(x: tiles.Tile, names: Mapping[AxisLike, AxisLike]) -> tiles.Tile:
     """`x` with new names for some of its axes."""
     new = {name_of(old): name_of(name) for old, name in by_axis(names, "a renaming", "{Q: S}").items()}

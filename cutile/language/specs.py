@@ -10,7 +10,7 @@ import numpy as np
 
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
-from cutile.grammar.types import Access, Delivery, Projection, TensorType
+from cutile.grammar.types import Access, Delivery, Projection, Staging, TensorType
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _INDEX_FORM = "write a dimension as (2*A + B - 1) // 4, with whole numbers that are known at compile time"
@@ -152,10 +152,13 @@ class TileSpec:
     dims: tuple[str | Projection, ...]
     access: Access = "read"
     delivery: Delivery | None = None
+    staging: Staging | None = None
 
     def __post_init__(self) -> None:
         if self.delivery not in (None, *get_args(Delivery)):
             raise TileError(f"there is no delivery {self.delivery!r}", f"use one of {', '.join(get_args(Delivery))}")
+        if self.staging not in (None, *get_args(Staging)):
+            raise TileError(f"there is no staging {self.staging!r}", f"use one of {', '.join(get_args(Staging))}")
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -163,31 +166,33 @@ class TileSpec:
         return tuple(dict.fromkeys(axis for group in groups for axis in group))
 
     def tensor_type(self, dtype: DType) -> TensorType:
-        return TensorType(dtype, self.dims, self.access, delivery=self.delivery)
+        return TensorType(dtype, self.dims, self.access, delivery=self.delivery, staging=self.staging)
 
 
-def _spec(dims: tuple[Index | str | int, ...], access: Access, delivery: Delivery | None) -> TileSpec:
+def _spec(
+    dims: tuple[Index | str | int, ...], access: Access, delivery: Delivery | None, staging: Staging | None
+) -> TileSpec:
     def simplest(dim: Projection) -> str | Projection:
         return dim.terms[0][0] if dim.terms and dim == Projection(((dim.terms[0][0], 1),)) else dim
 
-    return TileSpec(tuple(simplest(_projection(dim)) for dim in dims), access, delivery)
+    return TileSpec(tuple(simplest(_projection(dim)) for dim in dims), access, delivery, staging)
 
 
-def read(*dims: Index | str | int, delivery: Delivery | None = None) -> TileSpec:
+def read(*dims: Index | str | int, delivery: Delivery | None = None, staging: Staging | None = None) -> TileSpec:
     """An operand that the kernel only loads. Each dimension is an axis or an expression on axes."""
-    return _spec(dims, "read", delivery)
+    return _spec(dims, "read", delivery, staging)
 
 
-def write(*dims: Index | str | int, delivery: Delivery | None = None) -> TileSpec:
+def write(*dims: Index | str | int, delivery: Delivery | None = None, staging: Staging | None = None) -> TileSpec:
     """An operand that the kernel only stores to."""
-    return _spec(dims, "write", delivery)
+    return _spec(dims, "write", delivery, staging)
 
 
-def update(*dims: Index | str | int, delivery: Delivery | None = None) -> TileSpec:
+def update(*dims: Index | str | int, delivery: Delivery | None = None, staging: Staging | None = None) -> TileSpec:
     """An operand that the kernel loads and stores to."""
-    return _spec(dims, "update", delivery)
+    return _spec(dims, "update", delivery, staging)
 
 
-def accumulate(*dims: Index | str | int, delivery: Delivery | None = None) -> TileSpec:
+def accumulate(*dims: Index | str | int, delivery: Delivery | None = None, staging: Staging | None = None) -> TileSpec:
     """An operand that any number of blocks add into, atomically."""
-    return _spec(dims, "accumulate", delivery)
+    return _spec(dims, "accumulate", delivery, staging)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,7 +14,7 @@ from cutile.grammar.dtypes import Array, convert
 from cutile.grammar.nodes import Op
 from cutile.simulator.interpreter import Interpreter, Results, Running, handles
 from cutile.simulator.memory import Tensor
-from cutile.simulator.regions import Region, Route
+from cutile.simulator.regions import Region, Route, Window
 
 
 def _runs(whole: Region, axis: str, ends: Tensor) -> Iterator[Region]:
@@ -22,9 +24,9 @@ def _runs(whole: Region, axis: str, ends: Tensor) -> Iterator[Region]:
 
 
 @handles("tile.level")
-def _level(interpreter: Interpreter, op: Op, ends: Tensor | None = None) -> Running:
-    whole = Region.whole(interpreter.extents)
-    for region in [whole] if ends is None else _runs(whole, op["runs"], ends):
+def _level(interpreter: Interpreter, op: Op, over: Tensor | Region | None = None) -> Running:
+    whole = over if isinstance(over, Region) else Region.whole(interpreter.extents)
+    for region in _runs(whole, op["runs"], over) if isinstance(over, Tensor) else [whole]:
         for tile in region.tiles(op["tiles"]):
             yield from interpreter.run(op.body, [tile])
     return ()
@@ -33,9 +35,20 @@ def _level(interpreter: Interpreter, op: Op, ends: Tensor | None = None) -> Runn
 @handles("tile.walk")
 def _walk(interpreter: Interpreter, op: Op, region: Region, *initial: Array) -> Running:
     carried: Results = initial
-    for step in region.tiles(op["tiles"]):
+    steps = region.tiles(op["tiles"])
+    for step in steps if region.steps is None else itertools.islice(steps, *region.steps):
         carried = yield from interpreter.run(op.body, [step, *carried])
     return carried
+
+
+@handles("tile.steps")
+def _steps(interpreter: Interpreter, op: Op, region: Region, first: Array, count: Array) -> Results:
+    return [region._replace(steps=Window(0, sys.maxsize).narrowed(int(first), int(first) + int(count)))]
+
+
+@handles("tile.merge")
+def _merge(interpreter: Interpreter, op: Op, *state: Array) -> Results:
+    return state
 
 
 @handles("tile.if")

@@ -30,6 +30,7 @@ class Route(NamedTuple):
 class Region(NamedTuple):
     windows: dict[str, Window]
     routes: dict[str, Route]
+    steps: Window | None = None  # the only steps that a walk of it takes
 
     @staticmethod
     def whole(extents: Mapping[str, int]) -> Region:
