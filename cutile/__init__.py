@@ -22,6 +22,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.schedule import Schedule
 from cutile.kernels import Kernel, Module, kernel, load, parse
 from cutile.language.control import print, when
+from cutile.language.declaring import accumulate, read, update, write
 from cutile.language.functions import (
     abs,
     ceil,
@@ -54,11 +55,13 @@ from cutile.language.functions import (
 )
 from cutile.language.merging import State
 from cutile.language.operands import Operand
+from cutile.language.procedural import procedural
 from cutile.language.ranking import argmax, argmin, topk
 from cutile.language.reductions import all, any, cumsum, dot, max, min, prod, sum
 from cutile.language.regions import Region, blocks, extent
+from cutile.language.repacking import repack
 from cutile.language.shaping import concat, full, stack, staged, zeros
-from cutile.language.specs import Axis, TileSpec, accumulate, axes, fuse, read, update, write
+from cutile.language.specs import Axis, TileSpec, axes, fuse
 from cutile.language.tiles import Tile, where
 from cutile.runtime.device import DeviceArray, to_device
 
@@ -124,9 +127,11 @@ __all__ = [
     "minimum",
     "parse",
     "print",
+    "procedural",
     "prod",
     "read",
     "relu",
+    "repack",
     "round",
     "rsqrt",
     "sigmoid",

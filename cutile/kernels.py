@@ -14,6 +14,8 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.schedule import FIELDS, Schedule
 from cutile.grammar.types import Axis, ValueType
+from cutile.language.extents import check_shapes, derived_extents
+from cutile.language.procedural import Procedural
 from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
 from cutile.runtime import facts, stated
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
     from cutile.runtime.binary import Binary
     from cutile.runtime.built import BuiltKernel
 
-Spec = TileSpec | Callable[..., TileSpec]
+Spec = TileSpec | Procedural | Callable[..., TileSpec]
 
 _MOST_REMEMBERED = 1024
 
@@ -75,9 +77,9 @@ class Kernel(Launcher):
     def __init__(self, function: Callable[..., Any], specs: Mapping[str, Spec], schedule: Schedule | None = None):
         functools.update_wrapper(self, function, updated=())
         parameters = inspect.signature(function).parameters.values()
-        super().__init__(
-            self.__dict__.get("__name__", "kernel"), [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
-        )
+        positional = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
+        self._procedural = {name: spec for name, spec in specs.items() if isinstance(spec, Procedural)}
+        super().__init__(self.__dict__.get("__name__", "kernel"), [x for x in positional if x not in self._procedural])
         self.function, self.specs, self.schedule = function, dict(specs), schedule or Schedule()
         self._constants = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
         self._takes_any_constant = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -86,12 +88,12 @@ class Kernel(Launcher):
         if any(p.kind is p.VAR_POSITIONAL for p in parameters):
             raise TileError(f"{self.name} takes *args", "give each operand and scalar a parameter of its own")
         for name, spec in specs.items():
-            if name not in self.parameters:
+            if name not in positional:
                 raise TileError(
                     f"there is a spec for {name}, which is not a positional parameter of {self.name}",
                     f"name one of {', '.join(self.parameters)}",
                 )
-            if not callable(spec):
+            if not callable(spec) and name not in self._procedural:
                 _require_spec(name, spec)
 
     def __repr__(self) -> str:
@@ -128,8 +130,9 @@ class Kernel(Launcher):
             changes = [] if key in traces.variants else sorted(key.changes(list(traces.variants)[-1], call.names))
             log.info("retracing %s: %s", self.name, "; ".join(changes) or f"its fixed extents differ in {call.extents}")
         parameters = dict(zip(call.names, call.types, strict=True))
-        ir = trace(self.function, parameters, traces.constants, call.extents, call.axes(), self.schedule)
-        for name in call.extents.keys() - _axes_in_use(ir) - constants.keys():
+        specs: dict[str, TileSpec | Procedural] = {**traces.specs, **self._procedural}
+        ir = trace(self.function, parameters, traces.constants, call.extents, call.axes(), self.schedule, specs)
+        for name in (call.extents.keys() & keywords.keys()) - _axes_in_use(ir) - constants.keys():
             raise self._unknown(name)
         stated.state_positive(ir, call)
         variant = Variant(ir, traces.guard.holds)
@@ -150,7 +153,9 @@ class Kernel(Launcher):
         every = (getattr(inspect.unwrap(self.function), "__kwdefaults__", None) or {}) | dict(constants)
         if missing := [name for name in self._constants if name not in every]:
             raise TileError(f"this call of {self.name} lacks the constant {missing[0]}", f"pass {missing[0]}=…")
-        specs = {name: _evaluate(name, spec, every) for name, spec in self.specs.items()}
+        specs = {
+            name: _evaluate(name, spec, every) for name, spec in self.specs.items() if not isinstance(spec, Procedural)
+        }
         return remember(self._traces, key, _Traces(constants, guard, specs), _MOST_REMEMBERED)
 
     def _bind(self, specs: Mapping[str, TileSpec], args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
@@ -159,7 +164,7 @@ class Kernel(Launcher):
         for name, given in zip(self.parameters, args, strict=True):
             if name in specs:
                 info = facts.describe_operand(name, given)
-                declared.append(specs[name].tensor_type(info.dtype))
+                declared.append(specs[name].tensor_type(info.dtype, name))
                 values.append(info)
             else:
                 dtype, number = facts.scalar(name, given)
@@ -171,7 +176,12 @@ class Kernel(Launcher):
             if name in self.parameters or not hasattr(keywords[name], "__index__"):
                 raise self._unknown(name)
             extents[name] = keywords[name]
-        return facts.bind(self.parameters, declared, values, extents)
+        if all(spec.is_plain for spec in specs.values()):
+            return facts.bind(self.parameters, declared, values, extents)
+        shapes = {name: x.shape for name, x in zip(self.parameters, values, strict=True) if isinstance(x, ArrayInfo)}
+        call = facts.bind(self.parameters, declared, values, derived_extents(specs, shapes, extents) | extents)
+        check_shapes(specs, shapes, call.extents)
+        return call
 
     def _unknown(self, keyword: str) -> TileError:
         if keyword in self.parameters:
@@ -193,12 +203,16 @@ def _axes_in_use(kernel: Op) -> set[str]:
 
 
 def _require_spec(name: str, spec: object) -> TileSpec:
+    if isinstance(spec, Procedural):
+        raise TileError(
+            f"the spec of {name} is procedural only for some constants", "let its function take them instead"
+        )
     if not isinstance(spec, TileSpec):
         raise TileError(f"the spec of {name} is {spec!r}", "use ct.read, ct.write, ct.update or ct.accumulate")
     return spec
 
 
-def _evaluate(name: str, spec: Spec, constants: Mapping[str, Any]) -> TileSpec:
+def _evaluate(name: str, spec: TileSpec | Callable[..., TileSpec], constants: Mapping[str, Any]) -> TileSpec:
     """A spec that is a function gets the constants that its parameters name."""
     if isinstance(spec, TileSpec):
         return spec

@@ -144,10 +144,14 @@ def _check_store(store: Op, levels: tuple[Op, ...], cutters: dict[Value, Op], ax
         if lacking := [axis for axis in dealt if axis not in tensor.tensor.axes]:
             raise racing_store(tensor.name, lacking, scope)
         if dealt and level not in path:
-            raise TileError(
-                f"this store is a race: all {scope}s write one region of {tensor.name}",
-                f"store to the {scope}'s own region, or after the loop over {scope}s",
-            )
+            raise racing_region(tensor.name, scope)
+
+
+def racing_region(name: str, scope: str) -> TileError:
+    return TileError(
+        f"this store is a race: all {scope}s write one region of {name}",
+        f"store to the {scope}'s own region, or after the loop over {scope}s",
+    )
 
 
 def racing_store(name: str, axes: list[str], scope: str) -> TileError:

@@ -77,7 +77,7 @@ def _test(annotation: Any) -> Test:
     if origin is tuple:
         return _tuple_test(parts)
     if annotation is Digit:
-        return _tuple_test(list(field_types(Digit).values()))
+        return _test(tuple[int, str | None, int] | tuple[int])  # the second replicates
     if annotation is int:
         return lambda value: type(value) is int
     if annotation is float:

@@ -19,6 +19,8 @@ from cutile.language.tiles import Tile, TileLike, Unusable, as_tile, operand
 class Operand:
     """An array in the kernel's arguments. Indexing it by a region loads or stores a tile."""
 
+    is_array = True  # its values are those of its array, as they lie
+
     def __init__(self, value: Value) -> None:
         self.value = value
 
@@ -36,7 +38,9 @@ class Operand:
     def __getitem__(self, key: Region | EllipsisType) -> Tile:
         if self.type.access == "accumulate":
             return _Sum(self, key)
-        region = self._unfused(self._region(key))
+        return self._load(self._unfused(self._region(key)))
+
+    def _load(self, region: Region) -> Tile:
         spans = self._spans(region)
         return Tile(build().value("tile.load", self.value, region.value), spans)
 
@@ -48,7 +52,9 @@ class Operand:
             raise TileError(*_only_additions(self))
         given = operand(stored)
         tile = as_tile(given, self.dtype if not isinstance(given, Tile) and fits(given, self.dtype) else None)
-        region = self._unfused(region)
+        self._store(self._unfused(region), tile)
+
+    def _store(self, region: Region, tile: Tile) -> None:
         spans = self._spans(region)
         value = tile.value
         if self.type.access == "accumulate":
@@ -97,6 +103,11 @@ class Operand:
         for axis, (index, spans) in routes.items():
             if not any(span.limits for span in spans.values()):
                 continue
+            if not self.type.checked:
+                raise TileError(
+                    f"the indices of {axis} can overhang, and {self.value.name} is unchecked, so it cannot skip them",
+                    "remove checks= from its spec",
+                )
             if spans in skipped:
                 region = region.at({axis: Tile(masked(index, spans, spans, -1), spans)})
             elif self.type.access != "accumulate":

@@ -284,7 +284,7 @@ def _bounds(bound: Bound, sizes: Mapping[str, int]) -> dict[str, TileLike]:
 
 
 def _group_axis(ends: Operand) -> str:
-    type = getattr(ends, "type", None)
+    type = ends.type if getattr(ends, "is_array", False) else None
     if not (isinstance(type, TensorType) and type.dtype.is_integer and type.dims == type.axes[:1] and type.dims):
-        raise TileError("the ends of runs must be an operand of integers over one axis", "declare it ct.read(G)")
+        raise TileError("the ends of runs must be a plain operand of integers over one axis", "declare it ct.read(G)")
     return type.axes[0]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import get_args
+from typing import Literal
 
 import numpy as np
 
+from cutile.grammar.dialects.packing import Field, field_bits
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.types import Access, Delivery, Projection, Staging, TensorType
@@ -145,54 +146,104 @@ def _expression(terms: dict[str, int], offset: int, divisor: int) -> Expression:
     return Expression(Projection(tuple((axis, n) for axis, n in terms.items() if n), offset, divisor))
 
 
+Dim = str | Projection
+Boundary = Literal["zero", "clamp"] | float
+Checks = Literal["any", "every", "unchecked"]
+
+
+def dimension(index: object) -> Dim:
+    """One dimension of an operand: an axis's name if it is just that, and else its projection."""
+    dim = _projection(index)
+    return dim.terms[0][0] if dim.terms and dim == Projection(((dim.terms[0][0], 1),)) else dim
+
+
+def axes_in(dim: Dim) -> tuple[str, ...]:
+    return (dim,) if isinstance(dim, str) else tuple(axis for axis, _ in dim.terms)
+
+
+def as_quotient(dim: Dim) -> tuple[str, int] | None:
+    """The axis and the divisor of a dimension such as `K` or `K // 32`."""
+    if isinstance(dim, str):
+        return dim, 1
+    is_quotient = len(dim.terms) == 1 and dim.terms[0][1] == 1 and not dim.offset
+    return (dim.terms[0][0], dim.divisor) if is_quotient else None
+
+
 @dataclass(frozen=True)
 class TileSpec:
-    """The compile-time half of an operand. Make one with `read`, `write`, `update` or `accumulate`."""
+    """The compile-time half of an operand. Make one with `read`, `write`, `update` or `accumulate`.
 
-    dims: tuple[str | Projection, ...]
+    `dims` count values. `boundary`, `pieces` and `paged` know them by position: the first has those that are not zero.
+    `pieces` lay out one word, or under `tiled` one stored tile, finest first.
+    """
+
+    dims: tuple[Dim, ...]
     access: Access = "read"
     delivery: Delivery | None = None
     staging: Staging | None = None
-
-    def __post_init__(self) -> None:
-        if self.delivery not in (None, *get_args(Delivery)):
-            raise TileError(f"there is no delivery {self.delivery!r}", f"use one of {', '.join(get_args(Delivery))}")
-        if self.staging not in (None, *get_args(Staging)):
-            raise TileError(f"there is no staging {self.staging!r}", f"use one of {', '.join(get_args(Staging))}")
+    checks: Checks = "any"
+    boundary: tuple[tuple[int, Boundary], ...] = ()
+    field: Field | None = None
+    pieces: tuple[tuple[int, int], ...] = ()
+    tiled: bool = False
+    paged: int | None = None
+    table: str | None = None
+    dtype: DType | None = None
+    codebook: str | None = None
+    zero: str | float | None = None
+    scales: tuple[str, ...] = ()
+    staged: bool = False
 
     @property
     def axes(self) -> tuple[str, ...]:
-        groups = [[dim] if isinstance(dim, str) else [axis for axis, _ in dim.terms] for dim in self.dims]
-        return tuple(dict.fromkeys(axis for group in groups for axis in group))
+        return tuple(dict.fromkeys(axis for dim in self.dims for axis in axes_in(dim)))
 
-    def tensor_type(self, dtype: DType) -> TensorType:
-        return TensorType(dtype, self.dims, self.access, delivery=self.delivery, staging=self.staging)
+    @property
+    def is_plain(self) -> bool:
+        """Whether the IR's tensor type says all of it."""
+        return self == TileSpec(self.dims, self.access, self.delivery, self.staging, self.checks)
+
+    @property
+    def is_biased(self) -> bool:
+        """Whether a stored 0 may decode to something else."""
+        return bool(self.codebook or self.zero or self.field == "ue8m0")
+
+    @property
+    def fields(self) -> int:
+        """The values in one element of the array."""
+        return 32 // field_bits(self.field) if self.field else 1
+
+    @property
+    def stored_tile(self) -> dict[int, int]:
+        """How many values the pieces span in each dimension that they cut."""
+        sizes: dict[int, int] = {}
+        for position, count in self.pieces:
+            sizes[position] = sizes.get(position, 1) * count
+        return sizes
+
+    def own_axes(self, name: str) -> dict[int, Axis]:
+        """The axes that the array of the operand `name` gets, for the dimensions whose index the tracer computes."""
+        clamped = {self.dims[position] for position, boundary in self.boundary if boundary == "clamp"}
+        own = {}
+        for position, dim in enumerate(self.dims):
+            is_tested = position in dict(self.boundary) or (self.is_biased and not as_quotient(dim))
+            is_projected = isinstance(dim, Projection) and (is_tested or not clamped.isdisjoint(axes_in(dim)))
+            if is_projected or position in self.stored_tile or position == self.paged:
+                own[position] = own_axis(name, dim if isinstance(dim, str) else f"dim{position}")
+        return own
+
+    def tensor_type(self, dtype: DType, name: str = "x") -> TensorType:
+        """The type of the array that the operand `name` is passed as."""
+        own, dims = self.own_axes(name), list[Dim]()
+        for position, dim in enumerate(self.dims):
+            dims += [own_axis(name, "page").name] if position == self.paged else []
+            dims.append(own[position].name if position in own else dim)
+        dims += [own_axis(name, "cell").name] if self.tiled else []
+        checked = self.checks != "unchecked"
+        return TensorType(
+            dtype, tuple(dims), self.access, delivery=self.delivery, staging=self.staging, checked=checked
+        )
 
 
-def _spec(
-    dims: tuple[Index | str | int, ...], access: Access, delivery: Delivery | None, staging: Staging | None
-) -> TileSpec:
-    def simplest(dim: Projection) -> str | Projection:
-        return dim.terms[0][0] if dim.terms and dim == Projection(((dim.terms[0][0], 1),)) else dim
-
-    return TileSpec(tuple(simplest(_projection(dim)) for dim in dims), access, delivery, staging)
-
-
-def read(*dims: Index | str | int, delivery: Delivery | None = None, staging: Staging | None = None) -> TileSpec:
-    """An operand that the kernel only loads. Each dimension is an axis or an expression on axes."""
-    return _spec(dims, "read", delivery, staging)
-
-
-def write(*dims: Index | str | int, delivery: Delivery | None = None, staging: Staging | None = None) -> TileSpec:
-    """An operand that the kernel only stores to."""
-    return _spec(dims, "write", delivery, staging)
-
-
-def update(*dims: Index | str | int, delivery: Delivery | None = None, staging: Staging | None = None) -> TileSpec:
-    """An operand that the kernel loads and stores to."""
-    return _spec(dims, "update", delivery, staging)
-
-
-def accumulate(*dims: Index | str | int, delivery: Delivery | None = None, staging: Staging | None = None) -> TileSpec:
-    """An operand that any number of blocks add into, atomically."""
-    return _spec(dims, "accumulate", delivery, staging)
+def own_axis(operand: str, part: str) -> Axis:
+    return Axis(f"{operand}_{part}")

@@ -15,6 +15,9 @@ from cutile.grammar.types import Axis, TensorType, ValueType
 from cutile.grammar.verifier import verify
 from cutile.language.context import ACTIVE, Scope, Trace, is_ours
 from cutile.language.operands import Operand
+from cutile.language.procedural import Computed, Procedural
+from cutile.language.serving import Served
+from cutile.language.specs import TileSpec
 from cutile.language.tiles import Tile
 
 
@@ -25,6 +28,7 @@ def trace(
     extents: Mapping[str, int],
     axes: Mapping[str, Axis],
     schedule: Schedule,
+    specs: Mapping[str, TileSpec | Procedural],
 ) -> Op:
     """The verified `tile.kernel` of a function.
 
@@ -37,8 +41,7 @@ def trace(
     state = Trace(scope, axes, extents, sys._getframe())
     token = ACTIVE.set(state)
     try:
-        arguments = [Operand(x) if isinstance(x.type, TensorType) else Tile(x, {}) for x in scope.block.arguments]
-        result = function(*arguments, **constants)
+        result = function(*_arguments(function, scope.block, specs, constants), **constants)
         state.require_innermost(scope)
         if result is not None:
             raise TileError("a kernel returns nothing", "store its results into ct.write operands")
@@ -59,6 +62,22 @@ def trace(
         ACTIVE.reset(token)
         for body in state.scope.outwards():
             body.open = False
+
+
+def _arguments(
+    function: Callable[..., Any], entry: Block, specs: Mapping[str, TileSpec | Procedural], constants: Mapping[str, Any]
+) -> list[object]:
+    """What stands for each of the function's positional parameters."""
+    parameters = inspect.signature(function).parameters.values()
+    known = {x.name: x.default for x in parameters if x.kind is x.KEYWORD_ONLY} | dict(constants)
+    for value in entry.arguments:
+        spec = specs.get(value.name)
+        if isinstance(spec, TileSpec):
+            known[value.name] = Operand(value) if spec.is_plain else Served(value, spec, known)
+        else:
+            known[value.name] = Tile(value, {})
+    known |= {name: Computed(name, spec, known) for name, spec in specs.items() if isinstance(spec, Procedural)}
+    return [known[x.name] for x in parameters if x.kind < x.VAR_POSITIONAL]
 
 
 def _users_line(error: Exception, state: Trace) -> Location | None:
