@@ -123,7 +123,7 @@ def test_ragged_batches(backend, full_tiles, options, monkeypatch):
     k[300:309] = v[300:309] = k[555:] = v[555:] = q[378:] = np.nan
     for seed in range(2):
         monkeypatch.setenv("HOPPER_EMU_SEED", str(seed))
-        ends = {"q_ends": backend.array(q_ends), "k_ends": backend.array(k_ends)}
+        ends = {"q_ends": backend.array(q_ends), "k_ends": backend.array(k_ends.astype(np.int64))}
         out, lse = map(
             backend.numpy, ct.ops.attention(*map(backend.array, (q, k, v)), return_lse=True, **ends, **options)
         )

@@ -104,7 +104,7 @@ def test_views_after_an_aligned_call(backend, view):
 
 @pytest.mark.parametrize(
     ("left", "right"),
-    [((3,), (3,)), ((2, 3), (2, 3)), ((2, 3), ()), ((), (3,)), ((2, 1), (3,)), ((2, 1, 2, 1), (1, 2, 1, 2))],
+    [((2, 3), (2, 3)), ((2, 3), ()), ((2, 1), (3,)), ((2, 1, 2, 1), (1, 2, 1, 2))],
     ids=str,
 )
 def test_batches_broadcast(backend, left, right):

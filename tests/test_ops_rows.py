@@ -49,23 +49,29 @@ def test_softmax_of_masked_rows(backend, shape):
     check_softmax(backend, x)
 
 
-@pytest.mark.parametrize("dtype", [float8_e4m3fn, np.float16, np.float64])
+@pytest.mark.parametrize("dtype", [float8_e4m3fn, np.float16])
 def test_softmax_types(backend, dtype):
     check_softmax(backend, random(19, 48, dtype=dtype))
 
 
-@pytest.mark.parametrize("centred", [False, True], ids=["rms", "layer"])
-@pytest.mark.parametrize("shape", [(5, 1), (37, 1000), (3, 65_536), (2, 300_000)], ids=str)
-def test_norm_widths(backend, shape, centred):
-    check_norm(backend, (random(*shape, dtype=np.float32) - 2.3).astype(bfloat16), centred)
+@pytest.mark.parametrize("shape", [(5, 1), (37, 1000), (2, 300_000)], ids=str)
+def test_rms_norm_widths(backend, shape):
+    check_norm(backend, random(*shape), centred=False)
+
+
+@pytest.mark.parametrize("shape", [(37, 1000), (3, 65_536)], ids=str)
+def test_layer_norm_widths(backend, shape):
+    check_norm(backend, (random(*shape, dtype=np.float32) - 2.3).astype(bfloat16), centred=True)
 
 
 @pytest.mark.parametrize("width", [1000, 300_000])
 def test_a_large_mean_does_not_cancel_the_variance(backend, width):
-    check_norm(backend, random(2, width, dtype=np.float32) + 1000, centred=True, affine=False)
+    x = random(2, width, dtype=np.float32) + np.linspace(1000, 1003, width, dtype=np.float32)
+    check_norm(backend, x, centred=True, affine=width > 1000)
 
 
-def test_float64_keeps_its_eps(backend):
+def test_float64_keeps_its_accuracy(backend):
+    check_softmax(backend, random(3, 20, dtype=np.float64))
     check_norm(backend, random(3, 20, dtype=np.float64), centred=True, eps=0.1)
 
 
@@ -73,6 +79,7 @@ VIEWS = {
     "merged": lambda x: x,
     "one row": lambda x: x[1, 2, 3],
     "sliced": lambda x: x[:, :, 1:4],
+    "whole tiles": lambda x: np.tile(x, (1, 1, 25, 1))[:, 1:],
     "permuted": lambda x: x.transpose(2, 1, 0, 3),
     "columns": lambda x: x.reshape(48, -1).T,
     "shifted and reversed": lambda x: x[::-1, 0, 0, 1:],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -163,9 +164,10 @@ def require_dtype(name: str, info: ArrayInfo, allowed: Sequence[ct.DType]) -> No
 
 
 def require_number(name: str, value: Any, rule: str, holds: Callable[[float], bool]) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not holds(float(value)):
-        raise ct.TileError(f"{name} is {value!r}", f"pass {rule}")
-    return float(value)
+    with suppress(OverflowError):
+        if isinstance(value, numbers.Real) and not isinstance(value, bool) and holds(float(value)):
+            return float(value)
+    raise ct.TileError(f"{name} is {value!r}", f"pass {rule}")
 
 
 def element_type(name: str, dtype: Any) -> ct.DType:

@@ -120,6 +120,14 @@ def _check(x: ArrayInfo, vectors: dict[str, ArrayInfo | None]) -> None:
             )
 
 
+def _leading(x: ArrayInfo, y: ArrayInfo, rows: int) -> list[Dim]:
+    """The dimensions before the last, ending in M. They are merged only to fill a tile's rows, as views cost time."""
+    dims = [Dim(extent, (own, new)) for extent, own, new in zip(x.shape[:-1], x.strides, y.strides, strict=False)]
+    if dims and -dims[-1].extent % rows <= dims[-1].extent // 16:
+        return dims
+    return sorted(merge(x.shape[:-1], [x.strides[:-1], y.strides[:-1]])) or [Dim(1, (0, 0))]
+
+
 def _plan(
     held: Callable[..., None],
     walked: Callable[..., None],
@@ -130,7 +138,8 @@ def _plan(
 ) -> Plan:
     _check(x, vectors)
     y, width = new_array(x, x.shape, x.dtype), x.shape[-1]
-    dims = sorted(merge(x.shape[:-1], [x.strides[:-1], y.strides[:-1]])) or [Dim(1, (0, 0))]  # the longest is M
+    tile = choose(width)
+    dims = _leading(x, y, tile[M])
     outer = numbered_axes("B", len(dims) - 1)
     x_view, y_view = (
         view(info, [*((dim.extent, dim.strides[place]) for dim in dims), (width, info.strides[-1])])
@@ -138,7 +147,7 @@ def _plan(
     )
     specs = {"x": ct.read(*outer, M, N), "y": ct.write(*outer, M, N)}
     specs |= {name: ct.read(N) for name, info in vectors.items() if info}
-    cuts = tuple((dict.fromkeys(outer, 1) | choose(width)).items())
+    cuts = tuple((dict.fromkeys(outer, 1) | tile).items())
     kernel = specialise(walked if width > _WIDEST_HELD else held, specs, None, cuts=cuts, **constants)
     return Plan(kernel, [x, *vectors.values(), y], [x_view, *vectors.values(), y_view], list(scalars))
 
