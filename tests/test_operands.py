@@ -157,7 +157,7 @@ def test_stored_tiles_are_read_as_runs_where_they_are_runs(tiles, boxed):
     assert is_boxed(kernel, *arguments) == boxed
 
 
-@pytest.mark.parametrize("pieces", [PIECES, [(N, 3), (K, 5), (N, 2)], [(K, 8)]])
+@pytest.mark.parametrize("pieces", [[(N, 2, 8), (K, 4), (N, 8, 1)], [(N, 3), (K, 5), (N, 2)]])
 def test_tiled_storage_is_written_and_read_back(backend, pieces):
     @ct.kernel(x=ct.read(K, N), out=ct.write(K, N, storage=pieces))
     def store(x, out):
@@ -173,6 +173,7 @@ def test_tiled_storage_is_written_and_read_back(backend, pieces):
 def test_pieces_are_listed_finest_first():
     stored = ct.repack(np.arange(8).reshape(2, 4), ct.read(K, N, storage=[(N, 2), (K, 2), (N, 2)]))
     assert stored.tolist() == [[[0, 1, 4, 5, 2, 3, 6, 7]]]
+    assert ct.repack(np.arange(6), ct.read(N, storage=[(N, 2, 3), (N, 3, 1)])).tolist() == [[0, 3, 1, 4, 2, 5]]
 
 
 def test_boundaries_by_dimension(backend):
@@ -336,6 +337,7 @@ def test_top_three_pads_and_merges(backend):
         (lambda: ct.read(K, K // 2, storage=[(K, 2)]), "several dimensions"),
         (lambda: ct.read(K, storage=[K, 2]), "finest first"),
         (lambda: ct.read(K, field="i4", storage=[(K, 4)]), "multiple of the 8"),
+        (lambda: ct.read(K, storage=[(K, 2, 4), (K, 2, 1)]), "skip or repeat"),
         (lambda: ct.read(K, boundary="wrap"), "no boundary 'wrap'"),
         (lambda: ct.read(K + R, boundary={K: 1, R: 2}), "two boundaries"),
         (lambda: ct.read(K, boundary=1, checks="unchecked"), "cannot have a boundary"),

@@ -11,7 +11,7 @@ from cutile.grammar.layout import Digit
 from cutile.language.functions import maximum, minimum
 from cutile.language.overhang import Span, iota
 from cutile.language.regions import Region, extent
-from cutile.language.specs import Axis, Dim, TileSpec, as_quotient, axes_in, own_axis
+from cutile.language.specs import Axis, Dim, Piece, TileSpec, as_quotient, axes_in, own_axis
 from cutile.language.tiles import Tile, as_tile
 
 
@@ -115,11 +115,10 @@ class Addresses:
         return routes, place % spec.fields if spec.field else None
 
     def _place_in_tile(self, indices: Mapping[int, Tile]) -> Tile:
-        terms, strides, step = [], dict.fromkeys(indices, 1), 1
-        for position, count in self.spec.pieces:
-            terms.append(_times(_over(indices[position], strides[position]) % count, step))
-            strides[position] *= count
-            step *= count
+        terms, step = [], 1
+        for position, size, stride in self.spec.pieces:
+            terms.append(_times(_over(indices[position], stride) % size, step))
+            step *= size
         return total(terms)
 
     def box(self) -> Box | None:
@@ -176,13 +175,9 @@ class _Cut(NamedTuple):
         return Digit(size, self.axis, stride * self.divisor)
 
 
-def _bits(pieces: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+def _bits(pieces: Iterable[Piece]) -> list[tuple[int, int]]:
     """For each bit of a place in a stored tile, lowest first, the dimension that it steps along and by how much."""
-    bits: list[tuple[int, int]] = []
-    for position, count in pieces:
-        finer = sum(other == position for other, _ in bits)
-        bits += [(position, 1 << finer + bit) for bit in range(count.bit_length() - 1)]
-    return bits
+    return [(position, stride << bit) for position, size, stride in pieces for bit in range(size.bit_length() - 1)]
 
 
 def _joined(pairs: list[tuple[Digit, Digit]]) -> tuple[tuple[Digit, ...], tuple[Digit, ...]]:

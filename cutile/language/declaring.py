@@ -14,7 +14,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.types import Access, Delivery, Staging
 from cutile.grammar.verifier import suggestion
 from cutile.language.promotion import as_dtype, as_number
-from cutile.language.specs import AxisLike, Boundary, Checks, Index, TileSpec, axes_in, dimension, name_of
+from cutile.language.specs import AxisLike, Boundary, Checks, Index, Piece, TileSpec, axes_in, dimension, name_of
 from cutile.runtime.frames import user_facing
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Options(TypedDict, total=False):
     delivery: Delivery | None
     staging: Staging | None
     checks: Checks | None
-    storage: Sequence[tuple[AxisLike, int]] | None
+    storage: Sequence[tuple[AxisLike, int] | tuple[AxisLike, int, int]] | None
     paged: Mapping[Any, str] | None
 
 
@@ -151,7 +151,7 @@ def _boundary(spec: TileSpec, given: object) -> tuple[tuple[int, Boundary], ...]
     return tuple((position, found[position]) for position in sorted(found) if found[position] not in ("zero", 0))
 
 
-def _pieces(spec: TileSpec, storage: Any, along: object) -> tuple[tuple[int, int], ...]:
+def _pieces(spec: TileSpec, storage: Any, along: object) -> tuple[Piece, ...]:
     if along is not None and (storage is not None or not spec.field):
         raise TileError(
             "along= names the axis that a word's fields lie along, so it needs field= and no storage=",
@@ -161,20 +161,38 @@ def _pieces(spec: TileSpec, storage: Any, along: object) -> tuple[tuple[int, int
         if spec.field and not spec.dims:
             raise TileError("a packed operand needs a dimension for its fields to lie along", "give it an axis")
         position = len(spec.dims) - 1 if along is None else _position(spec, along, "along")
-        return ((position, spec.fields),) if spec.field else ()
+        return (Piece(position, spec.fields),) if spec.field else ()
     if not isinstance(storage, list | tuple) or not storage or not all(map(_is_piece, storage)):
         raise TileError(f"storage= is given {storage!r}", "list (axis, count) pieces, finest first: [(K, 8), (N, 64)]")
-    total = math.prod(count for _, count in storage)
+    total = math.prod(piece[1] for piece in storage)
     if total % spec.fields or total > LARGEST_TILE:
         raise TileError(
             f"the pieces of storage= hold {total} values",
             f"make that a multiple of the {spec.fields} in one element of the array, and at most {LARGEST_TILE}",
         )
-    return tuple((_position(spec, axis, "storage"), int(count)) for axis, count in storage)
+    pieces: list[Piece] = []
+    for axis, count, *stride in storage:
+        position = _position(spec, axis, "storage")
+        finer = math.prod(piece.size for piece in pieces if piece.position == position)
+        pieces.append(Piece(position, int(count), int(stride[0]) if stride else finer))
+    _require_no_gaps(pieces)
+    return tuple(pieces)
+
+
+def _require_no_gaps(pieces: list[Piece]) -> None:
+    reached: dict[int, int] = {}
+    for position, size, stride in sorted(pieces, key=lambda piece: (piece.stride, piece.size)):
+        if stride != reached.get(position, 1):
+            raise TileError(
+                f"the pieces of storage= skip or repeat places of dimension {position}, at the stride {stride}",
+                "give an axis's pieces the strides 1, then that piece's count, then the product of both, and so on",
+            )
+        reached[position] = stride * size
 
 
 def _is_piece(piece: Any) -> bool:
-    return isinstance(piece, tuple | list) and len(piece) == 2 and type(as_number(piece[1])) is int and piece[1] > 0
+    is_short_list = isinstance(piece, tuple | list) and len(piece) in (2, 3)
+    return is_short_list and all(type(as_number(number)) is int and number > 0 for number in piece[1:])
 
 
 def _paged(spec: TileSpec, paged: object) -> TileSpec:

@@ -9,7 +9,7 @@ import numpy as np
 from cutile.grammar.dialects.packing import FLOAT_FIELDS, field_bits
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
-from cutile.language.specs import TileSpec
+from cutile.language.specs import Piece, TileSpec
 from cutile.runtime.frames import user_facing
 
 
@@ -25,7 +25,7 @@ def repack(array: Array, spec: TileSpec) -> Array:
     if array.ndim != (rank := len(spec.dims) + (spec.paged is not None)):
         raise TileError(f"the array has shape {array.shape}, but the spec has {rank} dimensions", "reshape the array")
     shift = {position: int(spec.paged is not None and position > spec.paged) for position in spec.stored_tile}
-    pieces = [(position + shift[position], count) for position, count in spec.pieces]
+    pieces = [piece._replace(position=piece.position + shift[piece.position]) for piece in spec.pieces]
     tiles = _tiled(_codes(array, spec.field) if spec.field else array, pieces)
     stored = _words(tiles, field_bits(spec.field)) if spec.field else tiles
     return np.ascontiguousarray(stored if spec.tiled else stored[..., 0])
@@ -45,18 +45,19 @@ def _codes(array: Array, field: str) -> Array:
     return array.astype(np.uint8) & np.uint8(2**bits - 1)
 
 
-def _tiled(array: Array, pieces: list[tuple[int, int]]) -> Array:
+def _tiled(array: Array, pieces: list[Piece]) -> Array:
     """The array as [tiles along each dimension..., values of one tile]."""
+    coarsest_first = sorted(enumerate(pieces), key=lambda pair: -pair[1].stride)
     padding, split, outer, inner = [], list[int](), [], {}
     for position, length in enumerate(array.shape):
-        own = {number: count for number, (other, count) in reversed(list(enumerate(pieces))) if other == position}
+        own = {number: piece.size for number, piece in coarsest_first if piece.position == position}
         size = math.prod(own.values())
         padding.append((0, -length % size))
         outer.append(len(split))
         inner.update({number: len(split) + 1 + place for place, number in enumerate(own)})
         split += [-(-length // size), *own.values()]
     digits = np.pad(array, padding).reshape(split).transpose(outer + [inner[n] for n in sorted(inner, reverse=True)])
-    return digits.reshape(*digits.shape[: array.ndim], math.prod(count for _, count in pieces))
+    return digits.reshape(*digits.shape[: array.ndim], math.prod(piece.size for piece in pieces))
 
 
 def _words(codes: Array, bits: int) -> Array:

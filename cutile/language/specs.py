@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -169,6 +169,14 @@ def as_quotient(dim: Dim) -> tuple[str, int] | None:
     return (dim.terms[0][0], dim.divisor) if is_quotient else None
 
 
+class Piece(NamedTuple):
+    """A digit of a value's place in storage: `size` steps of `stride` along the dimension at `position`."""
+
+    position: int
+    size: int
+    stride: int = 1
+
+
 @dataclass(frozen=True)
 class TileSpec:
     """The compile-time half of an operand. Make one with `read`, `write`, `update` or `accumulate`.
@@ -184,7 +192,7 @@ class TileSpec:
     checks: Checks = "any"
     boundary: tuple[tuple[int, Boundary], ...] = ()
     field: Field | None = None
-    pieces: tuple[tuple[int, int], ...] = ()
+    pieces: tuple[Piece, ...] = ()
     tiled: bool = False
     paged: int | None = None
     table: str | None = None
@@ -217,7 +225,7 @@ class TileSpec:
     def stored_tile(self) -> dict[int, int]:
         """How many values the pieces span in each dimension that they cut."""
         sizes: dict[int, int] = {}
-        for position, count in self.pieces:
+        for position, count, _ in self.pieces:
             sizes[position] = sizes.get(position, 1) * count
         return sizes
 

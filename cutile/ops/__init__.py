@@ -1,7 +1,25 @@
 """Ready-made kernels, written in the public language. Each returns the kind of array that it was given."""
 
 from cutile.ops._attention import attention
+from cutile.ops._conv import conv2d
+from cutile.ops._grouped import grouped_matmul
 from cutile.ops._matmul import gated_matmul, matmul
+from cutile.ops._paged import paged_attention
+from cutile.ops._quantized import quantized_matmul
 from cutile.ops._rows import layer_norm, rms_norm, softmax
+from cutile.ops._weights import QuantizedWeight, quantize
 
-__all__ = ["attention", "gated_matmul", "layer_norm", "matmul", "rms_norm", "softmax"]
+__all__ = [
+    "QuantizedWeight",
+    "attention",
+    "conv2d",
+    "gated_matmul",
+    "grouped_matmul",
+    "layer_norm",
+    "matmul",
+    "paged_attention",
+    "quantize",
+    "quantized_matmul",
+    "rms_norm",
+    "softmax",
+]

@@ -1,0 +1,61 @@
+"""Matrix products in which each run of rows has its own weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cutile as ct
+from cutile.ops._plans import FLOATS, FP8, Plan, Planner, new_array, require_dtype, specialise
+from cutile.runtime.frames import user_facing
+from cutile.runtime.memory import ArrayInfo
+
+G, M, N, K = ct.axes("G M N K")
+
+_SPECS = {"a": ct.read(M, K), "b": ct.read(G, K, N), "ends": ct.read(G), "out": ct.write(M, N)}
+
+
+def grouped_product(
+    a: ct.Operand, b: ct.Operand, ends: ct.Operand, out: ct.Operand, *, tile: tuple[int, int, int]
+) -> None:
+    bm, bn, bk = tile
+    for block in ct.blocks({M: bm, N: bn}, runs={M: ends}):
+        acc = ct.zeros(block.shape(M, N), a.dtype.arithmetic)
+        for step in block.walk({K: bk}):
+            acc += ct.dot(a[step], b[step], over=K)
+        out[block] = acc
+
+
+def choose(dtype: ct.DType, rows: float, columns: int) -> tuple[int, int, int]:
+    """The tile's M, N and K, for groups of `rows` on average. Groups are uneven, so a tile has room for more."""
+    if dtype.size > 2:
+        return 64, 64, 16
+    bm = 32 if rows <= 16 else 64 if rows <= 48 else 128
+    is_wide = bm == 128 and columns > 128 and dtype not in FP8  # fp8's promotion holds a second sum
+    return bm, 256 if is_wide else 128, 128 // dtype.size
+
+
+def _plan(a: ArrayInfo, b: ArrayInfo, ends: ArrayInfo) -> Plan:
+    require_dtype("a", a, (*FLOATS, *FP8))
+    require_dtype("b", b, FP8 if a.dtype in FP8 else (a.dtype,))
+    require_dtype("ends", ends, (ct.int32, ct.int64))
+    if (len(a.shape), len(b.shape)) != (2, 3) or b.shape[:2] != (*ends.shape, a.shape[1]):
+        raise ct.TileError(
+            f"a, b and ends have shapes {a.shape}, {b.shape} and {ends.shape}",
+            "pass [tokens, K], [groups, K, N] and the cumulative end of each group, with no leading 0",
+        )
+    out = new_array(a, (a.shape[0], b.shape[2]), ct.bfloat16 if a.dtype in FP8 else a.dtype)
+    tile = choose(a.dtype, a.shape[0] / max(b.shape[0], 1), b.shape[2])
+    operands = [a, b, ends, out]
+    return Plan(specialise(grouped_product, _SPECS, ct.Schedule(persistent=True), tile=tile), operands, operands)
+
+
+_PRODUCTS = Planner(_plan, ["a", "b", "ends"])
+
+
+@user_facing
+def grouped_matmul(a: Any, b: Any, ends: Any) -> Any:
+    """`a[ends[g - 1]:ends[g]] @ b[g]` for each group `g`, of `[tokens, K]` and `[groups, K, N]`.
+
+    `ends` is read on the device. Groups may be empty. Result rows past the last end are not written.
+    """
+    return _PRODUCTS.find((a, b, ends)).run(a, b, ends, None)[-1]

@@ -1,0 +1,143 @@
+"""Attention for decoding: one query a sequence, over a paged cache of keys and values."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import cutile as ct
+from cutile.ops._plans import (
+    FLOATS,
+    FP8,
+    Plan,
+    Planner,
+    new_array,
+    require_dtype,
+    require_number,
+    scalar,
+    specialise,
+    view,
+)
+from cutile.runtime.frames import user_facing
+from cutile.runtime.memory import ArrayInfo
+
+B, H, G, S, J, D, E = ct.axes("B H G S J D E")
+
+_WIDEST_HEAD = 256
+
+
+def merge_softmax(a: ct.State, b: ct.State) -> dict[str, ct.Tile]:
+    top = ct.maximum(a.top, b.top)
+    first, second = ct.exp(a.top - top), ct.exp(b.top - top)
+    return {"top": top, "total": a.total * first + b.total * second, "acc": a.acc * first + b.acc * second}
+
+
+def decode_attention(
+    q: ct.Operand,
+    k: ct.Operand,
+    v: ct.Operand,
+    table: ct.Operand,
+    lengths: ct.Operand,
+    out: ct.Operand,
+    scale: ct.Tile,
+    v_scale: ct.Tile,
+    *,
+    bg: int,
+    bs: int,
+) -> None:
+    """The G query heads that share a head H of the cache are the rows of one tile."""
+    dtype = q.dtype.arithmetic
+    for block in ct.blocks({B: 1, H: 1, G: bg}):
+        top = ct.full(block.shape(G), dtype.limits[0], dtype)  # finite, so that a part with no key has no NaN
+        total, acc = ct.zeros(block.shape(G), dtype), ct.zeros(block.shape(G, E), dtype)
+        for step in block.walk({S: bs}, stop=lengths[block], merge=merge_softmax):
+            scores = ct.dot(q[step], k[step].astype(q.dtype), over=D) * scale
+            before, top = top, ct.maximum(top, scores.max(S))
+            weights, decay = ct.exp(scores - top), ct.exp(before - top)
+            total = total * decay + weights.sum(S)
+            acc = acc * decay + ct.dot(weights.astype(q.dtype), v[step].astype(q.dtype), over=S)
+        out[block] = acc * (v_scale / ct.where(total == 0, 1, total))
+
+
+def choose(dtype: ct.DType, group: int, width: int) -> tuple[int, int, ct.Schedule]:
+    """The query heads and the keys in a tile, and the schedule."""
+    if dtype.size > 2:
+        return 8, 32, ct.Schedule(split="fill")
+    bg = next(size for size in (8, 16, 32, 64) if group <= size or size == 64)
+    return bg, 128 if width <= 128 else 64, ct.Schedule(split="fill")
+
+
+def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, table: ArrayInfo, lengths: ArrayInfo) -> None:
+    require_dtype("q", q, FLOATS)
+    for name, info in {"k_pages": k, "v_pages": v}.items():
+        require_dtype(name, info, (q.dtype, *FP8))
+    for name, info in {"page_table": table, "lengths": lengths}.items():
+        require_dtype(name, info, (ct.int32, ct.int64))
+    shapes = [info.shape for info in (q, k, v, table, lengths)]
+    found = f"q, k_pages, v_pages, page_table and lengths have shapes {', '.join(map(str, shapes))}"
+    if list(map(len, shapes)) != [3, 4, 4, 2, 1]:
+        raise ct.TileError(
+            found, "pass [batch, heads, dim], two of [page, row, kv_heads, dim], [batch, pages] and [batch]"
+        )
+    rules = {
+        "give the keys and the values one shape, but for the last dimension": k.shape[:-1] == v.shape[:-1],
+        "give q and the keys one head size": q.shape[-1] == k.shape[-1],
+        "give q, page_table and lengths one batch size": q.shape[0] == table.shape[0] == lengths.shape[0],
+        "give q a multiple of the cache's heads": q.shape[1] % k.shape[2] == 0 if k.shape[2] else q.shape[1] == 0,
+        f"use head sizes from 1 to {_WIDEST_HEAD}": all(1 <= info.shape[-1] <= _WIDEST_HEAD for info in (q, v)),
+    }
+    for fix in (fix for fix, holds in rules.items() if not holds):
+        raise ct.TileError(found, fix)
+
+
+def _by_kv_head(info: ArrayInfo, heads: int, group: int) -> ArrayInfo:
+    (batch, _, width), (by_batch, by_head, by_place) = info.shape, info.strides
+    return view(info, [(batch, by_batch), (heads, by_head * group), (group, by_head), (width, by_place)])
+
+
+def _plan(
+    q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, table: ArrayInfo, lengths: ArrayInfo, scale: Any, *cache_scales: Any
+) -> Plan:
+    _check_arrays(q, k, v, table, lengths)
+    given = zip(
+        ["scale", "k_scale", "v_scale"], [q.shape[-1] ** -0.5 if scale is None else scale, *cache_scales], strict=True
+    )
+    scale, k_scale, v_scale = (require_number(name, x, "a finite number", math.isfinite) for name, x in given)
+    out, heads = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype), k.shape[2]
+    group = q.shape[1] // max(heads, 1)
+    specs = {
+        "q": ct.read(B, H, G, D),
+        "k": ct.read(S, H, D, paged={S: "table"}),
+        "v": ct.read(S, H, E, paged={S: "table"}),
+        "table": ct.read(B, J),
+        "lengths": ct.read(B),
+        "out": ct.write(B, H, G, E),
+    }
+    bg, bs, schedule = choose(q.dtype, group, max(q.shape[-1], v.shape[-1]))
+    kernel, cache = specialise(decode_attention, specs, schedule, bg=bg, bs=bs), [k, v, table, lengths]
+    views = [_by_kv_head(q, heads, group), *cache, _by_kv_head(out, heads, group)]
+    return Plan(kernel, [q, *cache, out], views, [scalar(scale * k_scale, q.dtype), scalar(v_scale, q.dtype)])
+
+
+_DECODES = Planner(_plan, ["q", "k_pages", "v_pages", "page_table", "lengths"])
+
+
+@user_facing
+def paged_attention(
+    q: Any,
+    k_pages: Any,
+    v_pages: Any,
+    page_table: Any,
+    lengths: Any,
+    *,
+    scale: float | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> Any:
+    """Attention of `q`, `[batch, heads, dim]`, over the first `lengths[b]` keys of each sequence `b`.
+
+    The cache is `[page, row, kv_heads, dim]`, and key `s` is row `s % rows` of page `page_table[b, s // rows]`. It may
+    be fp8, with values that stand for `k_scale` and `v_scale` times as much. A sequence with no key gives zeros.
+    """
+    arrays = (q, k_pages, v_pages, page_table, lengths)
+    return _DECODES.find(arrays, scale, k_scale, v_scale).run(*arrays, None)[-1]

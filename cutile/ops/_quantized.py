@@ -1,0 +1,90 @@
+"""Products with quantised weights, which are decoded in registers on their way to the tensor cores."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cutile as ct
+from cutile.ops._formats import STORED_TILE, K, N, specs
+from cutile.ops._plans import (
+    FLOATS,
+    Dim,
+    Plan,
+    Planner,
+    merge,
+    new_array,
+    numbered_axes,
+    require_dtype,
+    specialise,
+    view,
+)
+from cutile.ops._weights import MaybeOperand, QuantizedWeight, reordered
+from cutile.runtime.frames import user_facing
+from cutile.runtime.memory import ArrayInfo
+
+(M,) = ct.axes("M")
+
+
+def quantized_product(
+    a: ct.Operand,
+    w: ct.Operand,
+    scales: ct.Operand,
+    zeros: MaybeOperand,
+    codebook: MaybeOperand,
+    order: MaybeOperand,
+    out: ct.Operand,
+    *,
+    batches: int,
+    tile: tuple[int, int, int],
+) -> None:
+    bm, bn, bk = tile
+    for block in ct.blocks({**dict.fromkeys(numbered_axes("B", batches), 1), N: bn, M: bm}):
+        acc = ct.zeros(block.shape(M, N), a.dtype.arithmetic)
+        for step in block.walk({K: bk}):
+            acc += ct.dot(w[step], a[reordered(step, order)], over=K)
+        out[block] = acc
+
+
+def choose(dtype: ct.DType, rows: int) -> tuple[tuple[int, int, int], ct.Schedule]:
+    """The tile's M, N and K, and the schedule."""
+    if dtype.size > 2:
+        return (16, 32, 32), ct.Schedule()
+    bm = next(size for size in (8, 16, 32, 64, 128) if rows <= size or size == 128)
+    return (bm, STORED_TILE, STORED_TILE), ct.Schedule(split="stream" if rows <= 128 else None)
+
+
+def _plan(a: ArrayInfo, *rest: Any) -> Plan:
+    *arrays, format, group, shape = rest
+    words, _, zeros, _, order = arrays
+    require_dtype("a", a, FLOATS)
+    if a.shape[-1:] != shape[:1]:
+        raise ct.TileError(f"a has shape {a.shape} and the weight has {shape}", "pass [..., K] and [K, N]")
+    if a.device != words.device:
+        raise ct.TileError(
+            f"a is on {a.place} but the weight is on {words.place}", "move one, as with weight.to_device()"
+        )
+    out = new_array(a, (*a.shape[:-1], shape[1]), a.dtype)
+    dims = merge(a.shape[:-1], [a.strides[:-1], out.strides[:-1]]) or [Dim(1, (0, 0))]
+    rows = [*numbered_axes("B", len(dims) - 1), M]
+    a_view, out_view = (
+        view(info, [*((dim.extent, dim.strides[place]) for dim in dims), (info.shape[-1], info.strides[-1])])
+        for place, info in enumerate([a, out])
+    )
+    every = specs(format, group, zeros is not None, a.dtype)
+    every |= {"a": ct.read(*rows, K), "order": order and ct.read(K), "out": ct.write(*rows, N)}
+    tile, schedule = choose(a.dtype, dims[-1].extent)
+    kernel = specialise(quantized_product, every, schedule, batches=len(dims) - 1, tile=tile)
+    return Plan(kernel, [a, *arrays, out], [a_view, *arrays, out_view])
+
+
+_OPTIONAL = ["zeros", "codebook", "order"]
+_PRODUCTS = Planner(_plan, ["a", "words", "scales", *_OPTIONAL], optional=_OPTIONAL)
+
+
+@user_facing
+def quantized_matmul(a: Any, weight: QuantizedWeight) -> Any:
+    """`a @ weight` of `[..., K]` and `[K, N]`. The weight is decoded in the type of `a`, which the result has too."""
+    if not isinstance(weight, QuantizedWeight):
+        raise ct.TileError(f"weight is a {type(weight).__name__}", "pass the result of ct.ops.quantize(w)")
+    arrays = (a, *weight.arrays)
+    return _PRODUCTS.find(arrays, weight.format, weight.group, weight.shape).run(*arrays, None)[-1]
