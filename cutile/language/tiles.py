@@ -251,14 +251,13 @@ def where(condition: TileLike, x: TileLike, y: TileLike) -> Tile:
 
 
 def _float_divmod(x: TileLike, y: TileLike) -> tuple[Tile, Tile]:
-    """The division may be a few ulp off, so the exact remainder corrects its floor."""
+    """Both follow from the exact remainder, which leaves a division whose true result is a whole number."""
     wide = dtype_for([x, y]).arithmetic
     x, y = as_tile(x, wide), as_tile(y, wide)
-    quotient = pointwise("floor", x / y)
-    rest = where(quotient == 0, x, pointwise("fma", -quotient, y, x))
+    rest = pointwise("fmod", x, y)
+    quotient = where(y == 0, x / y, pointwise("round", (x - rest) / y))
     under = where(y > 0, rest < 0, rest > 0)
-    quotient = quotient + where(under, -1, where(abs(rest) >= abs(y), 1, 0))
-    return quotient, where(quotient == 0, x, pointwise("fma", -quotient, y, x))
+    return where(under, quotient - 1, quotient), where(under, rest + y, rest)
 
 
 def _floor_divide(x: TileLike, y: TileLike) -> Tile:

@@ -35,7 +35,7 @@ def _erf(x: Array) -> Array:
 
 
 def _fma(x: Array, y: Array, z: Array) -> Array:
-    return np.asarray(x.astype(np.float64) * y + z, x.dtype)
+    return np.asarray(x.astype(np.longdouble if x.itemsize == 8 else np.float64) * y + z, x.dtype)
 
 
 POINTWISE = {
@@ -47,6 +47,7 @@ POINTWISE = {
     "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})"),
     "mod": Pointwise(2, INTEGERS, np.mod, "floor_modulo({0}, {1})"),
     "quot": Pointwise(2, INTEGERS, np.floor_divide, "quotient({0}, {1})"),  # only for x >= 0 and y > 0
+    "fmod": Pointwise(2, FLOATS, np.fmod, "{0} % {1}"),  # exact, with the sign of x
     "pow": Pointwise(2, FLOATS, np.power, "cute.math.pow({0}, {1})"),
     "neg": Pointwise(1, NUMBERS, np.negative, "-{0}"),
     "abs": Pointwise(1, NUMBERS, np.abs, "absolute({0})"),
