@@ -151,7 +151,7 @@ class Served(Operand):
         fills = {position: fill for position, fill in boundary.items() if not isinstance(fill, str)}
         if present is not None:
             tile = where(present, tile, as_tile(fills.get(spec.paged or 0, 0), self.dtype))
-        for position in reversed(range(len(spec.dims))):
+        for position in sorted(range(len(spec.dims)), key=fills.__contains__):
             has_padding = spec.is_biased or position in spec.stored_tile or position == spec.paged
             reaches_padding = has_padding and (addresses.escapes(position) or spec.checks == "every")
             is_tested = position in fills or (position not in boundary and reaches_padding)
