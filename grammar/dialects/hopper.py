@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 from cutile.grammar.declare import Axes, declare
 from cutile.grammar.dialects import stage
+from cutile.grammar.dialects.shapes import require_integer_scalar
 from cutile.grammar.dialects.stage import ACCESS_ATTRIBUTES, INDEX, access_result, require_handle, shared_result
 from cutile.grammar.dialects.tiles import Combiner
 from cutile.grammar.dtypes import Array, convert
+from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType, HandleType, Type
+
+
+def _require_indices(op: Op, first: int) -> None:
+    for value in op.operands[first:]:
+        require_integer_scalar(value, f"an index of {op.name}")
+
+
+def _from_registers(op: Op, axis: str | None = None) -> list[Type]:
+    """The stated result of an op that works on a tile's registers, and changes its size only along one axis."""
+    x, result = op.operands[0].tile, op.result.tile
+    if x.layout is None or (axis and axis not in x.axes) or x.sizes | {axis: 1} != result.sizes | {axis: 1}:
+        raise TileError(f"{op.name} cannot make {result} from {x}", "give it a tile with a layout, and matching axes")
+    return [result]
 
 
 @declare("hopper.map", effect="body", bodies="element", arguments=lambda op, axes: [])
@@ -22,7 +38,7 @@ def map_(op: Op, axes: Axes) -> list[Type]:
 @declare("hopper.pack", "x", typed=True)
 def pack(op: Op, axes: Axes) -> list[Type]:
     """Rounds f32 to a narrower float, two registers at a time."""
-    return [op.result.type]
+    return _from_registers(op)
 
 
 @pack.means
@@ -33,7 +49,7 @@ def _pack(op: Op, x: Array) -> Array:
 @declare("hopper.move", "x", {"axis?": str, "offset?": int}, typed=True)
 def move(op: Op, axes: Axes) -> list[Type]:
     """A `stage.window`, or without an axis a `stage.convert`, in which each element stays with its thread."""
-    return [op.result.type]
+    return _from_registers(op, op.get("axis"))
 
 
 @move.means
@@ -44,13 +60,13 @@ def _move(op: Op, x: Array) -> Array:
 @declare("hopper.fold", "x", {"over": str, "by": Combiner}, typed=True)
 def fold(op: Op, axes: Axes) -> list[Type]:
     """Reduces the places along an axis that each thread holds. The axis keeps one place for each thread along it."""
-    return [op.result.type]
+    return _from_registers(op, op["over"])
 
 
 @declare("hopper.shuffle", "x", {"over": str, "by": Combiner}, typed=True)
 def shuffle(op: Op, axes: Axes) -> list[Type]:
     """Reduces the places along an axis that a warp's lanes hold. The axis keeps one place for each warp along it."""
-    return [op.result.type]
+    return _from_registers(op, op["over"])
 
 
 _VECTOR_ACCESS = {**ACCESS_ATTRIBUTES, "vector": int}
@@ -89,13 +105,15 @@ def write(op: Op, axes: Axes) -> list[Type]:
 @declare("hopper.stmatrix", "value buffer", effect="write")
 def stmatrix(op: Op, axes: Axes) -> list[Type]:
     """Writes a 16-bit tile in the tensor cores' layout to the start of a buffer, 16 by 16 elements a warp at a time."""
+    if op.operands[0].tile.dtype is not op.operands[1].buffer.dtype:
+        raise TileError(f"cannot write {op.operands[0].tile} to a buffer of {op.operands[1].dtype}", "cast it first")
     return []
 
 
 @declare("hopper.wgmma", "a b addend?", stage.MMA_ATTRIBUTES, effect="write", typed=True)
-def wgmma(op: Op, axes: Axes) -> list[Type]:
+def wgmma(op: Op, axes: Axes) -> Sequence[Type]:
     """A `stage.mma`: a fence, a wgmma for each 32 bytes of depth and 64 rows of this warpgroup's, and a commit."""
-    return [op.result.tile]
+    return stage.mma.rule(op, axes)
 
 
 @declare("hopper.wgmma_wait", "products*", {"pending": int}, effect="write")
@@ -120,11 +138,13 @@ def cursor(op: Op, axes: Axes) -> list[Type]:
 def advance(op: Op, axes: Axes) -> list[Type]:
     """Gives the cursor's slot and parity, and moves it on by one slot, or by `count`."""
     require_handle(op.operands[0], "cursor")
+    _require_indices(op, 1)
     return [INDEX, INDEX]
 
 
 def _on_barriers(op: Op) -> list[Type]:
     require_handle(op.operands[0], "barriers")
+    _require_indices(op, 1)
     return []
 
 
@@ -161,6 +181,7 @@ def sync(op: Op, axes: Axes) -> list[Type]:
 @declare("hopper.meet", "number", {"threads": int, "wait": bool}, effect="write")
 def meet(op: Op, axes: Axes) -> list[Type]:
     """Arrives at one of the block's numbered barriers, and may `wait` until so many threads have."""
+    _require_indices(op, 0)
     return []
 
 
@@ -193,6 +214,14 @@ def prefetch(op: Op, axes: Axes) -> list[Type]:
     return []
 
 
+def _on_box(op: Op, first_place: int) -> list[Type]:
+    wanted = len(require_handle(op.operands[0], "map")["axes"]) + len(op.operands[1].buffer.shape)
+    if len(op.operands) - first_place != wanted:
+        raise TileError(f"{op.name} needs {wanted} places", "give an index for each dimension, then the offsets")
+    _require_indices(op, min(first_place, 3))
+    return []
+
+
 @declare("hopper.tma_load", "map buffer barriers slot blocks places*", effect="write")
 def tma_load(op: Op, axes: Axes) -> list[Type]:
     """One thread of the warp starts to copy a box into a buffer; the bytes count toward an mbarrier as they land.
@@ -200,15 +229,14 @@ def tma_load(op: Op, axes: Axes) -> list[Type]:
     `places` are an index for each of the tensor's dimensions, then an offset along each of the buffer's axes. Under
     a multicast map, `blocks` has a bit for each block of the cluster that gets the box and the count.
     """
-    require_handle(op.operands[0], "map")
-    return []
+    require_handle(op.operands[2], "barriers")
+    return _on_box(op, 5)
 
 
 @declare("hopper.tma_store", "map buffer places*", effect="write")
 def tma_store(op: Op, axes: Axes) -> list[Type]:
     """One thread of the warp starts to copy a box out of a buffer. `places` are as for `hopper.tma_load`."""
-    require_handle(op.operands[0], "map")
-    return []
+    return _on_box(op, 2)
 
 
 @declare("hopper.store_commit", effect="write")

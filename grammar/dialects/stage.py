@@ -255,6 +255,7 @@ def scratch(op: Op, axes: Axes) -> list[Type]:
 @declare("stage.slot", "buffer index")
 def slot(op: Op, axes: Axes) -> list[Type]:
     """One of the copies of a buffer."""
+    require_integer_scalar(op.operands[1], "a slot's index")
     return [op.operands[0].buffer]
 
 
@@ -273,6 +274,8 @@ def read(op: Op, axes: Axes) -> list[Type]:
 def shared_result(op: Op, place: list[Value]) -> list[Type]:
     if len(place) != 1 + len(place[0].buffer.shape):
         raise TileError(f"{op.name} needs an offset for each axis of its buffer")
+    for offset in place[1:]:
+        require_integer_scalar(offset, "an offset in a buffer")
     return [result.type for result in op.results]
 
 
@@ -291,7 +294,11 @@ def mma(op: Op, axes: Axes) -> list[Type]:
 
     `a` is a tile or a buffer with axes `rows` and `over`. `b` is a buffer with `columns` and `over`.
     """
-    _ = op.operands[1].buffer
+    (a, b, *addend), result = op.operands, op.result.tile
+    left, right = (a.type if isinstance(a.type, BufferType) else a.tile).sizes, b.buffer.sizes
+    depth, fits = {op["over"]: right.get(op["over"])}, all(value.tile.shape == result.shape for value in addend)
+    if not fits or [left, right] != [depth | {op[side]: result.sizes.get(op[side])} for side in ("rows", "columns")]:
+        raise TileError(f"the operands of {op.name} do not give {result}", "match their axes to its attributes")
     return [op.result.tile]
 
 
