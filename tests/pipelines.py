@@ -113,3 +113,22 @@ NAMES = list(_CASES)
 @functools.cache
 def case(name):
     return _CASES[name]()
+
+
+ORDERING = ("wait", "arrive", "fence", "sync", "meet", "wgmma_wait", "store_wait", "store_commit", "depend")
+
+
+def ordering_ops(kernel):
+    return [op for op in kernel.body.walk() if op.name in [f"hopper.{name}" for name in ORDERING]]
+
+
+def without(kernel, *victims):
+    """A copy that lacks some ops. Whatever used a deleted wait's results gets the products that it was given."""
+    mutant = kernel.clone()
+    gone = [twin for op, twin in zip(kernel.body.walk(), mutant.body.walk(), strict=True) if op in victims]
+    passed = {result: operand for op in gone for result, operand in zip(op.results, op.operands, strict=False)}
+    for op in list(mutant.body.walk()):
+        op.operands = [passed.get(operand, operand) for operand in op.operands]
+        for body in op.bodies:
+            body.ops = [inner for inner in body.ops if inner not in gone]
+    return mutant

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from cutile.cli import cache, demo, run, stages
+from cutile.cli import cache, check, demo, explain, run, stages
 from cutile.grammar.errors import TileError
 
 
@@ -23,7 +23,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[demo.demo, stages.lower, stages.emit, run.run, stages.build, cache.cache],
+    commands=[demo.demo, stages.lower, stages.emit, run.run, check.check, explain.explain, stages.build, cache.cache],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="cutile")

@@ -10,14 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import TensorType, ValueType
+from cutile.grammar.verifier import counted
 from cutile.kernels import Kernel, Module
 from cutile.runtime import facts, stated
 from cutile.runtime.arrays import is_array, to_numpy
 from cutile.runtime.frames import user_facing
+from cutile.runtime.overlap import check_outputs, in_place
 from cutile.simulator.faults import Fault
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.running import simulate
@@ -30,14 +33,21 @@ _ROUNDINGS = 2  # how many units in the last place two right results may differ 
 
 @dataclass(frozen=True)
 class Report:
-    """A check that found no fault. `errors` has each output's greatest relative difference from the first level."""
+    """A check that found no fault. `errors` has each output's greatest relative difference from the first level.
+
+    The check says nothing of the `unreached` ops: those with effects that no warp ran, given these arguments.
+    """
 
     lowered: Op
     outputs: dict[str, Array]
     errors: dict[str, float]
+    unreached: tuple[Op, ...]
 
     def __repr__(self) -> str:
         lines = [f"{name} matches the first level (greatest error {error:.1e})" for name, error in self.errors.items()]
+        if self.unreached:
+            places = ", ".join(dict.fromkeys(str(op.location) for op in self.unreached))
+            lines.append(f"not checked: {counted(len(self.unreached), 'op')} that these inputs never reach ({places})")
         return "\n".join([f"no fault in {self.lowered.symbol}", *lines])
 
 
@@ -59,20 +69,24 @@ def check(
     if processors < 1:
         raise TileError(f"a check cannot run on {processors} multiprocessors", "give 1 or more")
     ir, values, sizes = bound(kernel, arguments, extents or {})
-    hopper = lowered(ir)
-    outputs = _outputs(hopper, values, sizes, Machine(seed, processors))
+    hopper, machine = lowered(ir), Machine(seed, processors)
+    outputs = outputs_of(hopper, values, sizes, machine)
     reference = against or (None if hopper is ir else ir)
     errors = {}
     if reference is not None:
         first, values, sizes = bound(reference, values, sizes)
         with redirect_stdout(io.StringIO()):  # a kernel that prints has done so already
-            expected = _outputs(first, values, sizes, Machine(seed, processors))
+            expected = outputs_of(first, values, sizes, Machine(seed, processors))
         if expected.keys() != outputs.keys():
             raise TileError(f"{first.symbol} and {ir.symbol} write different operands", "compare two forms of a kernel")
         for position, result in outputs.items():
             tensor = hopper.body.arguments[position]
             errors[tensor.name] = _compare(hopper, tensor, result, expected[position], _tolerance(first, tensor))
-    return Report(hopper, {hopper.body.arguments[i].name: result for i, result in outputs.items()}, errors)
+    named = {hopper.body.arguments[position].name: result for position, result in outputs.items()}
+    effects = (op for op in hopper.body.ops[-1].body.walk() if DECLARATIONS[op.name].effect == "write")
+    return Report(
+        hopper, named, errors, tuple(op for op in effects if op not in machine.reached and op.name != "tile.yield")
+    )
 
 
 def bound(
@@ -87,6 +101,8 @@ def bound(
     variant, call = launcher._resolve(arguments, keywords)
     if ir is None or any(stated._broken_facts(ir, call)):
         ir = variant.ir
+    if aliases := check_outputs(ir, call)[1]:
+        ir = in_place(ir, aliases)
     values = [to_numpy(x) if is_array(x) else number for x, number in zip(arguments, call.values, strict=True)]
     return ir, values, facts.all_extents(ir, call.extents)
 
@@ -95,10 +111,11 @@ def lowered(kernel: Op) -> Op:
     """The kernel at the hopper level. One whose shared memory is laid out is taken as it stands."""
     from cutile.lowering.pipeline import lower
 
-    return kernel if any("shared" in op.attributes for op in kernel.body.ops) else lower(kernel)
+    return kernel if kernel.body.ops and "shared" in kernel.body.ops[-1].attributes else lower(kernel)
 
 
-def _outputs(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], machine: Machine) -> dict[int, Array]:
+def outputs_of(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], machine: Machine) -> dict[int, Array]:
+    """Simulates a kernel on copies of its outputs, and returns those by their position among the arguments."""
     types = [value.type for value in kernel.body.arguments]
     outputs = {
         position: np.array(arguments[position])

@@ -39,11 +39,13 @@ class Machine:
     """What is simulated beyond the kernel. Few `processors` make small inputs wrap a persistent loop.
 
     `seed` orders the warps and the copies. If there is a `log`, only the first cluster runs, and its warps fill that.
+    `reached` gathers the ops that some warp has run.
     """
 
     seed: int = 0
     processors: int = 4
     log: dict[Any, list[Any]] | None = None
+    reached: set[Op] = field(default_factory=set)
 
 
 @dataclass(eq=False)

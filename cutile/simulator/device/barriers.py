@@ -18,7 +18,7 @@ from cutile.simulator.interpreter import Running
 class Barrier:
     """An mbarrier. A phase ends when it has had its arrivals, and as many bytes have landed as were announced.
 
-    A wait names only a parity, so it is right only if it is certain to fall between the phases before and after its own.
+    A wait names only a parity, so it must be certain to fall between the phases before and after its own.
     """
 
     def __init__(self, block: Block, name: str, arrivals: int) -> None:
@@ -36,7 +36,7 @@ class Barrier:
             raise Fault(
                 "wrong count",
                 f"{who} brings {counted(count, 'arrival')} to {self}, whose phase {self.phase} lacks {self._lack()}",
-                f"give each phase exactly its {counted(self.arrivals, 'arrival')}, and the bytes that they announce",
+                f"give each phase exactly its {counted(self.arrivals, 'arrival')}, and wait before starting the next",
                 op.location,
             )
         self.lacking -= count
@@ -49,7 +49,7 @@ class Barrier:
         op, size = warp.op, part.elements.size * buffer.type.dtype.size
         touch = warp.touch(buffer, part, writes=True, means="TMA", until=(self.agent, clocks.NEVER), block=self.block)
         self.copies += 1
-        warp.note("fill", (self, self.phase), (buffer,), size)
+        warp.note("fill", (self.name, self.phase), (buffer,), size)
 
         def land() -> None:
             self.block.memory(buffer).put(buffer, part, values)
@@ -87,7 +87,8 @@ class Barrier:
         arrivals = f"{self.lacking} of its {counted(self.arrivals, 'arrival')}"
         missing = self.announced - self.landed
         if missing > 0:
-            return f"{arrivals} and {missing:,} of its {self.announced:,} bytes"
+            bytes = f"{missing:,} of its {self.announced:,} bytes"
+            return f"{arrivals} and {bytes}" if self.lacking else f"only {bytes}"
         return f"{arrivals}, and has {-missing:,} bytes that nobody announced" if missing else arrivals
 
     def wait(self, warp: Warp, parity: int) -> Running:
@@ -103,7 +104,7 @@ class Barrier:
                 "wait for every phase, or take turns with those who wait for the phases between",
             )
         warp.learn(self.completed)
-        warp.note("await", (self, self.phase - 1))
+        warp.note("await", (self.name, self.phase - 1))
         self.waiters.append((warp, warp.tick, warp.op))
         return ()
 

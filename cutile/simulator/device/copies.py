@@ -74,7 +74,7 @@ def _store_commit(warp: Warp, op: Op) -> Results:
 
 @on_device("hopper.store_wait")
 def _store_wait(warp: Warp, op: Op) -> Results:
-    warp.stores.wait(op["pending"])
+    warp.stores.wait(max(op["pending"], 0))
     warp.note("await", (warp.stores.landed, warp))
     return ()
 

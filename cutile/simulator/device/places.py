@@ -79,7 +79,7 @@ def _unswizzled(type: BufferType) -> Array:
 
 @_cached
 def whole(type: BufferType, start: int = 0) -> Part:
-    """A buffer, in its own order of axes. A swizzle follows the address, so a box within another buffer has a `start`."""
+    """A buffer, in its own order of axes. A swizzle follows the address, so a box in a larger one has a `start`."""
     size = type.dtype.size
     places = _unswizzled(type) * size + start
     if type.swizzle > VECTOR_BYTES:

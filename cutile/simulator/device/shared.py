@@ -23,7 +23,7 @@ _GENERIC_PROXY = ("threads", "cp.async")
 _AWAITED_BY = {
     "threads": "have the two meet, at a barrier or an mbarrier, in between",
     "cp.async": "wait for an mbarrier that the copies arrive on in between",
-    "TMA": "wait in between for the copy: on its mbarrier, or for a store with store_commit, store_wait and a warp sync",
+    "TMA": "wait for the copy in between: a load on its mbarrier, a store by store_commit, store_wait and a warp sync",
     "wgmma": "let a wgmma_wait cover the product, then signal, and wait for that signal in between",
 }
 

@@ -67,11 +67,11 @@ def barrier_of(warp: Warp, barriers: Op, slot: Array, block: Block, by_tma: bool
             f"{warp} uses {_name(barriers)}, which the first thread of block {block.rank} may not have initialised"
         )
         raise Fault("race", message, "put a hopper.sync of the block, or of the cluster, after the mbarriers are made")
-    if by_tma or block is not warp.block:
-        if found.fenced == clocks.NEVER or not warp.follows(block.warps[0], found.fenced):
-            user = f"TMA for {warp}" if by_tma else warp
-            message = f"{user} uses {_name(barriers)}, and no fence has published its initialisation"
-            raise Fault("missing fence", message, "put a hopper.fence of the barriers before the first sync")
+    needs_fence = by_tma or block is not warp.block
+    if needs_fence and (found.fenced == clocks.NEVER or not warp.follows(block.warps[0], found.fenced)):
+        user = f"TMA for {warp}" if by_tma else warp
+        message = f"{user} uses {_name(barriers)}, and no fence has published its initialisation"
+        raise Fault("missing fence", message, "put a hopper.fence of the barriers before the first sync")
     if not 0 <= slot < len(found.each):
         message = f"{warp} uses mbarrier {slot} of {_name(barriers)}, which has {len(found.each)}"
         raise Fault("out of bounds", message, "give the cursor and the mbarriers one depth")
@@ -99,7 +99,7 @@ def _wait(warp: Warp, op: Op, barriers: Op, slot: Array, parity: Array) -> Runni
 def arrive(warp: Warp, barrier: Barrier, *, all_lanes: bool = False, bytes: int = 0) -> None:
     if barrier.block is not warp.block:
         barrier.block.visits[warp] = warp.tick, warp.op
-    warp.note("signal", (barrier, barrier.phase))
+    warp.note("signal", (barrier.name, barrier.phase))
     barrier.arrive(warp.op, warp, warp.publish(all_lanes), WARP if all_lanes else 1, bytes)
 
 
@@ -123,7 +123,7 @@ def _arrive(warp: Warp, op: Op, barriers: Op, slot: Array) -> Results:
 def _arrive_after_copies(warp: Warp, op: Op, barrier: Barrier) -> None:
     issued = warp.copies.issued
     clock = clocks.raised(warp.publish(), {warp.agent + clocks.COPIES: issued})
-    warp.note("signal", (barrier, barrier.phase))
+    warp.note("signal", (barrier.name, barrier.phase))
 
     def land() -> None:
         warp.copies.land(issued)

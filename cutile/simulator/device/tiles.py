@@ -118,9 +118,15 @@ def placed(buffer: Buffer, multiple: int, size: int) -> Buffer:
     return buffer
 
 
+def buffer_name(shared: Op, launch: Op) -> str:
+    """Where each team takes its own copies of a buffer, the name is on those."""
+    slots = (op for op in launch.body.walk() if op.name == "stage.slot" and op.operands[0] is shared.result)
+    return shared.result.name or next(slots, shared).result.name or f"scratch_{shared['offset']}"
+
+
 @on_device("hopper.shared")
 def _shared(warp: Warp, op: Op) -> Results:
-    type, name = op.result.buffer, op.result.name or f"the buffer at byte {op['offset']:,}"
+    type, name = op.result.buffer, part_of(warp.cluster, op, lambda: buffer_name(op, warp.launch))
     buffer = Buffer(name, type, op["offset"], op["copies"], None, warp.launch.get("shared", 0))
     return [placed(buffer, alignment(type), op["copies"] * footprint(type))]
 

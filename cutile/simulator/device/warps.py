@@ -32,7 +32,7 @@ Item = TypeVar("Item")
 
 
 def on_device(*names: str) -> Callable[[SomeHandler], SomeHandler]:
-    """Registers `handler(warp, op, *operands)`, which every warp that reaches the op runs. To block, it yields a `Wait`."""
+    """Registers `handler(warp, op, *operands)`, which each warp runs at the op. To block, it yields a `Wait`."""
 
     def register(handler: SomeHandler) -> SomeHandler:
         DEVICE_HANDLERS.update(dict.fromkeys(names, handler))
@@ -98,7 +98,7 @@ class Cluster:
         self.random = random.Random(f"{seed} {position}")
         self.blocks = [Block(self, rank) for rank in range(launch["cluster"])]
         self.warp_count: int = launch["cluster"] * launch["warps"]
-        self.agents = self.warp_count * clocks.AGENTS_OF_WARP
+        self.agents: int = self.warp_count * clocks.AGENTS_OF_WARP
         self.in_flight: list[Callable[[], None]] = []  # what lands at a time of the scheduler's choosing
         self.parts: dict[Hashable, Any] = {}  # what its blocks share, by a key of the op that makes each
         self.tiles: dict[Hashable, list[Any]] = {}
@@ -168,6 +168,7 @@ class Warp(Interpreter):
 
     def execute(self, op: Op, operands: list[Any]) -> Results | Running:
         self.op = op
+        self.machine.reached.add(op)
         if self.products and op.name not in _HAND_ON:
             operands = [self.finished(x) if type(x) is Product else x for x in operands]
         handler = DEVICE_HANDLERS.get(op.name) or HANDLERS.get(op.name, _pure)

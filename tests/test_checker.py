@@ -1,0 +1,135 @@
+"""The checker's entry points, and the faults that come of wrong numbers rather than of missing ops."""
+
+import pickle
+import re
+
+import numpy as np
+import pipelines
+import pytest
+from pipelines import ordering_ops, without
+from test_cli import MATMUL, cutile
+
+import cutile as ct
+from cutile.lowering.rewrite import find
+from cutile.simulator import Fault, check
+
+
+def edited(name, op_name, position=0, **changes):
+    """A lowered case in which some attributes of one op have had a number added."""
+    kernel = pipelines.case(name).lowered()
+    op = find(kernel, op_name)[position]
+    op.attributes |= {key: op[key] + change for key, change in changes.items()}
+    return kernel
+
+
+def fault_of(kernel, name, **options):
+    with pytest.raises(Fault) as caught:
+        check(kernel, pipelines.case(name).arguments, **options)
+    assert caught.value.fix
+    return caught.value
+
+
+@pytest.mark.parametrize("name", pipelines.NAMES)
+def test_lowered_kernels_have_no_fault(name):
+    case = pipelines.case(name)
+    before = [np.array(x).tobytes() for x in case.arguments]
+    for seed in range(2):
+        report = check(*case, seed=seed, processors=1 + 7 * seed)
+        assert report.errors.keys() == report.outputs.keys() and "no fault" in str(report)
+    assert [np.array(x).tobytes() for x in case.arguments] == before
+
+
+def test_outputs_are_those_of_the_lowered_kernel():
+    case = pipelines.case("cluster")
+    a, b, _ = (x.astype(np.float64) for x in case.arguments)
+    np.testing.assert_allclose(check(*case).outputs["c"].astype(np.float64), a @ b, rtol=2**-8, atol=1e-4)
+
+
+def test_a_call_in_place_is_checked_as_it_would_be_compiled():
+    x = pipelines.normal(3, 1000, dtype=ct.float32)
+    report = check(pipelines.softmax, (x, x))
+    assert report.lowered.body.arguments[1].type.access == "update"
+    np.testing.assert_allclose(report.outputs["y"].sum(1), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "op, position, changes, kind, words",
+    [
+        ("hopper.arrive", -1, {"bytes": -16}, "wrong count", "expects 49,136 bytes, and its copies bring more"),
+        ("hopper.arrive", -1, {"bytes": 16}, "deadlock", "lacks only 16 of its 49,168 bytes"),
+        ("hopper.barriers", 1, {"arrivals": 1}, "deadlock", "lacks 1 of its 5 arrivals"),
+        ("hopper.barriers", 1, {"arrivals": -1}, "race", ""),
+        ("hopper.barriers", 0, {"count": -1}, "out of bounds", "uses mbarrier 1 of a_b_full, which has 1"),
+        ("hopper.barriers", 0, {"offset": -16}, "out of bounds", "b_slots[1] and a_b_full overlap"),
+        ("hopper.shared", 0, {"copies": -1}, "out of bounds", "takes slot 1 of a_slots, which has 1"),
+        ("hopper.shared", 0, {"offset": 512}, "out of bounds", "a_slots takes bytes"),
+        ("hopper.shared", 0, {"offset": 1024}, "race", "b_slots[0]"),
+        ("stage.launch", 0, {"shared": -8}, "out of bounds", "a_b_empty takes bytes"),
+        ("hopper.cursor", -1, {"parity": -1}, "deadlock", "producer warp 8 of block 0 waits"),
+        ("hopper.wgmma_wait", 0, {"pending": 1}, "race", "by wgmma for consumer warp"),
+        ("hopper.store_wait", 1, {"pending": 1}, "race", "the read of c_staging[0] by TMA"),
+        ("hopper.registers", 1, {"count": 8}, "deadlock", "240 registers a thread"),
+        ("hopper.arrive", 0, {"blocks": 1}, "out of bounds", "block 2 of a cluster of 2"),
+    ],
+)
+def test_a_wrong_number(op, position, changes, kind, words):
+    fault = fault_of(edited("cluster", op, position, **changes), "cluster")
+    assert fault.kind == kind and words in fault.message
+
+
+def test_a_vector_may_not_run_past_the_array():
+    kernel = pipelines.case("odd matmul").lowered()
+    for op in find(kernel, "hopper.store"):
+        op.attributes["vector"] = 2
+    assert "runs past 255 along N" in fault_of(kernel, "odd matmul").message
+
+
+def test_a_team_of_blocks_must_meet():
+    kernel = pipelines.case("wide softmax").lowered()
+    syncs = [op for op in ordering_ops(kernel) if op.get("of") == "cluster"]
+    assert "may not have started" in fault_of(without(kernel, syncs[0]), "wide softmax").message
+    assert fault_of(without(kernel, syncs[-1]), "wide softmax").kind in ("race", "early exit")
+
+
+def test_a_deadlock_says_who_waits_for_what():
+    kernel = pipelines.case("threads").lowered()
+    releases = [op for op in ordering_ops(kernel) if op.get("by") == "warpgroup"]
+    fault = fault_of(without(kernel, *releases), "threads")
+    assert re.search(r"consumer warps 0-7 wait at hopper.wait at \S+\n +for phase 1 of a_b_full\[0\]", str(fault))
+    assert re.search(r"producer warps 8-11 wait .*\n +for phase 0 of a_b_empty\[0\], which lacks 2 of", str(fault))
+    assert "acc += ct.dot(a[step], b[step], over=K)" in str(fault)
+    assert str(pickle.loads(pickle.dumps(fault))) == str(fault)
+
+
+def test_a_wrong_result_is_placed_at_its_store():
+    case = pipelines.case("attention")
+    kernel = case.lowered()
+    fault = fault_of(without(kernel, *find(kernel, "hopper.clear")), "attention", against=case.bound()[0])
+    assert fault.kind == "wrong result" and "is nan" in fault.message and "out[block] = acc / total" in str(fault)
+
+
+def test_shared_memory_starts_poisoned():
+    case = pipelines.case("threads")
+    kernel = case.lowered()
+    outputs = check(without(kernel, *find(kernel, "hopper.copy")), case.arguments).outputs
+    assert np.isnan(outputs["c"]).all()
+
+
+@pytest.mark.parametrize("file", sorted(MATMUL.parent.glob("*.tile")), ids=lambda file: file.name)
+def test_the_command_passes_the_examples(file):
+    assert "matches the first level" in cutile("check", file)
+
+
+def test_the_command_takes_an_edited_file():
+    text, words = cutile("lower", MATMUL), ("M=300", "N=256", "K=400")
+    assert "first level" not in cutile("check", "-", *words, input=text)
+    assert "c matches the first level" in cutile("check", "-", *words, "--against", MATMUL, input=text)
+    output = cutile("check", "-", input=re.sub(r".*hopper.fence \[of: proxy\].*\n", "", text), status=1)
+    assert "missing fence" in output and "tile.store (c, block, acc)" in output
+
+
+def test_the_command_refuses_bad_input():
+    assert "sets nothing" in cutile("check", MATMUL, "Z=3", status=1)
+    text = cutile("lower", MATMUL)
+    assert "multiple of 8" in cutile("check", "-", "K=3", input=text, status=1)
+    assert "give it from 1 to 32" in cutile("check", "-", input=text.replace("warps: 12", "warps: 1200"), status=1)
