@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from cutile.grammar.nodes import axes_of, free_axes
+from cutile.grammar.nodes import axes_of, launch_extents
 from cutile.runtime import dlpack, driver, facts, loader, stated
 from cutile.runtime.arrays import describe
 from cutile.runtime.device import DeviceArray
@@ -76,7 +76,7 @@ class PretendGpu:
             assert multiprocessors == MULTIPROCESSORS
             args = [self._on_host(x) if isinstance(x, tvm_ffi.Tensor) else x for x in passed[:count]]
             assert all(isinstance(x, np.ndarray) or type(x) in (bool, int, float) for x in args)
-            call = stated.bind(kernel, args, dict(zip(free_axes(kernel), extents, strict=True)))
+            call = stated.bind(kernel, args, dict(zip(launch_extents(kernel), extents, strict=True)))
             stated.require_facts(kernel, call, "compiled", "")
             assert call.extents.keys() <= axes_of(kernel).keys()
             self.launches.append(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", ORDINAL)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import os
 import platform
 import re
@@ -81,7 +82,8 @@ def _export(path: Path, unlinked: str, options: str) -> None:
     try:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
         compiled = cute.compile(module.launch, *module.arguments(), options=options)
-        compiled.export_to_c(unlinked, "launch", export_only_tvm_ffi_symbols=True, host_cpu=_PORTABLE_CPU)
+        name = "launch_split" if "workspace" in inspect.signature(module.launch).parameters else "launch"
+        compiled.export_to_c(unlinked, name, export_only_tvm_ffi_symbols=True, host_cpu=_PORTABLE_CPU)
     finally:
         del sys.modules[module.__name__]
 

@@ -102,7 +102,7 @@ class DeviceArray:
         return self.info.shadow()
 
     def _like(self, shadow: Array, dtype: DType | None = None) -> DeviceArray:
-        seen = describe_numpy(shadow)
+        seen = describe_numpy(shadow.view(f"i{shadow.itemsize}"))
         info = ArrayInfo(dtype or self.info.dtype, seen.shape, seen.strides, seen.address, *self.info[4:])
         return DeviceArray(info, self.owner)
 

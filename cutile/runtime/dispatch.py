@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cutile.grammar.errors import TileError
-from cutile.grammar.nodes import Op, free_axes
+from cutile.grammar.nodes import Op, launch_extents
 from cutile.runtime import dlpack, driver, facts
 from cutile.runtime.arrays import TORCH_TYPES, current_stream, is_array, is_foreign, to_numpy
 from cutile.runtime.constants import PLAIN_TYPES, constant_key
@@ -185,7 +185,7 @@ class Launcher:
             from cutile.simulator import simulate
 
             return simulate(variant.ir, [to_numpy(x) if is_array(x) else x for x in values], extents)
-        tail = [*(extents[axis] for axis in free_axes(variant.ir)), driver.hopper(device).multiprocessors]
+        tail = [*(extents[axis] for axis in launch_extents(variant.ir)), driver.hopper(device).multiprocessors]
         function = _skip if tiles == 0 else variant.function(aliases)
         if _UNKEYED not in key:
             plan = self._plans.get(key)
