@@ -131,8 +131,14 @@ def schedule_of(kernel: Op) -> Schedule:
     return Schedule.from_attributes(kernel.attributes)
 
 
+def launch_extents(kernel: Op) -> list[str]:
+    """The free axes, then those too long for CuTe to read from a tensor: a compiled kernel is told their extents."""
+    huge = [name for name, axis in axes_of(kernel).items() if axis.size == "huge" and axis.extent is None]
+    return list(dict.fromkeys(free_axes(kernel) + huge))
+
+
 def free_axes(kernel: Op) -> list[str]:
-    """The axes whose extents a launch supplies after the kernel's own arguments, because no tensor binds them."""
+    """The axes whose extents a call supplies, because no tensor binds them."""
     tensors = [argument.type for argument in kernel.body.arguments if isinstance(argument.type, TensorType)]
     bound = {dim for tensor in tensors for dim in tensor.dims}
     return [

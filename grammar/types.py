@@ -138,12 +138,14 @@ class BufferType:
     """`stage.buffer<bf16, [M: 128, K: 64], swizzle: 128>`: a tile in shared memory, last axis contiguous.
 
     Under a swizzle of 16, 32, 64 or 128 bytes, rows are cut into panels that wide, stored one after another, and the
-    16-byte pieces of a panel's rows are permuted as TMA and wgmma do it. Without one the tile is row-major.
+    16-byte pieces of a panel's rows are permuted as TMA and wgmma do it. Without one the tile is row-major,
+    with 16 spare bytes after each row if it is `padded`.
     """
 
     dtype: DType
     shape: Shape
     swizzle: int = 0
+    padded: bool = False
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -151,7 +153,8 @@ class BufferType:
 
     @property
     def bytes(self) -> int:
-        return math.prod(size for _, size in self.shape) * self.dtype.size
+        rows = math.prod(size for _, size in self.shape[:-1])
+        return rows * ((self.shape[-1][1] if self.shape else 1) * self.dtype.size + 16 * self.padded)
 
     @property
     def panel(self) -> int:

@@ -15,17 +15,13 @@ class Grid:
     """The `stage.level` of a kernel, and the staged operands inside it."""
 
     def __init__(self, kernel: Op) -> None:
-        (self.level,) = find(kernel, "stage.level")
+        self.level = find(kernel, "stage.level")[0]
         self.axes: tuple[str, ...] = self.level["axes"]
         self.positions = dict(zip(self.axes, self.level.body.arguments, strict=True))
         self.kernel, self.paths = kernel, enclosing(self.level)
-        self.takes = find(self.level, "stage.take")
-        self.sources: dict[Op, BufferType] = {
-            source.source: buffer.buffer
-            for take in self.takes
-            for source, buffer in zip(take.operands[1:], take.results, strict=True)
-            if source.source
-        }
+        self.takes = find(self.level, "stage.take", "stage.put")
+        made = [source.source for take in self.takes for source in take.operands[1:] if source.source]
+        self.sources: dict[Op, BufferType] = {source: source["buffer"] for source in made}
         self.bytes = {source: buffer.bytes for source, buffer in self.sources.items()}
         around = dict.fromkeys(op for take in self.takes for op in self.paths[take][1:])
         self.control = [bound for op in around for bound in op.operands[:2]]  # decides how often the rings turn
@@ -47,7 +43,9 @@ class Grid:
         return [
             source
             for source, buffer in self.sources.items()
-            if source["delivery"] == "tma"
+            if source.get("delivery") == "tma"
+            and len(buffer.shape) == 2
+            and "piece" not in source.attributes
             and "limits" not in source.attributes
             and axis not in self.varying(source.operands)
             and buffer.shape[0][1] % (8 * blocks * math.prod(self._shares(source, axis))) == 0
@@ -62,7 +60,9 @@ class Grid:
             return f"the blocks are laid out along {', '.join(self.axes)}, not {axis}"
         if axis in self.varying(self.control):
             return f"blocks along {axis} take different numbers of steps"
-        for access in map(Access.of, find(self.level, "stage.store")):
+        if len(find(self.level, "stage.level")) > 1:
+            return "the rings of an inner level are not shared"
+        for access in (Access.of(op) for op in find(self.level, "stage.store") if op.operands[1].source is None):
             dims = zip(access.tensor.tensor.dims, access.indices, strict=True)
             if not any(dim == axis and self._is_start(index, axis) for dim, index in dims):
                 return f"the store to {access.tensor.name} is not cut along {axis}, so a spare block would repeat it"

@@ -50,8 +50,8 @@ def footprint(buffer: BufferType) -> int:
 
 
 def alignment(buffer: BufferType) -> int:
-    """A swizzle's pattern follows the address, and repeats every eight rows."""
-    return 8 * buffer.swizzle or VECTOR_BYTES
+    """A swizzle's pattern follows the address, and repeats every eight rows. TMA needs 128 bytes in any case."""
+    return max(8 * buffer.swizzle, 128)
 
 
 def aligned_elements(access: Access, axes: Axes) -> int:
@@ -71,8 +71,6 @@ def edge_multiple(access: Access, axes: Axes) -> int:
 
 def why_not_tma(access: Access, axes: Axes) -> str | None:
     tensor = access.tensor.tensor
-    if not access.is_box:
-        return "its tile is not a rectangle of the array"
     if access.unit_axis is None:
         return "no axis of its tile has a stride of one element"
     if tensor.align < VECTOR_BYTES:

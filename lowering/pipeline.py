@@ -11,24 +11,30 @@ from cutile.lowering.passes.allocate import allocate
 from cutile.lowering.passes.chain import chain
 from cutile.lowering.passes.choose import choose
 from cutile.lowering.passes.contract import contract
+from cutile.lowering.passes.decode import decode
 from cutile.lowering.passes.defer import defer
 from cutile.lowering.passes.distribute import distribute
+from cutile.lowering.passes.early import early
 from cutile.lowering.passes.epilogue import epilogue
 from cutile.lowering.passes.exchange import exchange
 from cutile.lowering.passes.fold import fold
 from cutile.lowering.passes.fuse import fuse
+from cutile.lowering.passes.gathers import gathers, repeats
 from cutile.lowering.passes.hoist import hoist
 from cutile.lowering.passes.layouts import layouts
 from cutile.lowering.passes.meetings import meetings
 from cutile.lowering.passes.multiply import multiply
 from cutile.lowering.passes.order import order
 from cutile.lowering.passes.pad import pad
+from cutile.lowering.passes.prefetch import prefetch
+from cutile.lowering.passes.products import products
+from cutile.lowering.passes.rings import rings
 from cutile.lowering.passes.roles import roles
 from cutile.lowering.passes.rotate import rotate
 from cutile.lowering.passes.select import select
 from cutile.lowering.passes.shapes import shapes
+from cutile.lowering.passes.share import share
 from cutile.lowering.passes.split import split
-from cutile.lowering.passes.stages import stages
 from cutile.lowering.passes.unmask import unmask
 from cutile.lowering.passes.widen import widen
 from cutile.lowering.passes.windows import windows
@@ -38,8 +44,9 @@ Pass = Callable[[Op], Op]
 
 # fmt: off
 _TO_STAGE: list[Pass] = [
-    windows, fold, contract, shapes, pad, fold, unmask, hoist, stages, multiply, widen, algebra, order, fold, hoist,
-    choose, rotate, split, chain, distribute, roles, fold,
+    windows, fold, gathers, fold, share, contract, shapes, pad, repeats, fold, unmask, hoist,
+    products, multiply, early, fold, hoist, rings, decode, widen, algebra, order, fold, hoist,
+    choose, rotate, chain, prefetch, split, distribute, roles, fold,
 ]
 _TO_HOPPER: list[Pass] = [layouts, defer, exchange, epilogue, allocate, meetings, fold, select, fold, fuse]
 # fmt: on
@@ -68,6 +75,7 @@ def lower(
     kernel = kernel.clone()
     for step in steps:
         kernel = step(kernel)
+        kernel.attributes.setdefault("notes", ())
         if after:
             after(step.__name__, kernel)
     return kernel

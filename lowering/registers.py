@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from cutile.grammar.dialects.packing import regrouping
 from cutile.grammar.layout import Digit, Layout, coordinate, weighted
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
@@ -50,7 +51,13 @@ def mma_layouts(mma: Op, team: int) -> tuple[Layout, Layout | None]:
 def fragment_axes(layout: Layout) -> tuple[str, str] | None:
     """The rows and the columns, if this is the layout of a wgmma's result."""
     axes = [digit.axis for digit in layout.threads[:2] if digit.axis is not None]
-    if len(set(axes)) != 2 or len(layout.shape) != 2 or layout.shape[axes[1]] % MMA_ROWS or layout.shape[axes[0]] % 8:
+    if (
+        layout.thread_count % WARPGROUP
+        or len(set(axes)) != 2
+        or len(layout.shape) != 2
+        or layout.shape[axes[1]] % MMA_ROWS
+        or layout.shape[axes[0]] % 8
+    ):
         return None
     return (axes[1], axes[0]) if layout == fragment(layout.shape, axes[1], axes[0], layout.thread_count) else None
 
@@ -107,6 +114,54 @@ def register_sources(source: Layout, target: Layout, axis: str | None, offset: i
         if sources[-1] is None and (axis is None or -spread <= place[axis] < sizes[axis]):
             return None
     return sources
+
+
+def regrouped(layout: Layout, source: Sequence[Digit], target: Sequence[Digit]) -> Layout:
+    """The layout that has each element where it was, once each `source` digit has become its `target`.
+
+    What becomes a digit with no axis is replicated across threads, and dropped from the registers.
+    """
+    parts = sorted(zip(source, target, strict=True), key=lambda pair: pair[0].stride)
+
+    def moved(digit: Digit) -> Iterator[Digit]:
+        pairs = [(old, new) for old, new in parts if old.axis == digit.axis and digit.axis is not None]
+        for old, new in pairs:
+            low, high = max(old.stride, digit.stride), min(old.stride * old.size, digit.stride * digit.size)
+            if low < high:
+                yield Digit(high // low, new.axis, new.stride * low // old.stride)
+        if not pairs:
+            yield digit
+
+    threads, registers = (
+        [new for digit in digits for new in moved(digit)] for digits in (layout.threads, layout.registers)
+    )
+    return Layout(tuple(threads), tuple(digit for digit in registers if digit.axis is not None))
+
+
+def regroup_sources(op: Op) -> list[int | None]:
+    """For each register of a `tile.regroup`'s result, the operand's that has its element."""
+    (source, target), before, after = regrouping(op), layout_of(op.operands[0]), layout_of(op.result)
+    axes = list(before.shape)
+    held = {tuple(coordinate(before.registers, r, axis) for axis in axes): r for r in range(before.register_count)}
+
+    def origin(r: int, axis: str) -> int:
+        pairs = [(old, new) for old, new in zip(source, target, strict=True) if old.axis == axis]
+        digits = [
+            coordinate(after.registers, r, new.axis or "") // new.stride % new.size * old.stride for old, new in pairs
+        ]
+        return sum(digits) if pairs else coordinate(after.registers, r, axis)
+
+    return [held[tuple(origin(r, axis) for axis in axes)] for r in range(after.register_count)]
+
+
+def vectorised(layout: Layout, unit: str | None) -> Layout:
+    """The layout with its registers in the order that makes the longest runs along `unit`."""
+    first, reach = [], 1
+    for digit in sorted(layout.registers, key=lambda digit: digit.stride):
+        if digit.axis == unit and digit.stride == reach:
+            first.append(digit)
+            reach *= digit.size
+    return Layout(layout.threads, (*first, *(digit for digit in layout.registers if digit not in first)))
 
 
 def by_warp(threads: Iterable[Digit]) -> tuple[list[Digit], list[Digit]]:

@@ -11,6 +11,7 @@ from typing import Any
 from cutile.grammar.builder import Builder
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import I32, Number
+from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.grammar.types import Type, ValueType
 
@@ -241,5 +242,27 @@ def note(kernel: Op, text: str) -> None:
         kernel.attributes["notes"] = (*kernel.get("notes", ()), text)
 
 
+def inner_scope(path: Iterable[Op]) -> str:
+    """The scope of the innermost level among the ops around one."""
+    return str([op["scope"] for op in path if op.name == "stage.level"][-1])
+
+
+def top_level(ops: Iterable[Op], uses: Value) -> list[Op]:
+    """Those of `ops` that use a value, in themselves or in their bodies."""
+    return [op for op in ops if uses in inputs(op)]
+
+
+def refusal(kernel: Op, field: str, reason: str, fix: str = "", at: Op | None = None) -> TileError:
+    """The error for a field of the schedule, or of the walk `at`, that is set and cannot apply."""
+    owner = at if at and field in at.attributes else kernel
+    message = f"the {'schedule' if owner is kernel else 'walk'} sets {field}={owner[field]!r}, but {reason}"
+    return TileError(message, fix or f"leave {field} unset", (at or kernel).location)
+
+
 def walk_name(loop: Op) -> str:
     return f"the walk at line {loop.location.line}" if loop.location else "a walk"
+
+
+def is_hollow(kernel: Op) -> bool:
+    """Whether an empty axis may have taken with it the work that the schedule speaks of."""
+    return any(axis.extent == 0 for axis in axes_of(kernel).values())

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from cutile.grammar.dtypes import I32, I64
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.affine import Form, bounds
-from cutile.lowering.rewrite import Index, Rewriter, constant_of, is_tile, within
+from cutile.lowering.rewrite import Index, Rewriter, constant_of, find, is_tile, made_by, within
 
 
 @dataclass
@@ -23,7 +23,14 @@ class Steady:
     settled: dict[Value, bool]
 
     def assumed(self, b: Rewriter) -> dict[Value, Value]:
-        return {test: b.constant(outcome, test.tile) for test, outcome in self.settled.items()}
+        """What to put for the comparisons, and for the counts that they show to cover their tiles."""
+        known = {test: b.constant(outcome, test.tile) for test, outcome in self.settled.items()}
+        for test in (test for test, outcome in self.settled.items() if outcome and made_by(test, "math.lt")):
+            place, count = test.source.operands if test.source else ()
+            least = made_by(count, "math.min")
+            if made_by(place, "tile.iota") and least and constant_of(least.operands[1]) == place.tile.count:
+                known[count] = b.index(place.tile.count).value
+        return known
 
 
 def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
@@ -56,7 +63,10 @@ def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
 
 
 def _wished_outcomes(loop: Op) -> Iterator[tuple[Value, bool]]:
-    """The comparisons of integer tiles behind the loop's `where`s, with the outcome that would keep the data."""
+    """The comparisons of integer tiles behind the loop's `where`s, with the outcome that would keep the data.
+
+    Also those on which a fill of a later step's slot hangs.
+    """
 
     def tests(condition: Value, outcome: bool) -> Iterator[tuple[Value, bool]]:
         op = condition.source
@@ -70,7 +80,9 @@ def _wished_outcomes(loop: Op) -> Iterator[tuple[Value, bool]]:
 
     own = set(loop.body.ops)
     for op in loop.body.ops:
-        if op.name == "math.where" and is_tile(op.operands[0].type):
+        if op.name == "tile.if" and find(op, "stage.put"):
+            yield from tests(op.operands[0], True)
+        if op.name == "math.where" and is_tile(op.result.type):
             fills = [constant_of(arm) for arm in op.operands[1:]]
             yield from tests(op.operands[0], fills[0] is None or (fills[0] == 0 and fills[1] is not None))
 

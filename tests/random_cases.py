@@ -67,8 +67,18 @@ def random_schedule(random, block_axes):
         "persistent": [False, True],
         "strip": [1, 2, 3],
     }
+    rarer = {
+        "producer": [False, False, True],
+        "prefetch": ["slots", "registers"],
+        "blocks": [1, 2, 6],
+        "spread": ["one_each", "contiguous", "interleaved"],
+        "reverse": [block_axes[:1], block_axes],
+        "split": [2, 3, "fill", "stream"],
+        "sequential": [["block"]],
+    }
     share = random.choice([0, 0.4, 0.7])
-    return {name: random.choice(values) for name, values in options.items() if random.random() < share}
+    chosen = {name: random.choice(values) for name, values in options.items() if random.random() < share}
+    return chosen | {name: random.choice(values) for name, values in rarer.items() if random.random() < share / 2}
 
 
 @dataclass

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from cutile.grammar.declare import Axes, declare
 from cutile.grammar.dialects import stage
+from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.shapes import require_integer_scalar
 from cutile.grammar.dialects.stage import ACCESS_ATTRIBUTES, INDEX, access_result, require_handle, shared_result
 from cutile.grammar.dialects.tiles import Combiner
-from cutile.grammar.dtypes import Array, convert
+from cutile.grammar.dtypes import BOOL, F32, Array, convert
 from cutile.grammar.errors import TileError
+from cutile.grammar.layout import Layout
 from cutile.grammar.nodes import Op
-from cutile.grammar.types import BufferType, HandleType, Type
+from cutile.grammar.types import BufferType, HandleType, Type, ValueType
 
 
 def _require_indices(op: Op, first: int) -> None:
@@ -44,6 +48,29 @@ def pack(op: Op, axes: Axes) -> list[Type]:
 @pack.means
 def _pack(op: Op, x: Array) -> Array:
     return convert(x, op.operands[0].dtype, op.result.dtype)
+
+
+@declare("hopper.pairs", "x y", {"by": Literal["add", "sub", "mul"]})
+def pairs(op: Op, axes: Axes) -> list[Type]:
+    """Arithmetic on two tiles of 16-bit floats in one layout, two registers at a time."""
+    return [op.operands[0].tile]
+
+
+@pairs.means
+def _pairs(op: Op, x: Array, y: Array) -> Array:
+    dtype = op.result.dtype
+    return convert(POINTWISE[op["by"]].numpy(convert(x, dtype, F32), convert(y, dtype, F32)), F32, dtype)
+
+
+@declare("hopper.pick", "x place")
+def pick(op: Op, axes: Axes) -> list[Type]:
+    """One element, for all of a warp, of a tile whose one axis lies along the lanes."""
+    return [ValueType(op.operands[0].dtype)]
+
+
+@pick.means
+def _pick(op: Op, x: Array, place: Array) -> Array:
+    return np.asarray(x[place])
 
 
 @declare("hopper.move", "x", {"axis?": str, "offset?": int}, typed=True)
@@ -161,7 +188,7 @@ _ARRIVE_ATTRIBUTES = {"by": Literal["thread", "copies", "warp", "warpgroup"], "b
 def arrive(op: Op, axes: Axes) -> list[Type]:
     """One arrival for each thread, warp or warpgroup, or for each thread once its cp.async `copies` have landed.
 
-    A warp may also announce `bytes` that TMA will bring. A warpgroup may arrive in all the `blocks` of its cluster.
+    A warp may also announce `bytes` that TMA will bring. A warp or warpgroup may arrive in all the `blocks` of its cluster.
     """
     return _on_barriers(op)
 
@@ -251,16 +278,34 @@ def store_wait(op: Op, axes: Axes) -> list[Type]:
     return []
 
 
-_COPY_ATTRIBUTES = {**_VECTOR_ACCESS, "by": Literal["async", "sync", "transpose"]}
+_COPY_ATTRIBUTES = {**_VECTOR_ACCESS, "by": Literal["async", "sync", "transpose"], "threads": int}
 
 
 @declare("hopper.copy", "buffer tensor indices*", _COPY_ATTRIBUTES, effect="write")
 def copy(op: Op, axes: Axes) -> list[Type]:
-    """A warpgroup fills a buffer from a box of a tensor, `vector` elements a thread at a time.
+    """So many threads fill a buffer from a box of a tensor, `vector` elements a thread at a time.
 
     It goes by cp.async, through registers, or through registers in squares of 4 by 4 bytes that it transposes.
     """
     return access_result(op, axes)
+
+
+@declare("hopper.gather", "buffer tensor indices*", {**_VECTOR_ACCESS, "layout": Layout}, effect="write")
+def gather(op: Op, axes: Axes) -> list[Type]:
+    """Each thread starts a cp.async for each vector of a buffer that the layout gives it."""
+    return access_result(op, axes)
+
+
+@declare("hopper.bulk", "buffer barriers slot tensor indices*", ACCESS_ATTRIBUTES, effect="write")
+def bulk(op: Op, axes: Axes) -> list[Type]:
+    """A warp starts a bulk copy for each row of a box inside a tensor. The bytes count toward an mbarrier."""
+    return access_result(op, axes)
+
+
+@declare("hopper.count", "number slot parts", {"threads": int}, effect="write")
+def count(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.arrive` of a team that has just met: one thread counts, and tells the rest at a numbered barrier."""
+    return [ValueType(BOOL)]
 
 
 @declare("hopper.clear", "buffer count", {"axis": str, "threads": int}, effect="write")

@@ -42,6 +42,7 @@ POINTWISE = {
     "add": Pointwise(2, NUMBERS, np.add, "{0} + {1}"),
     "sub": Pointwise(2, NUMBERS, np.subtract, "{0} - {1}"),
     "mul": Pointwise(2, NUMBERS, np.multiply, "{0} * {1}"),
+    "mul_rn": Pointwise(2, FLOATS, np.multiply, "multiply_rounded({0}, {1})"),  # never fused into an addition
     "div": Pointwise(2, FLOATS, np.divide, "divide({0}, {1})"),
     "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})"),
     "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})"),
@@ -71,6 +72,7 @@ POINTWISE = {
     "and": Pointwise(2, BITS, np.bitwise_and, "{0} & {1}"),
     "or": Pointwise(2, BITS, np.bitwise_or, "{0} | {1}"),
     "xor": Pointwise(2, BITS, np.bitwise_xor, "{0} ^ {1}"),
+    "and_xor": Pointwise(3, INTEGERS, lambda x, y, z: x & y ^ z, "and_xor({0}, {1}, {2})"),
     "not": Pointwise(1, BITS, np.invert, "invert({0})"),
     "shl": Pointwise(2, INTEGERS, np.left_shift, "shift_left({0}, {1})"),
     "shr": Pointwise(2, INTEGERS, np.right_shift, "shift_right({0}, {1})"),

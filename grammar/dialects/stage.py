@@ -7,22 +7,25 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from cutile.grammar.declare import Axes, declare
-from cutile.grammar.dialects.regions import require_yields
+from cutile.grammar.dialects.regions import WALK_FIELDS, require_yields
 from cutile.grammar.dialects.shapes import aligned, require_integer_scalar
-from cutile.grammar.dtypes import I32, Array
+from cutile.grammar.dtypes import BOOL, I32, I64, Array
 from cutile.grammar.errors import TileError
+from cutile.grammar.layout import Layout
 from cutile.grammar.nodes import Op, Value
+from cutile.grammar.schedule import Scope, Spread
 from cutile.grammar.types import BufferType, Delivery, HandleType, Type, ValueType
 
 INDEX = ValueType(I32)
-ACCESS_ATTRIBUTES = {"axes": tuple[str | None, ...], "limits?": tuple[str, ...]}
+ACCESS_ATTRIBUTES = {"axes": tuple[str | None, ...], "limits?": tuple[str, ...], "checked?": bool}
 
 
 class Access(NamedTuple):
     """The part of a tensor that an op reads or writes, from its last operands: tensor, indices, then counts.
 
     Each dimension is indexed by a scalar or a tile, plus 0, 1, 2 and so on along its entry in `axes`, if it has one.
-    Along each axis in `limits`, only the first `count` places are written, or read as other than zero.
+    Along each axis in `limits`, only the first `count` places are written, or read as other than zero. An op
+    whose `checked` is false is known to stay inside the array.
     """
 
     tensor: Value
@@ -35,7 +38,10 @@ class Access(NamedTuple):
         axes, limits = op["axes"], op.get("limits", ())
         operands = op.operands[-1 - len(axes) - len(limits) :]
         if len(operands) <= len(axes) + len(limits) or len(operands[0].tensor.dims) != len(axes):
-            raise TileError(f"{op.name} needs a tensor, an index for each dimension and a count for each limit")
+            raise TileError(
+                f"{op.name} needs a tensor, an index for each dimension and a count for each limit",
+                "check the operands",
+            )
         counts = dict(zip(limits, operands[1 + len(axes) :], strict=True))
         return Access(operands[0], tuple(operands[1 : 1 + len(axes)]), axes, counts)
 
@@ -73,14 +79,10 @@ def _for_arguments(op: Op, axes: Axes) -> list[Type]:
     return [op.operands[0].tile, *(value.tile for value in op.operands[2:])]
 
 
-@declare(
-    "stage.for",
-    "start stop carried*",
-    {"depth?": int, "unroll?": int, "edge?": bool},
-    effect="body",
-    bodies="step",
-    arguments=_for_arguments,
-)
+_FOR_ATTRIBUTES = {"unroll?": int, "edge?": bool, **{f"{name}?": object for name in WALK_FIELDS}}
+
+
+@declare("stage.for", "start stop carried*", _FOR_ATTRIBUTES, effect="body", bodies="step", arguments=_for_arguments)
 def for_(op: Op, axes: Axes) -> list[Type]:
     """Counts from `start` up to `stop`, carrying values from step to step.
 
@@ -96,17 +98,48 @@ def for_(op: Op, axes: Axes) -> list[Type]:
 @declare(
     "stage.level",
     "counts*",
-    {"axes": tuple[str, ...]},
-    effect="body",
+    {"scope": Scope, "axes": tuple[str, ...], "spread?": Spread, "most?": int},
+    effect="write",
     bodies="each",
     arguments=lambda op, axes: [INDEX] * len(op.operands),
 )
 def level(op: Op, axes: Axes) -> list[Type]:
-    """Runs its body for each position in a grid of tiles, in parallel."""
+    """Runs its body for each position in a grid of tiles, in parallel. The grid has at `most` so many."""
     return []
 
 
-_LAUNCH_ATTRIBUTES = {"warps": int, "cluster": int, "team": int, "shared?": int}
+@declare("stage.team", attributes={"threads": int}, effect="body", bodies="each", arguments=lambda op, axes: [])
+def team(op: Op, axes: Axes) -> list[Type]:
+    """Each run of so many threads does the body as a team of its own, with its own tiles, buffers and rings."""
+    return []
+
+
+@declare("stage.share", "steps")
+def share(op: Op, axes: Axes) -> list[Type]:
+    """This block's part of a split walk: its first step, its stop, its number, and how many parts there are.
+
+    Then the workspace slot of part 0, and the slots from one part to the next. Until the blocks are dealt out, there is
+    one part.
+    """
+    return [INDEX] * 6
+
+
+@declare("stage.workspace", "slots?", effect="read", typed=True)
+def workspace(op: Op, axes: Axes) -> list[Type]:
+    """A tensor of the runtime's, with `slots` as its first extent, in which the parts of split walks wait."""
+    return [op.result.tensor]
+
+
+@declare("stage.arrive", "slot parts", effect="write")
+def arrive(op: Op, axes: Axes) -> list[Type]:
+    """Counts this team in at a slot's counter, and gives whether it is the last of so many.
+
+    The last one sees all that the others stored, and the counter is then zero again.
+    """
+    return [ValueType(BOOL)]
+
+
+_LAUNCH_ATTRIBUTES = {"warps": int, "cluster": int, "team": int, "resident?": int, "shared?": int}
 
 
 @declare("stage.launch", "clusters", _LAUNCH_ATTRIBUTES, effect="write", bodies="device", arguments=lambda op, axes: [])
@@ -114,14 +147,23 @@ def launch(op: Op, axes: Axes) -> list[Type]:
     """Runs its body on the device, in clusters of blocks of `warps` warps. The ops before it run on the host.
 
     A `team` of that many threads holds each tile. It is some or all of a block's threads, or else all of a cluster's.
+    Registers are budgeted so that `resident` blocks can share a multiprocessor.
     """
     return []
 
 
-@declare("stage.position", attributes={"of": Literal["cluster", "block", "warpgroup", "warp"]})
+@declare("stage.position", attributes={"of": Literal["cluster", "block", "warpgroup", "warp", "thread"]})
 def position(op: Op, axes: Axes) -> list[Type]:
-    """The position of this cluster in the grid, this block in its cluster, or this warpgroup or warp in its block."""
+    """The position of this cluster in the grid, this block in its cluster, or a smaller part in its block."""
     return [INDEX]
+
+
+@declare("stage.dimension", "tensor", {"number": int})
+def dimension(op: Op, axes: Axes) -> list[Type]:
+    """The extent of one of a tensor's dimensions."""
+    if not 0 <= op["number"] < len(op.operands[0].tensor.dims):
+        raise TileError(f"{op.operands[0].name} has no dimension {op['number']}", "count them from 0")
+    return [ValueType(I64)]
 
 
 @declare("stage.processors")
@@ -162,6 +204,8 @@ def store(op: Op, axes: Axes) -> list[Type]:
 @declare("stage.window", "x", {"axis": str, "offset": int}, typed=True)
 def window(op: Op, axes: Axes) -> list[Type]:
     """Place `i` along `axis` is place `i + offset` of `x`. Where `x` has no such place, it holds any value."""
+    if op["axis"] not in op.operands[0].tile.axes:
+        raise TileError(f"{op.operands[0].tile} has no axis {op['axis']}", "name one of the tile's own axes")
     return [op.result.type]
 
 
@@ -184,22 +228,58 @@ def unchanged(op: Op, x: Array) -> Array:
     return aligned(x, op.operands[0].tile.axes, op.result.tile.axes)
 
 
-_SOURCE_ATTRIBUTES = {**ACCESS_ATTRIBUTES, "delivery": Delivery, "multicast?": tuple[str, ...]}
+@declare("stage.hold", "x", {"computed?": bool}, typed=True)
+def hold(op: Op, axes: Axes) -> list[Type]:
+    """A tile in shared memory, however it gets there. It may be asked that a fill have `computed` it."""
+    return [op.result.buffer]
+
+
+_SOURCE_ATTRIBUTES = {
+    **ACCESS_ATTRIBUTES,
+    "buffer": BufferType,
+    "delivery": Delivery,
+    "multicast?": tuple[str, ...],
+    "piece?": int,
+    "layout?": Layout,
+}
 
 
 @declare("stage.source", "tensor indices*", _SOURCE_ATTRIBUTES)
 def source(op: Op, axes: Axes) -> list[Type]:
-    """Where a buffer's contents come from, and how. The blocks along the `multicast` axes of a cluster share them."""
+    """Where a buffer's contents come from, and how. The blocks along the `multicast` axes of a cluster share them.
+
+    With `piece`, the buffer's rows come in boxes of that many, and the index tiles have one place for each box. The
+    threads that copy any other gather share it out by `layout`.
+    """
     Access.of(op)
     return [HandleType("source")]
 
 
-_RING_ATTRIBUTES = {"buffers": tuple[BufferType, ...], "depth?": int, "least": int, "most": int}
+@declare("stage.computed", "x", {"buffer": BufferType})
+def computed(op: Op, axes: Axes) -> list[Type]:
+    """A source whose contents the filling threads hold in their registers."""
+    return [HandleType("source")]
+
+
+_RING_ATTRIBUTES = {
+    "buffers": tuple[BufferType, ...],
+    "readers": tuple[Literal["threads", "tensor_cores"], ...],
+    "depth?": int,
+    "least": int,
+    "most": int,
+    "idle?": bool,
+    "owners?": int,
+    "meeting?": Literal["barrier", "block", "warpgroup", "warp"],
+}
 
 
 @declare("stage.ring", attributes=_RING_ATTRIBUTES, effect="read")
 def ring(op: Op, axes: Axes) -> list[Type]:
-    """A queue of `depth` slots in shared memory, each with some buffers. Allocation picks from `least` to `most`."""
+    """A queue of `depth` slots in shared memory, each with some buffers. Allocation picks from `least` to `most`.
+
+    An `idle` ring's slot may be released with nothing having read it. Each of its `owners` has a queue of its own. Fills and reads meet at mbarriers, or else by syncs of a scope: then a
+    put begins with a sync, which also publishes the puts before it.
+    """
     return [HandleType("ring")]
 
 
@@ -213,9 +293,16 @@ def take(op: Op, axes: Axes) -> list[Type]:
     return _buffers(op)
 
 
-@declare("stage.put", "ring sources*", effect="write")
+@declare("stage.put", "ring sources*", {"free?": bool}, effect="write")
 def put(op: Op, axes: Axes) -> list[Type]:
-    """Waits for the ring's next slot to be free, fills its buffers from the sources, and publishes it."""
+    """Waits for the ring's next slot, unless it is known to be `free`, and fills its buffers from the sources."""
+    _buffers(op)
+    return []
+
+
+@declare("stage.publish", "ring", effect="write")
+def publish(op: Op, axes: Axes) -> list[Type]:
+    """Makes the puts so far visible to the ring's readers. Where they meet at mbarriers, each put has done so."""
     _buffers(op)
     return []
 
@@ -228,7 +315,7 @@ def acquire(op: Op, axes: Axes) -> list[Type]:
 
 @declare("stage.release", "ring", effect="write")
 def release(op: Op, axes: Axes) -> list[Type]:
-    """Frees the oldest slot that this warpgroup holds."""
+    """Frees the oldest slot that this reader holds."""
     _buffers(op)
     return []
 
@@ -273,7 +360,7 @@ def read(op: Op, axes: Axes) -> list[Type]:
 
 def shared_result(op: Op, place: list[Value]) -> list[Type]:
     if len(place) != 1 + len(place[0].buffer.shape):
-        raise TileError(f"{op.name} needs an offset for each axis of its buffer")
+        raise TileError(f"{op.name} needs an offset for each axis of its buffer", "check the operands")
     for offset in place[1:]:
         require_integer_scalar(offset, "an offset in a buffer")
     return [result.type for result in op.results]

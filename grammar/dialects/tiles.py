@@ -138,6 +138,7 @@ _DOT_ATTRIBUTES = {
     "over": tuple[str, ...],
     "semiring?": Literal["min_plus", "max_plus"],
     "precision?": Literal["tf32", "fast"],
+    "tensor_cores?": bool,
 }
 
 
@@ -146,7 +147,8 @@ def dot(op: Op, axes: Axes) -> list[Type]:
     """Contracts `a` and `b` `over` some axes, onto `addend` if there is one. Other shared axes are batch axes.
 
     Types narrower than 32 bits give f32 or i32. `precision: tf32` lets f32 operands lose all but 10 bits of mantissa;
-    `precision: fast` lets fp8 products accumulate in the tensor cores' own coarse sums.
+    `precision: fast` lets fp8 products accumulate in the tensor cores' own coarse sums. Lowering marks those that
+    will run on the `tensor_cores`.
     """
     a, b = op.operands[0].tile, op.operands[1].tile
     eight_bit_pair = a.dtype.size == b.dtype.size == 1 and a.dtype.is_float == b.dtype.is_float

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.emit.writer import Writer, kind, literal, translates
+from cutile.lowering.emit.writer import Writer, literal, translates
 
 _POSITIONS = {
     "cluster": "cute.arch.cluster_idx()[0]",
     "block": "cute.arch.block_idx_in_cluster()",
     "warp": "warp",
+    "thread": "thread",
     "warpgroup": "warp >> 2",
 }
 
@@ -57,11 +58,20 @@ def _roles(w: Writer, op: Op) -> None:
             w.block(body)
 
 
+@translates("stage.team")
+def _team(w: Writer, op: Op) -> None:
+    w.block(op.body)
+
+
 @translates("stage.position")
 def _position(w: Writer, op: Op) -> None:
-    w.names[op.result] = (
-        "warp" if op["of"] == "warp" else w.assign(op["of"], f"{kind(op.result.dtype)}({_POSITIONS[op['of']]})")
-    )
+    position = _POSITIONS[op["of"]]
+    w.names[op.result] = position if position.isidentifier() else w.assign(op["of"], f"Int32({position})")
+
+
+@translates("stage.dimension")
+def _dimension(w: Writer, op: Op) -> None:
+    w.define(op.result, f"Int64({w[op.operands[0]]}.shape[{op['number']}])")
 
 
 @translates("stage.processors")

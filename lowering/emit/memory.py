@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.nodes import Op, Value
+from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import BufferType
 from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
-from cutile.lowering.hardware import VECTOR_BYTES, WARPGROUP, alignment, footprint
+from cutile.lowering.hardware import VECTOR_BYTES, alignment, footprint
 from cutile.lowering.registers import fragment_axes, layout_of
 
 _ATOMIC_TYPES = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.bf16"}
@@ -19,7 +19,7 @@ _COPIES_IN_FLIGHT = 8
 
 def byte_offset(type: BufferType, at: Mapping[str, str]) -> str:
     """Where an element is in a buffer, before the swizzle."""
-    stride, terms = type.panel * type.dtype.size, []
+    stride, terms = type.panel * type.dtype.size + VECTOR_BYTES * type.padded, []
     for axis, size in reversed(type.shape[:-1]):
         terms.insert(0, times(at[axis], stride))
         stride *= size
@@ -91,34 +91,40 @@ def _space(access: Access) -> str:
     return '"global.nc"' if access.tensor.tensor.access == "read" else '"global"'
 
 
-def _conditions(w: Writer, access: Access, index: list[str], at: Mapping[str, str]) -> list[str]:
+def _extent(w: Writer, tensor: Value, number: int) -> str:
+    dim = tensor.tensor.dims[number]
+    return w.extents[dim] if isinstance(dim, str) else f"{w[tensor]}.shape[{number}]"
+
+
+def _conditions(w: Writer, access: Access, index: list[str], at: Mapping[str, str], checked: bool = True) -> list[str]:
     """That an element lies within the array, and within the limits."""
-    wide = [
-        i if value.dtype.size == 8 or not i.lstrip("-").isdigit() else f"Int32({i})"
-        for i, value in zip(index, access.indices, strict=True)
-    ]
-    return [
-        f"inside({', '.join([w[access.tensor], *wide])})",
-        *(f"({at[axis]} < {w[n]})" for axis, n in access.counts.items()),
-    ]
+    inside = [f"below({i}, {_extent(w, access.tensor, number)})" for number, i in enumerate(index) if checked]
+    return inside + [f"({at[axis]} < {w[count]})" for axis, count in access.counts.items()]
 
 
-@translates("hopper.load", "hopper.store")
+@translates("hopper.load", "hopper.store", "hopper.gather")
 def _global_access(w: Writer, op: Op) -> None:
-    """The thread's part of the address is worked out once, and each register adds a constant multiple of the strides."""
+    """The thread's part of the address is worked out once. Each register adds constant multiples of the strides."""
     access, tile, vector = Access.of(op), (op.results + op.operands)[0], op["vector"]
-    layout, tensor, dims = w.layout_of(tile), w[access.tensor], list(zip(access.indices, access.axes, strict=True))
-    registers = w.allocate(tile) if op.results else w.registers(tile)
+    layout, tensor = op.get("layout") or w.layout_of(tile), w[access.tensor]
+    dims = list(zip(access.indices, access.axes, strict=True))
+    registers = "" if op.name == "hopper.gather" else w.allocate(tile) if op.results else w.registers(tile)
     mine = [total("" if index.tile.shape else w[index], w.thread_place(layout, axis)) for index, axis in dims]
     mine = [start if start.isidentifier() or start == "0" else w.assign("index", start) for start in mine]
     base = w.assign("base", f"address({', '.join([tensor, *mine])})")
     with w.each_register(layout, vector):
         steps = [total(w.element(index) if index.tile.shape else "", w.register_place(axis)) for index, axis in dims]
         at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in access.counts}
-        conditions = _conditions(w, access, [total(*pair) for pair in zip(mine, steps, strict=True)], at)
-        enabled = w.assign("enabled", " & ".join(conditions + ([] if op.results else w.is_first_replica(layout))))
+        index = [total(*pair) for pair in zip(mine, steps, strict=True)]
+        conditions = _conditions(w, access, index, at, op.get("checked", True))
+        replica = [] if op.results or op.name == "hopper.gather" else w.is_first_replica(layout)
+        enabled = w.assign("enabled", " & ".join(conditions + replica)) if conditions + replica else "True"
         address = f"{base} + offset({', '.join([tensor, *steps])})"
-        if op.results:
+        if op.name == "hopper.gather":
+            at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in layout.shape}
+            with w.indented(f"if {' & '.join(first)}:") if (first := w.is_first_replica(layout)) else nullcontext():
+                _copy_async(w, op, at, address, enabled)
+        elif op.results:
             w.line(f"load({registers}, r, {vector}, {_space(access)}, {address}, {enabled})")
             w.names[tile] = registers if tile.tile.shape else f"{registers}[0]"
         elif access.tensor.tensor.access == "accumulate":
@@ -149,7 +155,7 @@ def _copy(w: Writer, op: Op) -> None:
     unit = access.unit_axis or last
     piece = {unit: vector} | ({last: VECTOR_BYTES} if op["by"] == "transpose" else {})
     count, number = _pieces(type, piece), w.fresh("piece")
-    laps, unroll = -(-count // WARPGROUP), 2 if op["by"] == "transpose" else _COPIES_IN_FLIGHT
+    laps, unroll = -(-count // (threads := op["threads"])), 2 if op["by"] == "transpose" else _COPIES_IN_FLIGHT
     base = w.assign("base", f"address({', '.join([tensor, *(w[index] for index in access.indices)])})")
 
     def locate(at: Mapping[str, str]) -> tuple[str, str]:
@@ -158,8 +164,8 @@ def _copy(w: Writer, op: Op) -> None:
         return f"{base} + offset({', '.join([tensor, *steps])})", " & ".join(_conditions(w, access, index, at))
 
     with w.indented(f"for lap in cutlass.range({laps}, unroll={math.gcd(laps, unroll)}):"):
-        w.line(f"{number} = lap * {WARPGROUP} + (thread & {WARPGROUP - 1})")
-        with w.indented(f"if {number} < {count}:") if count % WARPGROUP else nullcontext():
+        w.line(f"{number} = lap * {threads} + {digit_of('thread', 1, threads, w.threads)}")
+        with w.indented(f"if {number} < {count}:") if count % threads else nullcontext():
             at = _deal(w, type, piece, unit, number)
             if op["by"] == "async":
                 return _copy_async(w, op, at, *locate(at))
@@ -177,10 +183,10 @@ def _copy(w: Writer, op: Op) -> None:
 
 def _copy_async(w: Writer, op: Op, at: Mapping[str, str], source: str, enabled: str) -> None:
     buffer, access, vector = op.operands[0], Access.of(op), op["vector"]
-    tensor, unit, size = w[access.tensor], access.unit_axis or "", buffer.dtype.size
+    unit, size = access.unit_axis or "", buffer.dtype.size
     dim = access.axes.index(unit)
     index, valid = access.indices[dim], f"{kind(access.indices[dim].dtype)}({vector})"
-    valid = f"minimum({valid}, {kind(index.dtype)}({tensor}.shape[{dim}]) - ({w[index]} + {at[unit]}))"
+    valid = f"minimum({valid}, {kind(index.dtype)}({_extent(w, access.tensor, dim)}) - ({w[index]} + {at[unit]}))"
     valid = (
         f"minimum(Int32({valid}), {w[access.counts[unit]]} - {at[unit]})"
         if unit in access.counts
@@ -190,15 +196,43 @@ def _copy_async(w: Writer, op: Op, at: Mapping[str, str], source: str, enabled: 
     w.line(f"copy_async({shared_address(w, buffer, at)}, {source}, {vector * size}, {valid})")
 
 
+@translates("hopper.bulk")
+def _bulk(w: Writer, op: Op) -> None:
+    (buffer, barriers, slot), access = op.operands[:3], Access.of(op)
+    type, (last, width), row = buffer.buffer, buffer.buffer.shape[-1], w.fresh("row")
+    with w.indented(f"for {row} in cutlass.range(thread & 31, {_pieces(type, {last: width})}, 32, unroll=1):"):
+        at = _deal(w, type, {last: width}, last, row) | {last: "0"}
+        index = [
+            total(w[start], at[axis] if axis else "") for start, axis in zip(access.indices, access.axes, strict=True)
+        ]
+        source, barrier = f"address({', '.join([w[access.tensor], *index])})", total(w[barriers], w.number(slot))
+        w.line(f"copy_bulk({shared_address(w, buffer, at)}, {source}, {width * type.dtype.size}, {barrier})")
+
+
+@translates("stage.workspace")
+def _workspace(w: Writer, op: Op) -> None:
+    tensor, axes = op.result.tensor, axes_of(w.kernel)
+    shape = "".join(f", {axes[dim].extent}" for dim in tensor.dims if isinstance(dim, str))
+    w.names[op.result] = name = w.fresh(op.result.name)
+    w.line(f"{name}, needed = carve(workspace, needed, {kind(tensor.dtype)}, {w[op.operands[0]]}{shape})")
+
+
+@translates("hopper.count")
+def _count(w: Writer, op: Op) -> None:
+    number, slot, parts = (w[operand] for operand in op.operands)
+    leads = f"{digit_of('thread', 1, op['threads'], w.threads)} == 0"
+    w.names[op.result] = w.assign("last", f"count_in(workspace, {slot}, {parts}, {leads}, {number}, {op['threads']})")
+
+
 @translates("hopper.clear")
 def _clear(w: Writer, op: Op) -> None:
     (buffer, count), axis, threads = op.operands, op["axis"], op["threads"]
     type, last = buffer.buffer, buffer.buffer.shape[-1][0]
     piece = {last: 1 if axis == last else VECTOR_BYTES // type.dtype.size}
-    other = next(name for name in type.sizes if name != axis)
+    other = next((name for name in type.sizes if name != axis), axis)
     zeros, number = w.assign("zeros", f"cute.make_rmem_tensor({piece[last]}, {kind(type.dtype)})"), w.fresh("piece")
     w.line(f"{zeros}.fill({kind(type.dtype)}(0))")
-    first = f"maximum({w[count]}, Int32(0)) * {type.sizes[other] // piece.get(other, 1)} + (thread & {threads - 1})"
+    first = f"maximum({w[count]}, Int32(0)) * {_pieces(type, piece) // type.sizes[axis]} + (thread & {threads - 1})"
     with w.indented(f"for {number} in cutlass.range({first}, {_pieces(type, piece)}, {threads}, unroll=1):"):
         address = shared_address(w, buffer, _deal(w, type, piece, other, number))
         w.line(f'store({zeros}, 0, {piece[last]}, "shared", {address})')

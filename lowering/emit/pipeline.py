@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 from cutile.grammar.dtypes import F32, DType
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering.emit.memory import byte_offset, pointer
 from cutile.lowering.emit.writer import Writer, digit_of, total, translates
-from cutile.lowering.hardware import MMA_ROWS, WARPGROUP, alignment
+from cutile.lowering.hardware import MMA_ROWS, WARP, WARPGROUP, alignment
 from cutile.lowering.registers import layout_of
 
 _STATEMENTS = {
@@ -85,28 +87,35 @@ def _arrive(w: Writer, op: Op) -> None:
     elif "bytes" in op.attributes:
         with w.indented("with cute.arch.elect_one():"):
             w.line(f"cute.arch.mbarrier_arrive_and_expect_tx({barrier}, {op['bytes']})")
-    elif "blocks" in op.attributes:
-        w.line(f"arrive_in_cluster({barrier}, thread & {WARPGROUP - 1}, {op['blocks']})")
     else:
-        leads = {"thread": "", "warp": ", (thread & 31) == 0", "warpgroup": ", (thread & 127) == 0"}
-        w.line(f"arrive({barrier}{leads[op['by']]})")
+        size = {"thread": 1, "warp": WARP, "warpgroup": WARPGROUP}[op["by"]]
+        if "blocks" in op.attributes:
+            w.line(f"arrive_in_cluster({barrier}, thread & {size - 1}, {op['blocks']})")
+        else:
+            w.line(f"arrive({barrier}{f', (thread & {size - 1}) == 0' if size > 1 else ''})")
 
 
-def _dims(map: Op) -> list[int]:
-    """The tensor's dimensions in the map's order: the box's first."""
+def _dims(map: Op) -> list[int | None]:
+    """The tensor's dimensions in the map's order: the box's first. A box of one axis gets a row of no dimension."""
     boxed = [map["axes"].index(axis) for axis, _ in map["box"].shape]
-    return boxed + [dim for dim in reversed(range(len(map["axes"]))) if dim not in boxed]
+    return [None] * (2 - len(boxed)) + boxed + [dim for dim in reversed(range(len(map["axes"]))) if dim not in boxed]
+
+
+def _moved_kind(dtype: DType) -> str:
+    """TMA only moves bits, and would round what it took for tf32."""
+    return f"Uint{8 * dtype.size}"
 
 
 def _geometry(type: BufferType) -> str:
-    return f"{type.shape[0][1]}, {type.shape[1][1]}, {type.swizzle}"
+    return f"{math.prod(size for _, size in type.shape[:-1])}, {type.shape[-1][1]}, {type.swizzle}"
 
 
 @translates("hopper.tensor_map")
 def _tensor_map(w: Writer, op: Op) -> None:
     w.names[op.result] = f"{w.fresh(op.result.name)}, {w.fresh(op.operands[0].name + '_coordinates')}"
     operation = f"cpasync.CopyBulkTensorTile{_TMA_OPS[op['to']]}()"
-    w.line(f"{w[op.result]} = tensor_map({operation}, {w[op.operands[0]]}, {tuple(_dims(op))}, {_geometry(op['box'])})")
+    tensor = f"{w[op.operands[0]]}, {_moved_kind(op['box'].dtype)}, {tuple(_dims(op))}"
+    w.line(f"{w[op.result]} = tensor_map({operation}, {tensor}, {_geometry(op['box'])})")
 
 
 @translates("hopper.prefetch")
@@ -119,13 +128,11 @@ def _tma(w: Writer, op: Op) -> None:
     map, buffer, *rest = op.operands
     assert map.source is not None
     box, rank, type = map.source["box"], len(map.source["axes"]), buffer.buffer
-    indices, offsets = (
-        rest[-rank - 2 : -2],
-        dict(zip(type.sizes, (w.number(offset) for offset in rest[-2:]), strict=True)),
-    )
+    places = rest[-rank - len(type.shape) :]
+    offsets = {axis: w.number(offset) for axis, offset in zip(type.sizes, places[rank:], strict=True)}
     start = pointer(w, buffer, byte_offset(type, offsets), alignment(type))
-    tile = w.assign("box", f"shared_tile({start}, {box.dtype.cute}, {_geometry(box)})")
-    arguments = [w[map], f"({', '.join(w[indices[dim]] for dim in _dims(map.source))})", tile]
+    tile = w.assign("box", f"shared_tile({start}, {_moved_kind(box.dtype)}, {_geometry(box)})")
+    arguments = [w[map], f"({', '.join('0' if dim is None else w[places[dim]] for dim in _dims(map.source))})", tile]
     if op.name == "hopper.tma_load":
         arguments.append(_barrier(w, rest[0], rest[1]))
         arguments += [f"mcast_mask=Int16({w.number(rest[2])})"] if map.source["to"] == "multicast" else []

@@ -1,5 +1,7 @@
 """The helpers that emitted kernels call. This file is never imported: each module gets a copy of those that it uses."""
 
+import math
+
 import cutlass
 from cutlass import Boolean, Float16, Float32, Int32, Int64, Uint8, Uint16, Uint32, Uint64, cute
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync
@@ -32,6 +34,14 @@ def minimum(x, y):
     return cute.arch.fmin(x, y, nan=True) if isinstance(x, Float32) else where((x < y) | invert(x == x), x, y)
 
 
+def multiply_rounded(x, y):
+    return ptx("mul.rn.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
+
+
+def and_xor(x, y, z):
+    return ptx("lop3.b32 {$w0}, {$r0}, {$r1}, {$r2}, 0x6a;", type(x), x, y, z)
+
+
 def divide(x, y):
     return ptx("div.full.f32 {$w0}, {$r0}, {$r1};", Float32, x, y) if isinstance(x, Float32) else x / y
 
@@ -45,12 +55,23 @@ def square_root(x):
 
 
 def unsigned(x):
-    return Uint64(x) if x.width == 64 else Uint32(x)
+    """By a bitcast, as a conversion would leave an extent signed."""
+    return x.bitcast(Uint64 if x.width == 64 else Uint32)
+
+
+def below(x, limit):
+    """Whether 0 <= x < limit."""
+    wide = Int64 if isinstance(x, Int64) or isinstance(limit, Int64) else Int32
+    return unsigned(wide(x)) < unsigned(wide(limit))
 
 
 def quotient(x, y):
     """For an x that is not negative and a positive y."""
     return type(x)(unsigned(x) // unsigned(y))
+
+
+def modulo(x, y):
+    return x - quotient(x, Int32(y)) * y
 
 
 def floor_divide(x, y):
@@ -89,6 +110,12 @@ def from_fp8(byte, format):
     return Float32(Uint16(pair).bitcast(Float16))
 
 
+def viewed(tile, kind):
+    """The same registers as another type."""
+    count = cute.size(tile) * tile.element_type.width // kind.width
+    return cute.make_tensor(cute.recast_ptr(tile.iterator, dtype=kind), count)
+
+
 def copy_of(tile):
     copy = cute.make_rmem_tensor(cute.size(tile), tile.element_type)
     copy.store(tile.load())
@@ -98,7 +125,7 @@ def copy_of(tile):
 @cute.jit
 def settle(tile):
     """Keeps the compiler from moving the uses of a product to before the wait that comes just before this."""
-    words = cute.recast_tensor(tile, Uint32)
+    words = viewed(tile, Uint32)
     for r in cutlass.range(cute.size(words), unroll_full=True):
         words[r] = cute.arch.inline_ptx("mov.b32 {$w0}, {$r0};", write_only_types=[Uint32], read_only_args=[words[r]])
 
@@ -111,13 +138,6 @@ def offset(tensor, *index):
 
 def address(tensor, *index):
     return tensor.iterator.toint() + offset(tensor, *index)
-
-
-def inside(tensor, *index):
-    found = Boolean(True)
-    for i, extent in zip(index, tensor.shape, strict=False):
-        found &= unsigned(i) < unsigned(type(i)(extent))
-    return found
 
 
 def shared_memory():
@@ -135,7 +155,7 @@ def units(tile, first, count):
     """Some registers of a tile as the units that one access moves: a view, the first unit, how many, and their type."""
     size = tile.element_type.width // 8
     unit = min(size * count, 4)
-    view = cute.recast_tensor(tile, {1: Uint8, 2: Uint16, 4: Uint32}[unit])
+    view = viewed(tile, {1: Uint8, 2: Uint16, 4: Uint32}[unit])
     return view, first * size // unit, size * count // unit, f"u{8 * unit}"
 
 
@@ -147,7 +167,8 @@ def load(tile, first, count, space, place, enabled=True):
     arguments = [place]
     if enabled is not True:
         zeros = " ".join(f"mov.b{kind.width} {name}, 0;" for name in names)
-        code = f"{{ .reg .pred p; .reg .b64 a; setp.ne.u32 p, {{$r1}}, 0; mov.b64 a, {{$r0}}; {zeros} @p {code.replace('{$r0}', 'a')} }}"
+        guard = f".reg .pred p; .reg .b64 a; setp.ne.u32 p, {{$r1}}, 0; mov.b64 a, {{$r0}}; {zeros}"
+        code = f"{{ {guard} @p {code.replace('{$r0}', 'a')} }}"
         arguments.append(Uint32(enabled))
     values = cute.arch.inline_ptx(code, write_only_types=[kind] * n, read_only_args=arguments)
     for i, value in enumerate(values if n > 1 else [values]):
@@ -179,8 +200,8 @@ def in_block(place, rank):
 
 
 def store_matrices(tile, first, place, turned):
-    words = cute.recast_tensor(tile, Uint32)
-    code = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16 [{{$r0}}], {{ {{$r1}}, {{$r2}}, {{$r3}}, {{$r4}} }};"
+    words = viewed(tile, Uint32)
+    code = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16" + " [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };"
     execute(code, [place, *(words[first // 2 + i] for i in range(4))])
 
 
@@ -190,9 +211,36 @@ def copy_async(to, source, size, valid):
     execute(f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {size}, {{$r2}};", [to, source, Int32(valid)])
 
 
+def copy_bulk(to, source, size, barrier):
+    code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{$r0}], [{$r1}], {$r2}, [{$r3}];"
+    execute(code, [to, source, Int32(size), barrier.toint()])
+
+
+def carve(workspace, used, kind, slots, *shape):
+    """A tensor in the workspace, and the bytes needed with it. The first 64th of a workspace is its counters."""
+    strides = [math.prod(shape[dim:]) for dim in range(len(shape) + 1)]
+    start = workspace.iterator.toint() + quotient(Int64(workspace.shape[0]), Int64(64)) + used
+    layout = cute.make_layout((slots, *shape), stride=tuple(strides))
+    size = -(-strides[0] * kind.width // 2048) * 256
+    return cute.make_tensor(cute.make_ptr(kind, start, cutlass.AddressSpace.gmem), layout), used + Int64(slots) * size
+
+
+def count_in(workspace, slot, parts, leads, barrier, threads):
+    """Whether this team is the last of `parts` at a counter, which then wraps to zero."""
+    code = (
+        "{ .reg .pred p, last; .reg .u32 seen, most; setp.ne.u32 p, {$r2}, 0; sub.u32 most, {$r1}, 1; mov.u32 seen, 0;"
+        " @p fence.acq_rel.gpu; @p atom.relaxed.gpu.global.inc.u32 seen, [{$r0}], most; @p fence.acq_rel.gpu;"
+        f" setp.eq.u32 last, seen, most; bar.red.or.pred last, {{$r3}}, {threads}, last; selp.u32 {{$w0}}, 1, 0, last; }}"
+    )
+    arguments = [workspace.iterator.toint() + Int64(slot) * 4, parts, Uint32(leads), barrier]
+    return (
+        cute.arch.make_warp_uniform(cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=arguments)) != 0
+    )
+
+
 def column_of_bytes(rows, column):
     """One byte of each of 16 words, as four words."""
-    words, line = cute.recast_tensor(rows, Uint32), cute.make_rmem_tensor(4, Uint32)
+    words, line = viewed(rows, Uint32), cute.make_rmem_tensor(4, Uint32)
     pick, code = Uint32(column * 0x11 + 0x40), "prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};"
     for i in range(4):
         low, high = (ptx(code, Uint32, words[4 * i + j], words[4 * i + j + 1], pick) for j in (0, 2))
@@ -215,18 +263,18 @@ def arrive(barrier, enabled=True):
 
 
 def arrive_in_cluster(barrier, thread, blocks):
-    """The warpgroup's first threads each arrive in one block."""
+    """The first threads each arrive in one block."""
     place = in_block(barrier.toint(), minimum(thread, Int32(blocks - 1)))
     execute("mbarrier.arrive.shared::cluster.b64 _, [{$r0}];", [place], thread < blocks)
 
 
 def swizzle_of(span):
-    return cute.make_swizzle(span.bit_length() - 5, 4, 3)
+    return cute.make_swizzle(max(span.bit_length() - 5, 0), 4, 3)
 
 
 def shared_tile(pointer, kind, rows, columns, span):
     """A tile in shared memory whose rows are cut into swizzled panels of `span` bytes."""
-    panel = span * 8 // kind.width
+    panel = span * 8 // kind.width or columns
     layout = cute.make_layout((rows, (panel, columns // panel)), stride=(panel, (1, rows * panel)))
     return cute.make_tensor(cute.recast_ptr(pointer, swizzle_of(span), kind), layout)
 
@@ -235,11 +283,12 @@ def transposed(tile):
     return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
 
 
-def tensor_map(op, tensor, dims, rows, columns, span):
+def tensor_map(op, tensor, kind, dims, rows, columns, span):
     """A TMA atom for boxes of the first two `dims`, and its tensor of coordinates. An extent of 1 has any stride."""
-    shape = [Int32(tensor.shape[dim]) for dim in dims]
-    strides = [where(n == 1, Int64(16), Int64(tensor.stride[dim])) for dim, n in zip(dims, shape, strict=True)]
-    view = cute.make_tensor(tensor.iterator, cute.make_layout(tuple(shape), stride=(strides[0], 1, *strides[2:])))
+    shape = [Int32(1 if dim is None else tensor.shape[dim]) for dim in dims]
+    strides = [where(n == 1, Int64(16), Int64(tensor.stride[dim or 0])) for dim, n in zip(dims, shape, strict=True)]
+    layout = cute.make_layout(tuple(shape), stride=(strides[0], 1, *strides[2:]))
+    view = cute.make_tensor(cute.recast_ptr(tensor.iterator, dtype=kind), layout)
     box = cute.make_composed_layout(swizzle_of(span), 0, cute.make_layout((rows, columns), stride=(columns, 1)))
     atom, coordinates = cpasync.make_tiled_tma_atom(op, view, box, (rows, columns))
     return atom, coordinates
@@ -283,7 +332,10 @@ def wgmma(result, a, b, rows, group, groups, adds, a_kind=None):
     mine = mma.get_slice(group * 128)
     if a_kind:
         order = cute.make_ordered_layout(mma.partition_shape_A((rows, depth)), order=(0, 2, 1))
-        left = cute.make_tensor(cute.recast_ptr(a.iterator, dtype=a_kind), order)
+        fragment = mma.make_fragment_A(order.shape)
+        words = viewed(a, Uint32)
+        cute.make_tensor(cute.recast_ptr(fragment.iterator, dtype=Uint32), words.layout).store(words.load())
+        left = cute.make_tensor(fragment.iterator, order)
     else:
         left = mma.make_fragment_A(mine.partition_A(a))
     right = mma.make_fragment_B(mine.partition_B(b))

@@ -6,10 +6,10 @@ import itertools
 
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import identity
-from cutile.grammar.layout import weighted
+from cutile.grammar.layout import Digit, Layout, coordinate, weighted
 from cutile.grammar.nodes import Op
-from cutile.lowering.emit.writer import Writer, grouped, kind, literal, total, translates
-from cutile.lowering.registers import by_warp, layout_of, register_sources
+from cutile.lowering.emit.writer import Writer, grouped, kind, literal, place, total, translates
+from cutile.lowering.registers import by_warp, layout_of, register_sources, regroup_sources
 from cutile.lowering.rewrite import constant_of
 
 
@@ -41,6 +41,8 @@ def _cast(w: Writer, op: Op) -> None:
         w.define(op.result, f'from_fp8({x}, "{source.name}")')
     elif target.is_float and target.size == 1:
         w.define(op.result, f'Uint8(to_fp8_pair({x}, Float32(0), "{target.name}"))')
+    elif source.is_integer and target.is_integer and source.size == target.size:
+        w.define(op.result, f"{grouped(x)}.bitcast({target.cute})")
     else:
         w.define(op.result, f"{target.cute}({x})")
 
@@ -97,24 +99,56 @@ def _pack(w: Writer, op: Op) -> None:
         if dtype.size == 2:
             return w.line(f"{result}.store({x}.load().to({dtype.cute}))")
         with w.each_register(layout_of(op.result), 2):
-            w.line(f'cute.recast_tensor({result}, Uint16)[r >> 1] = to_fp8_pair({x}[r], {x}[r + 1], "{dtype.name}")')
+            w.line(f'viewed({result}, Uint16)[r >> 1] = to_fp8_pair({x}[r], {x}[r + 1], "{dtype.name}")')
 
 
-@translates("hopper.move")
-def _move(w: Writer, op: Op) -> None:
-    x = op.operands[0]
-    sources = register_sources(layout_of(x), w.layout_of(op.result), op.get("axis"), op.get("offset", 0))
-    assert sources is not None
+@translates("hopper.pairs")
+def _pairs(w: Writer, op: Op) -> None:
     with w.producing(op.result) as result:
-        if None in sources:
-            w.line(f"{result}.fill({literal(0, x.dtype)})")
+        w.line(f"{result}.store({_applied(op['by'], *(f'{w[x]}.load()' for x in op.operands))})")
+
+
+@translates("hopper.pick")
+def _pick(w: Writer, op: Op) -> None:
+    w.names[op.result] = w.assign("picked", f"cute.arch.shuffle_sync({w[op.operands[0]]}[0], {w[op.operands[1]]})")
+
+
+@translates("hopper.move", "tile.regroup")
+def _move(w: Writer, op: Op) -> None:
+    x, layout = op.operands[0], w.layout_of(op.result)
+    if op.name == "tile.regroup":
+        sources = regroup_sources(op) if x.tile.shape else [0] * layout.register_count
+    else:
+        sources = register_sources(layout_of(x), layout, op.get("axis"), op.get("offset", 0)) or []
+    if sources == list(range(w.layout_of(x).register_count)) and op.result.tile.shape and x.tile.shape:
+        w.names[op.result] = w.writable(x)
+        return
+    registers = w.registers(x)
+    with w.producing(op.result) as result:
+        if (index := _as_digits(sources)) is not None:
+            with w.each_register(layout):
+                return w.line(f"{result}[r] = {registers}[{index}]")
+        w.line(f"{result}.fill({literal(0, x.dtype)})")
         for shift, run in itertools.groupby(
             range(len(sources)), lambda r: None if (s := sources[r]) is None else s - r
         ):
-            registers = list(run)
+            first, *rest = run
             if shift is not None:
-                with w.indented(f"for r in cutlass.range({registers[0]}, {registers[-1] + 1}, unroll_full=True):"):
-                    w.line(f"{result}[r] = {w[x]}[{total('r', str(shift))}]")
+                with w.indented(f"for r in cutlass.range({first}, {first + 1 + len(rest)}, unroll_full=True):"):
+                    w.line(f"{result}[r] = {registers}[{total('r', str(shift))}]")
+
+
+def _as_digits(sources: list[int | None]) -> str | None:
+    """A table of registers as a sum over the digits of `r`, if it is one."""
+    table, digits, weight = [s for s in sources if s is not None], [], 1
+    while len(table) == len(sources) and weight < len(table):
+        size = 2 if len(table) // weight % 2 == 0 else len(table) // weight
+        step = table[weight] - table[0]
+        digits.append(Digit(size, "r" if step else None, step))
+        weight *= size
+    if len(table) < len(sources) or any(s != table[0] + coordinate(digits, r, "r") for r, s in enumerate(table)):
+        return None
+    return total(place(Layout((), tuple(digits)).registers, "r", "r", len(table)), str(table[0]))
 
 
 @translates("hopper.fold")

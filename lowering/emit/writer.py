@@ -17,6 +17,7 @@ from cutile.grammar.layout import Digit, Layout, weighted
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.hardware import WARP
 from cutile.lowering.rewrite import constant_of, find, within
+from cutile.lowering.teams import teams
 
 Translation = Callable[["Writer", Op], None]
 TRANSLATIONS: dict[str, Translation] = {}
@@ -71,7 +72,7 @@ def digit_of(index: str, weight: int, size: int, count: int | None) -> str:
         index = f"({index} >> {weight.bit_length() - 1})" if weight.bit_count() == 1 else f"({index} // {weight})"
     if weight * size == count:
         return index
-    return f"({index} & {size - 1})" if size.bit_count() == 1 else f"({index} % {size})"
+    return f"({index} & {size - 1})" if size.bit_count() == 1 else f"modulo({index}, {size})"
 
 
 def place(digits: Iterable[Digit], index: str, axis: str | None, count: int | None) -> str:
@@ -97,8 +98,8 @@ class Writer:
         self.layout: Layout | None = None  # that the loop over registers now being written runs through
         self.elements = {value for map in find(kernel, "hopper.map") for op in map.body.ops for value in op.results}
         (launch,) = find(kernel, "stage.launch")
-        self.team: int = launch["team"]
-        self.threads: int = max(self.team, launch["warps"] * WARP)  # what `thread` counts up to
+        self.teams, self.team = teams(kernel), 1  # of each op, and of the one being written
+        self.threads: int = max(launch["team"], launch["warps"] * WARP)  # what `thread` counts up to
 
     def fresh(self, hint: str) -> str:
         """A new identifier. Of the user's text, only ASCII letters, digits and underscores reach the code."""
@@ -136,6 +137,7 @@ class Writer:
                     raise TileError(
                         f"{op.name} is not an op of the hopper level", "lower the kernel first", op.location
                     )
+                self.team = self.teams.get(op, 1)
                 TRANSLATIONS[op.name](self, op)
 
     def assign(self, hint: str, expression: str) -> str:

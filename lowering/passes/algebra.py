@@ -14,15 +14,18 @@ from __future__ import annotations
 import math
 
 from cutile.grammar.dialects.tiles import constant
-from cutile.grammar.dtypes import F32
+from cutile.grammar.dtypes import BF16, F16, F32
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, made_by, rewrite
+from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, made_by, rewrite, users
 
 LOG2_E = math.log2(math.e)
 
 
 def algebra(kernel: Op) -> Op:
     positive = {kernel.body.arguments[position] for position in kernel.get("positive", ())}
+
+    uses = users(kernel)
+    shared = {op.result for op in find(kernel, "math.mul") if op.result.dtype is F32 and len(uses[op.result]) > 1}
 
     def scaled(value: Value) -> tuple[Value, Value] | None:
         """`value` as a tile and a positive scalar."""
@@ -38,11 +41,11 @@ def algebra(kernel: Op) -> Op:
             if (fill := constant_of(other)) is None or kept.tile.count < other.tile.count:
                 continue
             if math.isinf(fill) and (pair := scaled(kept)):
-                return b.math("mul", where(b, condition, *(pair[0], other)[::order]), pair[1])
-            if (cast := made_by(kept, "math.cast")) and cast.operands[0].dtype is F32 and kept.dtype.is_float:
-                if kept.dtype.size == 2:
-                    wide = b.constant(float(constant(fill, kept.dtype)), F32)
-                    return b.cast(where(b, condition, *(cast.operands[0], wide)[::order]), kept.dtype)
+                shared.add(product := b.math("mul", where(b, condition, *(pair[0], other)[::order]), pair[1]))
+                return product
+            if (cast := made_by(kept, "math.cast")) and cast.operands[0].dtype is F32 and kept.dtype in (BF16, F16):
+                wide = b.constant(float(constant(fill, kept.dtype)), F32)
+                return b.cast(where(b, condition, *(cast.operands[0], wide)[::order]), kept.dtype)
         return b.math("where", condition, x, y)
 
     def rule(b: Rewriter, op: Op) -> Replacement:
@@ -55,7 +58,7 @@ def algebra(kernel: Op) -> Op:
         if op.name == "math.where":
             return where(b, *op.operands)
         if op.name == "tile.reduce" and op["by"] in ("max", "min") and (pair := scaled(x)):
-            return b.math("mul", b.value("tile.reduce", pair[0], **op.attributes), pair[1])
+            return b.math("mul_rn", b.value("tile.reduce", pair[0], **op.attributes), pair[1])
         if op.name in ("math.exp", "math.exp2") and x.dtype is F32:
             base = LOG2_E if op.name == "math.exp" else 1.0
             difference = made_by(x, "math.sub")
@@ -68,7 +71,11 @@ def algebra(kernel: Op) -> Op:
             return b.math("mul", x, b.math("div", 1.0, op.operands[1]))
         return None
 
-    return rewrite(kernel, rule)
+    rewrite(kernel, rule)
+    for product in shared:  # fused into an addition, it would differ from itself in its other uses
+        assert product.source is not None
+        product.source.name = "math.mul_rn"
+    return kernel
 
 
 def _is_product(value: Value) -> bool:

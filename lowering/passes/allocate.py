@@ -10,15 +10,16 @@ from __future__ import annotations
 
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
-from cutile.lowering.hardware import BARRIER_BYTES, SHARED_BYTES, alignment, footprint
+from cutile.lowering.hardware import BARRIER_BYTES, SHARED_BYTES, WARPGROUP, alignment, footprint
 from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, note, rewrite, users, within
+from cutile.lowering.teams import team_number, teams
 
 RING_ALIGNMENT = 1024
 
 
 def allocate(kernel: Op) -> Op:
     rings, (offsets, end) = find(kernel, "stage.ring"), _place_scratch(kernel)
-    spare = spare_bytes(kernel)
+    spare, sizes = spare_bytes(kernel), teams(kernel)
     if spare < 0:
         raise _too_large(kernel, end, -spare)
     growing = [ring for ring in rings if "depth" not in ring.attributes]
@@ -35,9 +36,9 @@ def allocate(kernel: Op) -> Op:
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name != "stage.scratch":
             return None
-        copies, teams = op.get("copies", 1), _teams(kernel)
-        buffer = b.value("hopper.shared", type=op.result.type, offset=offsets[op], copies=copies * teams)
-        return buffer if teams == 1 else b.value("stage.slot", buffer, (b.position("warpgroup") * copies).value)
+        copies, count = op.get("copies", 1), _team_count(kernel, sizes[op])
+        buffer = b.value("hopper.shared", type=op.result.type, offset=offsets[op], copies=copies * count)
+        return buffer if count == 1 else b.value("stage.slot", buffer, (team_number(b, sizes[op]) * copies).value)
 
     return rewrite(kernel, rule)
 
@@ -47,12 +48,15 @@ def rounded_up(offset: int, multiple: int) -> int:
 
 
 def slot_bytes(ring: Op) -> int:
-    return sum(map(footprint, ring["buffers"])) + 2 * BARRIER_BYTES
+    return (sum(map(footprint, ring["buffers"])) + 2 * BARRIER_BYTES) * int(ring.get("owners", 1))
 
 
 def spare_bytes(kernel: Op) -> int:
     """What shared memory is left with every ring at its least depth. Each may need one barrier more than its slots'."""
-    rings = sum(_least_depth(ring) * slot_bytes(ring) + BARRIER_BYTES for ring in find(kernel, "stage.ring"))
+    rings = sum(
+        _least_depth(ring) * slot_bytes(ring) + BARRIER_BYTES * ring.get("owners", 1)
+        for ring in find(kernel, "stage.ring")
+    )
     return SHARED_BYTES - rounded_up(_place_scratch(kernel)[1], RING_ALIGNMENT) - rings
 
 
@@ -60,23 +64,29 @@ def _least_depth(ring: Op) -> int:
     return int(ring.get("depth", ring["least"]))
 
 
-def _teams(kernel: Op) -> int:
-    return 2 if kernel["pingpong"] else 1
+def _team_count(kernel: Op, team: int) -> int:
+    """How many teams of that size need buffers of their own. A producer's comes after the consumers'."""
+    threads = kernel["warpgroups"] * WARPGROUP
+    if find(kernel, "stage.roles") and find(Op("", bodies=find(kernel, "stage.roles")[0].bodies[1:]), "stage.scratch"):
+        threads += WARPGROUP * (team == WARPGROUP)
+    return max(int(threads) // team, 1)
 
 
 def _place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
-    """Offsets by first fit, and where they end. Under ping-pong the teams are out of step, so nothing is shared."""
+    """Offsets by first fit, and where they end. Teams that run side by side are out of step, so share nothing."""
     buffers = find(kernel, "stage.scratch")
     if not buffers:
         return {}, 0
     times = {op: time for time, op in enumerate(within(kernel))}
-    paths, uses = enclosing(kernel), users(kernel)
+    paths, uses, sizes = enclosing(kernel), users(kernel), teams(kernel)
     placed: dict[Op, tuple[int, int, range]] = {}
     for buffer in buffers:
         outermost = [(*paths[use], use)[len(paths[buffer])] for use in uses[buffer.result]]
         last = max(times[inner] for op in outermost for inner in within(op))
-        life = range(len(times)) if buffer.get("private") or kernel["pingpong"] else range(times[buffer], last + 1)
-        size, offset = footprint(buffer.result.buffer) * buffer.get("copies", 1) * _teams(kernel), 0
+        count = _team_count(kernel, sizes[buffer])
+        alone = count == 1 and all(op.name != "stage.team" for op in paths[buffer])
+        life = range(times[buffer], last + 1) if alone and not buffer.get("private") else range(len(times))
+        size, offset = footprint(buffer.result.buffer) * buffer.get("copies", 1) * count, 0
         for start, end, other in sorted(placed.values(), key=lambda place: place[0]):
             if max(life.start, other.start) < min(life.stop, other.stop) and start < offset + size and offset < end:
                 offset = rounded_up(end, alignment(buffer.result.buffer))
@@ -98,6 +108,5 @@ def _too_large(kernel: Op, scratch: int, excess: int) -> TileError:
     largest = max(
         rings or find(kernel, "stage.scratch"), key=lambda op: slot_bytes(op) if rings else op.result.buffer.bytes
     )
-    return TileError(
-        message, f"use depth={depth}, or smaller tiles" if depth else "use smaller tiles", largest.location
-    )
+    fixes = [f"depth={depth}"] * bool(depth) + ["pingpong=False"] * bool(scratch and kernel["pingpong"])
+    return TileError(message, f"use {', or '.join([*fixes, 'smaller tiles'])}", largest.location)

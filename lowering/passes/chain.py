@@ -13,7 +13,8 @@ from cutile.lowering.rewrite import Replacement, Rewriter, find, made_by, note, 
 
 def chain(kernel: Op) -> Op:
     def rule(b: Rewriter, loop: Op) -> Replacement:
-        if not only_accumulates(loop):
+        through_registers = loop.get("prefetch", kernel.get("prefetch")) == "registers"
+        if through_registers or not only_accumulates(loop, 2 if kernel["producer"] else 3):
             return None
         note(kernel, f"{walk_name(loop)} keeps a step's products in flight, and frees each slot a step late")
         (start, stop), yielded = loop.operands[:2], loop.body.ops[-1]
@@ -39,13 +40,13 @@ def chain(kernel: Op) -> Op:
     return rewrite(kernel, rule)
 
 
-def only_accumulates(loop: Op) -> bool:
-    """Whether a loop's products read rings of two slots or more, and pass their sums to each other and to no one else."""
+def only_accumulates(loop: Op, depth: int) -> bool:
+    """Whether a loop's products read rings of at least that depth, and pass their sums only to each other."""
     mmas = find(loop, "stage.mma") if loop.name == "stage.for" else []
     if not mmas or len(find(loop, "stage.wait")) != len(mmas) or any(op.bodies for op in loop.body.ops):
         return False
     rings = [take.operands[0].source for take in find(loop, "stage.take")]
-    if any(ring is None or ring.get("depth", ring["least"]) < 2 for ring in rings):
+    if any(ring is None or ring.get("depth", ring["least"]) < depth for ring in rings):
         return False
     if not all(made_by(operand, "stage.take") for mma in mmas for operand in mma.operands[:2]):
         return False

@@ -8,15 +8,16 @@ from __future__ import annotations
 import math
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of, schedule_of
 from cutile.grammar.types import ValueType
 from cutile.lowering.grid import Grid
-from cutile.lowering.hardware import MMA_ROWS, MOST_THREADS, WARPGROUP
+from cutile.lowering.hardware import MMA_ROWS, MOST_THREADS, SHARED_BYTES, WARPGROUP
+from cutile.lowering.passes.allocate import slot_bytes
 from cutile.lowering.passes.chain import only_accumulates
-from cutile.lowering.rewrite import find, is_tile, note, within
+from cutile.lowering.rewrite import ancestry, enclosing, find, inner_scope, is_hollow, is_tile, note, refusal
+from cutile.lowering.teams import SCOPE_THREADS
 
-# By the number of consumers, the registers of a consumer and a producer thread: one that only issues TMA, one that copies.
+# By the number of consumers, the registers of a consumer and of a producer that only issues TMA, or that does more.
 _REGISTERS = {2: ((240, 24), (216, 72)), 3: ((160, 32), (152, 56)), 4: ((112, 32), (104, 64))}
 _MOST_REGISTERS = 255
 _ONE_BLOCK_TILE = 16384
@@ -24,27 +25,92 @@ _ONE_BLOCK_TILE = 16384
 
 def choose(kernel: Op) -> Op:
     grid = Grid(kernel)
-    if find(kernel, "stage.mma"):
-        _choose_consumers(kernel)
+    paths = enclosing(kernel)
+    mmas = [mma for mma in find(kernel, "stage.mma") if inner_scope(paths[mma]) == "block"]
+    _choose_spread(kernel)
+    _choose_producer(kernel, mmas)
+    if mmas:
+        _choose_consumers(kernel, mmas)
     else:
         _choose_threads(kernel)
+    _choose_meetings(kernel, paths)
     _choose_cluster(kernel, grid)
-    if "persistent" not in kernel.attributes:
-        uneven = grid.depends_on_data()
-        staged = kernel.attributes["persistent"] = bool(kernel["pingpong"] or (grid.sources and not uneven))
-        if staged:
+    if "spread" not in kernel.attributes:
+        persistent = kernel["pingpong"] or (kernel["producer"] and not grid.depends_on_data())
+        kernel.attributes["spread"] = "interleaved" if persistent else "one_each"
+        if persistent:
             note(kernel, "the grid is persistent, so that one tile's loads overlap the last one's epilogue")
         else:
-            why = "their work depends on the data" if uneven else "blocks that share a multiprocessor overlap"
+            why = (
+                "their work depends on the data" if kernel["producer"] else "blocks that share a multiprocessor overlap"
+            )
             note(kernel, f"each tile has its own block, which the hardware deals out: {why}")
+    kernel.attributes["persistent"] = kernel["spread"] != "one_each"
     return kernel
+
+
+def _choose_spread(kernel: Op) -> None:
+    """Settles what the fields that speak of persistence imply."""
+    scopes = [level["scope"] for level in find(kernel, "stage.level")]
+    for scope in () if is_hollow(kernel) else kernel.get("sequential", ()):
+        if scope not in scopes:
+            raise refusal(kernel, "sequential", f"the kernel has no level over {scope}s")
+    if "block" in kernel.get("sequential", ()):
+        if kernel.get("cluster") or kernel.get("blocks", 1) > 1:
+            raise refusal(kernel, "sequential", "the blocks must run side by side", "leave cluster and blocks unset")
+        kernel.attributes |= {"blocks": 1, "cluster": {}}
+    wishes = {
+        "persistent": kernel.get("persistent"),
+        "spread": kernel.get("spread") and kernel["spread"] != "one_each",
+        "blocks": "blocks" in kernel.attributes or None,
+        "split": kernel.get("split") == "stream" or None,
+        "pingpong": kernel.get("pingpong") or None,
+    }
+    yes, no = ([field for field, wish in wishes.items() if wish is side] for side in (True, False))
+    if yes and no:
+        raise refusal(kernel, no[0], f"{yes[0]}={kernel[yes[0]]!r} needs a persistent grid")
+    if yes or no:
+        kernel.attributes.setdefault("spread", "interleaved" if yes else "one_each")
+
+
+def _choose_producer(kernel: Op, mmas: list[Op]) -> None:
+    owners = [op for op in (kernel, *find(kernel, "stage.for")) if "prefetch" in op.attributes]
+    for reason, holds in (
+        ("prefetch is for threads that fill their own rings", owners),
+        ("the instances of an inner level fill their own rings", len(find(kernel, "stage.level")) > 1),
+        ("a producer has room beside at most four warpgroups", kernel.get("warpgroups", 1) > 4),
+    ):
+        if holds and kernel.get("producer"):
+            raise refusal(kernel, "producer", reason)
+        if holds:
+            kernel.attributes["producer"] = False
+    kernel.attributes["producer"] = bool(find(kernel, "stage.ring")) and kernel.get("producer", bool(mmas))
+
+
+def _choose_meetings(kernel: Op, paths: dict[Op, tuple[Op, ...]]) -> None:
+    """With no producer, a ring's depth sets how far ahead its loop looks, so it is chosen here."""
+    takes = find(kernel, "stage.take")
+    for take in takes:
+        ring, scope = take.operands[0].source, inner_scope(paths[take])
+        assert ring is not None
+        deliveries = {source.source.get("delivery", "sync") for source in take.operands[1:] if source.source}
+        waits = kernel["producer"] or deliveries != {"sync"}
+        ring.attributes["meeting"] = "barrier" if waits else scope
+        if scope != "block":
+            ring.attributes["owners"] = kernel["warpgroups"] * WARPGROUP // SCOPE_THREADS[scope]
+    rings = [] if kernel["producer"] else find(kernel, "stage.ring")
+    walked = {take.operands[0].source for take in takes if paths[take][-1].name == "stage.for"}
+    room = SHARED_BYTES // 2 // max(sum(slot_bytes(ring) for ring in rings), 1)
+    for ring in rings:
+        deepest = 1 if ring not in walked else 4 if ring["meeting"] == "barrier" else 2
+        ring.attributes.setdefault("depth", min(max(room, 3 if room > 1 else ring["least"]), deepest))
 
 
 def register_split(kernel: Op) -> tuple[int, int] | None:
     """What `setmaxnreg` gives each consumer and each producer thread, if the even share is too little."""
-    sources = find(kernel, "stage.source")
-    splits = _REGISTERS.get(kernel["warpgroups"]) if sources else None
-    return splits and splits[any(source["delivery"] != "tma" for source in sources)]
+    splits = _REGISTERS.get(kernel["warpgroups"]) if kernel["producer"] else None
+    sources = find(kernel, "stage.source", "stage.computed")
+    return splits and splits[any(source.get("delivery") != "tma" or "piece" in source.attributes for source in sources)]
 
 
 def consumer_registers(kernel: Op) -> int:
@@ -57,48 +123,66 @@ def registers_of(type: ValueType, warpgroups: int) -> int:
 
 
 def largest_tile(kernel: Op) -> int:
-    return max((value.tile.count for op in within(kernel) for value in op.results if is_tile(value.type)), default=1)
+    """Of those that a whole block holds in its registers."""
+    paths, sources = enclosing(kernel), ancestry(source.result for source in find(kernel, "stage.computed"))
+    own = [
+        value for op, path in paths.items() if len(path) > 1 and inner_scope(path) == "block" for value in op.results
+    ]
+    return max((value.tile.count for value in own if is_tile(value.type) and value not in sources), default=1)
 
 
 def blocks_per_tile(kernel: Op) -> int:
     """A tile too large for one block's registers, whose threads only meet to reduce it, is spread over a cluster."""
-    if not find(kernel, "tile.reduce") or find(kernel, "stage.mma", "stage.scratch", "stage.window", "tile.print"):
+    busy = find(kernel, "stage.mma", "stage.ring", "stage.scratch", "stage.share", "stage.window", "tile.print")
+    if busy or not find(kernel, "tile.reduce") or len(find(kernel, "stage.level")) > 1:
         return 1
-    return 1 if kernel.get("persistent") else min(16, _power_of_two(largest_tile(kernel) / _ONE_BLOCK_TILE))
+    return (
+        min(16, _power_of_two(largest_tile(kernel) / _ONE_BLOCK_TILE))
+        if kernel.get("spread", "one_each") == "one_each"
+        else 1
+    )
+
+
+def resident_blocks(kernel: Op) -> int:
+    """How many blocks to leave room for on a multiprocessor, at 128 registers a thread if their tiles are small."""
+    threads = int(kernel["warpgroups"]) * WARPGROUP
+    if find(kernel, "stage.mma", "stage.ring") or largest_tile(kernel) > 64 * threads * blocks_per_tile(kernel):
+        return 1
+    return max(512 // threads, 1)
 
 
 def _power_of_two(least: float) -> int:
     return 1 << (math.ceil(least) - 1).bit_length()
 
 
-def _refuse(kernel: Op, field: str, reason: str, fix: str) -> TileError:
-    return TileError(f"the schedule sets {field}={kernel[field]}, but {reason}", fix, kernel.location)
-
-
 def _choose_threads(kernel: Op) -> None:
-    if kernel.get("pingpong"):
-        raise _refuse(kernel, "pingpong", "the kernel has no product on the tensor cores", "leave pingpong unset")
+    if kernel.get("pingpong") and not is_hollow(kernel):
+        raise refusal(kernel, "pingpong", "the kernel has no product that a whole block does on the tensor cores")
     elements = largest_tile(kernel) // blocks_per_tile(kernel)
     threads = max(WARPGROUP, min(_power_of_two(elements / 32), 256), min(_power_of_two(elements / 64), MOST_THREADS))
+    for level in find(kernel, "stage.level")[1:2]:
+        wanted = level.get("most", MOST_THREADS) * SCOPE_THREADS[level["scope"]]
+        most = MOST_THREADS if level.get("spread") == "one_each" else 2 * WARPGROUP
+        threads = max(threads, min(wanted + -wanted % WARPGROUP, most))
+    threads = min(threads, 4 * WARPGROUP) if kernel["producer"] else threads
     if "warpgroups" not in kernel.attributes:
         note(kernel, f"{threads} threads share a block's {elements} elements")
     kernel.attributes.setdefault("warpgroups", threads // WARPGROUP)
     kernel.attributes["pingpong"] = False
 
 
-def _choose_consumers(kernel: Op) -> None:
-    schedule, mmas = schedule_of(kernel), find(kernel, "stage.mma")
+def _choose_consumers(kernel: Op, mmas: list[Op]) -> None:
+    schedule = schedule_of(kernel)
     rows = max(mma.result.tile.sizes[mma["rows"]] for mma in mmas)
     loops = find(kernel, "stage.for")
-    sums = [value.tile for loop in loops for value in loop.results] or [mma.result.tile for mma in mmas]
-    alone = sum(registers_of(type, 1) for type in sums)
+    carried = [sum(registers_of(value.tile, 1) for value in loop.results) for loop in loops]
+    alone = max(carried + [registers_of(mma.result.tile, 1) for mma in mmas])
     if schedule.pingpong:
-        if schedule.warpgroups not in (None, 2) or schedule.persistent is False or not find(kernel, "stage.source"):
-            needs = "that needs staged operands, two warpgroups and a persistent grid"
-            raise _refuse(kernel, "pingpong", needs, "leave warpgroups and persistent unset")
+        if schedule.warpgroups not in (None, 2) or not schedule.producer:
+            raise refusal(kernel, "pingpong", "that needs a producer and two warpgroups")
     elif schedule.pingpong is None:
-        free = schedule.warpgroups is None and schedule.persistent is not False
-        kernel.attributes["pingpong"] = free and alone <= 128 and len(loops) == 1 and only_accumulates(loops[0])
+        free = schedule.warpgroups is None and schedule.spread != "one_each" and schedule.producer is True
+        kernel.attributes["pingpong"] = free and alone <= 128 and len(loops) == 1 and only_accumulates(loops[0], 2)
     if kernel["pingpong"]:
         note(kernel, "two warpgroups take alternate tiles, so that each epilogue runs under the other's products")
         kernel.attributes["warpgroups"] = 2
@@ -110,7 +194,7 @@ def _choose_consumers(kernel: Op) -> None:
         note(kernel, f"{count} warpgroup{'s' * (count > 1)} share{'s' * (count == 1)} each tile's {rows} rows")
     elif schedule.warpgroups not in (1, *options):
         fix = f"use warpgroups={options[0]}, or a tile of {MMA_ROWS * min(schedule.warpgroups, 4)} rows"
-        raise _refuse(kernel, "warpgroups", f"at most four can share the tile's {rows} rows, in 64s", fix)
+        raise refusal(kernel, "warpgroups", f"at most four can share the tile's {rows} rows, in 64s", fix)
 
 
 def _choose_cluster(kernel: Op, grid: Grid) -> None:
@@ -119,17 +203,24 @@ def _choose_cluster(kernel: Op, grid: Grid) -> None:
         savings = {
             axis: sum(grid.bytes[source] for source in grid.shared_along(axis, 2) if grid.is_walked(source))
             for axis in grid.axes
-            if axes_of(kernel)[axis].size == "large" and grid.why_no_cluster(axis) is None
+            if axes_of(kernel)[axis].size == "large"
+            and "blocks" not in kernel.attributes
+            and grid.why_no_cluster(axis) is None
         }
         best = max(savings, key=savings.__getitem__, default=None)
         asked = {best: 2} if best and savings[best] else {}
     cluster = kernel.attributes["cluster"] = {axis: count for axis, count in asked.items() if count > 1}
+    for access in find(kernel, "stage.load", "stage.store") if cluster else ():
+        access.attributes.pop("checked", None)
     for axis, count in cluster.items():
         reason = grid.why_no_cluster(axis)
         if reason is None and not grid.shared_along(axis, count):
             reason = f"no operand that TMA delivers is the same along {axis} and divides among {count} blocks"
+        if reason and is_hollow(kernel):
+            kernel.attributes["cluster"] = {}
+            return
         if reason:
-            raise _refuse(kernel, "cluster", reason, "leave cluster unset, or give {} for none")
+            raise refusal(kernel, "cluster", reason, "leave cluster unset, or give {} for none")
         for source in grid.shared_along(axis, count):
             source.attributes["multicast"] = (*source.get("multicast", ()), axis)
             note(kernel, f"{count} blocks along {axis} share {Access.of(source).tensor.name} by multicast")

@@ -12,10 +12,23 @@ import math
 
 from cutile.grammar.dialects.tiles import Contraction
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.hardware import MMA_COLUMNS, MMA_ROWS, suits_tensor_cores, sums_coarsely
-from cutile.lowering.rewrite import Replacement, Rewriter, ancestry, constant_of, find, made_by, rewrite, users
+from cutile.lowering.hardware import MMA_COLUMNS, MMA_DEPTH_BYTES, MMA_ROWS, suits_tensor_cores, sums_coarsely
+from cutile.lowering.rewrite import (
+    Replacement,
+    Rewriter,
+    ancestry,
+    constant_of,
+    enclosing,
+    find,
+    inner_scope,
+    is_tile,
+    made_by,
+    rewrite,
+    users,
+)
 
 _MOST_SLICES = 16
+_SMALL_PRODUCT = 2**14
 _PROMOTED_DEPTH = 128
 _PROMOTED_COLUMNS = 192  # beyond this, the sum and the partial sum do not both fit in registers
 
@@ -27,27 +40,35 @@ def contract(kernel: Op) -> Op:
     def fuse(b: Rewriter, op: Op) -> Replacement:
         for product, addend in (op.operands[::-1], op.operands) if op.name == "math.add" else ():
             dot = made_by(product, "tile.dot")
-            if dot and product in lone and len(dot.operands) == 2 and "semiring" not in dot.attributes:
-                if addend.type == product.type:
-                    b.location = dot.location
-                    return b.value("tile.dot", *dot.operands, addend, **dot.attributes)
+            plain = dot and product in lone and len(dot.operands) == 2 and "semiring" not in dot.attributes
+            if dot and plain and addend.type == product.type and dot in b.block.ops:
+                b.location = dot.location
+                return b.value("tile.dot", *dot.operands, addend, **dot.attributes)
         return None
 
     dots = find(rewrite(kernel, fuse), "tile.dot")
     swapped = {dot for dot in dots if _is_better_swapped(dot, dots)}
+    paths = enclosing(kernel)
+    deep = [value.tile for op in paths for value in op.results if is_tile(value.type) and len(value.tile.shape) > 2]
+    crowded = {side for type in deep for side in type.shape if side[1] < MMA_ROWS // 2}
 
     def shape(b: Rewriter, op: Op) -> Replacement:
-        if op.name != "tile.dot" or not suits_tensor_cores(op):
+        if op.name != "tile.dot" or not suits_tensor_cores(op) or inner_scope(paths[op]) in ("warp", "thread"):
             return None
         batch, left, right, over = Contraction.of(op)
         sizes = op.operands[0].tile.sizes | op.operands[1].tile.sizes
         kept = [max(group, key=sizes.__getitem__) for group in (left, right, over) if group]
-        if len(kept) < 3 or math.prod(sizes[a] for a in batch + left + right + over if a not in kept) > _MOST_SLICES:
+        slices = math.prod(sizes[axis] for axis in batch + left + right + over if axis not in kept)
+        if len(kept) < 3 or slices > _MOST_SLICES:
+            return None
+        rows, columns = kept[1::-1] if op in swapped else kept[:2]
+        if not _is_worth_padding(sizes[rows], sizes[columns], sizes[kept[2]] * op.operands[0].dtype.size, slices):
+            return None
+        if (rows, sizes[rows]) in crowded and len(sizes) == 3:  # padding the rows would swell some larger tile
             return None
         operands = op.operands[1::-1] if op in swapped else op.operands[:2]
         addend = [value for value in op.operands[2:] if constant_of(value) != 0]
         limits = dict.fromkeys(sizes, 1) | {axis: sizes[axis] for axis in kept}
-        columns = kept[0 if op in swapped else 1]
         limits[columns] = _even_piece(sizes[columns], _PROMOTED_COLUMNS if sums_coarsely(op) else MMA_COLUMNS)
         limits[kept[2]] = _PROMOTED_DEPTH if sums_coarsely(op) else sizes[kept[2]]
         return _sliced(b, op, operands + addend, limits)
@@ -55,24 +76,40 @@ def contract(kernel: Op) -> Op:
     return rewrite(kernel, shape)
 
 
+def _is_worth_padding(rows: int, columns: int, depth_bytes: int, slices: int) -> bool:
+    """A small product that is mostly padding costs less, in time and in memory, on the ordinary units."""
+    work, padded = (
+        rows * columns * depth_bytes,
+        max(rows, MMA_ROWS) * max(columns, 8) * max(depth_bytes, MMA_DEPTH_BYTES),
+    )
+    return work >= _SMALL_PRODUCT or padded <= work * (8 if slices == 1 else 2)
+
+
 def _even_piece(size: int, most: int) -> int:
     return -(-size // -(-size // most) // 16) * 16 if size > most else size
 
 
 def is_loaded(value: Value) -> bool:
+    """Whether a tile can reach shared memory without passing through the registers of the threads that use it."""
     op = made_by(value, "tile.mask", "tile.rename", "tile.slice")
-    return is_loaded(op.operands[0]) if op else made_by(value, "stage.load") is not None
+    if op:
+        return is_loaded(op.operands[0])
+    load = made_by(value, "stage.load")
+    return load.operands[0].tensor.staging != "lanes" if load else made_by(value, "tile.staged") is not None
 
 
 def _is_better_swapped(dot: Op, dots: list[Op]) -> bool:
     """Only the operand with the rows can come from registers, and rows come in 64s where columns come in 8s."""
     a, b = dot.operands[:2]
     _, left, right, _ = Contraction.of(dot)
-    if is_loaded(a) != is_loaded(b):
-        return is_loaded(a)
     for later in dots:
         if dot.result in ancestry(later.operands[:2]):
             return not set(later["over"]).isdisjoint(left)
+    chained = [any(other.result in ancestry([operand]) for other in dots) for operand in (a, b)]
+    if chained[0] != chained[1]:
+        return chained[1]
+    if is_loaded(a) != is_loaded(b):
+        return is_loaded(a)
     rows, columns = math.prod(a.tile.sizes[axis] for axis in left), math.prod(b.tile.sizes[axis] for axis in right)
     return rows % MMA_ROWS != 0 and -columns % MMA_ROWS * rows < -rows % MMA_ROWS * columns
 
@@ -83,7 +120,8 @@ def _sliced(b: Rewriter, dot: Op, operands: list[Value], limits: dict[str, int])
     over = tuple(axis for axis in dot["over"] if axis in sizes)
     axis = next((axis for axis in sorted(sizes, key=over.__contains__) if sizes[axis] > limits[axis]), None)
     if axis is None and over:
-        return b.value("tile.dot", *operands, over=over, precision=dot.get("precision"))
+        whole = len(sizes) == 3 and len(operands[0].tile.shape) == len(operands[1].tile.shape) == 2
+        return b.value("tile.dot", *operands, over=over, precision=dot.get("precision"), tensor_cores=whole or None)
     if axis is None:  # a last slice of depth 1
         product = b.math("mul", *(b.cast(value, dot.result.dtype) for value in operands[:2]))
         return b.math("add", product, operands[2]) if operands[2:] else product

@@ -50,7 +50,8 @@ class _Staging:
 def epilogue(kernel: Op) -> Op:
     paths, plans = enclosing(kernel), {}
     stores = [op for op in find(kernel, "stage.store") if is_tile(op.operands[0].type)]
-    stores = [op for op in stores if fragment_axes(layout_of(op.operands[0]))]
+    stores = [op for op in stores if fragment_axes(layout_of(op.operands[0])) and op.operands[1].source is None]
+    stores = [op for op in stores if all(outer.name != "stage.team" for outer in paths[op])]
     teams = 2 if kernel["pingpong"] else 1
     room = min(spare_bytes(kernel), _STAGING_BYTES) // max(len(stores) * teams, 1)
     for store in stores:
@@ -73,11 +74,12 @@ def epilogue(kernel: Op) -> Op:
 def _obstacle(kernel: Op, store: Op, path: tuple[Op, ...]) -> str | None:
     access, axes = Access.of(store), axes_of(kernel)
     tensor, places = access.tensor.tensor, ancestry(access.indices)
-    if tensor.delivery in ("sync", "async"):
+    if tensor.delivery not in (None, "tma"):
         return f"its spec asks for {tensor.delivery}"
     if tensor.access != "write" or sum(op.operands[1] is access.tensor for op in find(kernel, "stage.store")) > 1:
         return "its other loads or stores must stay in order with this one"
-    if any(op.name == "stage.for" and op.body.arguments[0] not in places for op in path):
+    walks = [op for op in path if op.name == "stage.for"][kernel["persistent"] :]
+    if any(walk.body.arguments[0] not in places for walk in walks):
         return "later steps store to the same place"
     if not all(isinstance(dim, str) for dim in tensor.dims):
         return "it has a projection"
@@ -85,7 +87,7 @@ def _obstacle(kernel: Op, store: Op, path: tuple[Op, ...]) -> str | None:
         return "its rows may not end at multiples of 16 bytes, and TMA would write on past them"
     if layout_of(store.operands[0]).threads[-1].axis is None:
         return "several warpgroups hold the same rows"
-    return why_not_tma(access, axes)
+    return why_not_tma(access, axes) if access.is_box else "it is a scatter"
 
 
 def _staging(store: Op, room: int) -> _Staging | None:

@@ -14,6 +14,7 @@ from cutile.grammar.dtypes import F32
 from cutile.grammar.layout import Layout
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.passes.prune import prune
+from cutile.lowering.passes.widen import is_paired
 from cutile.lowering.registers import layout_of
 from cutile.lowering.rewrite import find, inputs, is_pointwise, is_tile, within
 
@@ -39,7 +40,7 @@ class _Fusion:
 
     def run(self) -> None:
         ops, self.block.ops = self.block.ops, []
-        for op in ops:
+        for op in (new for old in ops for new in self.paired(old)):
             tiled = bool(op.results) and is_tile(op.result.type)
             if tiled and _packs(op):
                 op.name = "hopper.pack"
@@ -47,7 +48,11 @@ class _Fusion:
             if tiled and op.name in ("tile.full", "tile.iota"):
                 self.emit([op])
                 continue
-            plain = joins or op.name.startswith("math.") or op.name in ("tile.full", "hopper.move", "hopper.pack")
+            plain = (
+                joins
+                or op.name.startswith("math.")
+                or op.name in ("tile.full", "hopper.move", "hopper.pack", "hopper.pairs")
+            )
             needed = [self.pending.get(value) for value in inputs(op)] if plain else list(self.open)
             for layout in needed:
                 if layout in self.open and layout != joins:
@@ -59,6 +64,19 @@ class _Fusion:
                 self.block.ops.append(op)
         for layout in list(self.open):
             self.close(layout)
+
+    def paired(self, op: Op) -> list[Op]:
+        """Two-at-a-time arithmetic needs both operands whole."""
+        if not is_paired(op):
+            return [op]
+        spreads = []
+        for i, operand in enumerate(op.operands):
+            if operand.type != op.result.type:
+                spreads.append(Op("tile.broadcast", [operand], location=op.location))
+                op.operands[i] = spreads[-1].add_result(op.result.type)
+                self.uses[op.operands[i]] = 1
+        op.name, op.attributes = "hopper.pairs", {"by": op.name.removeprefix("math.")}
+        return [*spreads, op]
 
     def close(self, layout: Layout) -> None:
         ops = self.open.pop(layout)

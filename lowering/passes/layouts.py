@@ -14,21 +14,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from cutile.grammar.dialects.packing import regrouping
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.layout import Layout
+from cutile.grammar.layout import Digit, Layout
 from cutile.grammar.nodes import Block, Op, Value, axes_of
-from cutile.lowering.hardware import aligned_elements
+from cutile.lowering.hardware import VECTOR_BYTES, aligned_elements
 from cutile.lowering.passes.prune import prune
-from cutile.lowering.registers import coalesced, fragment_axes, mma_layouts, resized
+from cutile.lowering.registers import coalesced, fragment_axes, mma_layouts, regrouped, resized, vectorised
 from cutile.lowering.rewrite import find, is_pointwise, is_tile, within
+from cutile.lowering.teams import teams
 
 Derive = Callable[[Layout], Layout | None]
 _CARRIED, _SAME, _FEWER_AXES = range(3)
 
 
 def layouts(kernel: Op) -> Op:
-    (launch,) = find(kernel, "stage.launch")
-    inference = _Inference(kernel, launch["team"])
+    inference = _Inference(kernel)
     inference.solve()
     _Assignment(inference).apply(kernel)
     return prune(kernel)
@@ -53,8 +54,13 @@ def _inverse(rename: Op) -> dict[str, str]:
 
 
 class _Inference:
-    def __init__(self, kernel: Op, team: int) -> None:
-        self.team, self.axes, self.ops = team, axes_of(kernel), list(within(kernel))
+    def __init__(self, kernel: Op) -> None:
+        self.teams, self.axes, self.ops = teams(kernel), axes_of(kernel), list(within(kernel))
+        self.team_of = {value: size for op, size in self.teams.items() for value in op.results}
+        self.team_of |= {
+            x: self.teams[op] for op in find(kernel, "stage.for") for x in op.body.arguments if op in self.teams
+        }
+        self.units: dict[Value, str] = {}  # the contiguous axis of the buffer that a tile is read from or written to
         self.chosen: dict[Value, Layout] = {}
         self.cheap: set[Value] = set()
         self.edges: defaultdict[Value, list[tuple[int, Value, Derive]]] = defaultdict(list)
@@ -82,6 +88,16 @@ class _Inference:
             self.accesses[whole] += [] if is_pointwise(op) else [op]
             for part in tiles:
                 self.cover(whole, part)
+        elif op.name in ("stage.read", "stage.write", "stage.computed"):
+            buffer = op.get("buffer") or op.operands[op.name == "stage.write"].buffer
+            tile = op.result if op.name == "stage.read" else op.operands[0]
+            if buffer.shape and buffer.shape[-1][0] in tile.tile.axes:
+                self.units[tile] = buffer.shape[-1][0]
+        elif op.name == "tile.regroup":
+            source, target = regrouping(op)
+            self.edges[op.result].append((_SAME, op.operands[0], partial(regrouped, source=target, target=source)))
+            if all(digit.axis for digit in source):
+                self.edges[op.operands[0]].append((_SAME, op.result, partial(regrouped, source=source, target=target)))
         elif op.name == "tile.reduce":
             self.cover(op.operands[0], op.result)
         elif op.name == "tile.rename":
@@ -96,9 +112,13 @@ class _Inference:
                 self.tie(_CARRIED, first, other)
 
     def solve(self) -> None:
-        mmas = [(op, mma_layouts(op, self.team)) for op in self.ops if op.name == "stage.mma"]
+        mmas = [(op, mma_layouts(op, self.teams[op])) for op in self.ops if op.name == "stage.mma"]
         self.spread([(op.result, result) for op, (result, _) in mmas])
         self.spread([(op.operands[0], left) for op, (_, left) in mmas if left])
+        for op in self.ops:
+            if op.name == "stage.source" and (layout := self.for_gather(op)):
+                op.attributes["layout"] = layout
+                self.spread([(x, layout.project(x.tile.axes)) for x in op.operands if is_tile(x.type)])
         tiles = [value for op in self.ops for value in op.results if is_tile(value.type)]
         for value in sorted(tiles, key=lambda value: -value.tile.count):
             if value not in self.chosen and value not in self.cheap:
@@ -112,7 +132,8 @@ class _Inference:
                 continue
             self.chosen[value] = layout
             for rank, other, derive in self.edges[value]:
-                if other not in self.chosen and (derived := derive(layout)):
+                derived = None if other in self.chosen else derive(layout)
+                if derived and derived.shape == other.tile.sizes:
                     queues[rank].append((other, derived))
 
     def fresh(self, value: Value) -> Layout:
@@ -124,17 +145,29 @@ class _Inference:
                     seen.add(other)
                     tied.append(other)
         accesses = [Access.of(op) for member in tied for op in self.accesses[member]]
-        unit = next((access.unit_axis for access in accesses if access.unit_axis), value.tile.axes[-1])
+        hints = [*(access.unit_axis for access in accesses), *map(self.units.get, tied), value.tile.axes[-1]]
+        unit = next(axis for axis in hints if axis)
         runs = [aligned_elements(access, self.axes) for access in accesses if access.unit_axis == unit]
-        return coalesced(value.tile.sizes, unit, max(runs, default=4), self.team)
+        run = max(runs, default=min(VECTOR_BYTES // value.dtype.size, 8) if value in self.units else 4)
+        return coalesced(value.tile.sizes, unit, run, self.team_of[value])
+
+    def for_gather(self, source: Op) -> Layout | None:
+        """A warp's lanes have a box each for TMA. Otherwise the fillers share out the buffer's lines."""
+        access, buffer, team = Access.of(source), source["buffer"], self.teams[source]
+        if access.is_box:
+            return None
+        if "piece" in source.attributes:
+            boxes = buffer.shape[0][1] // source["piece"]
+            return Layout((Digit(boxes, buffer.shape[0][0], 1), Digit(team // boxes)), ())
+        return coalesced(buffer.sizes, buffer.shape[-1][0], aligned_elements(access, self.axes), team)
 
     def for_access(self, op: Op, value: Value, layout: Layout) -> Layout:
         """`layout`, unless a warp would stride through memory in it, which is worse than a conversion."""
         access, sizes = Access.of(op), value.tile.sizes
-        unit, lanes = access.unit_axis, layout.threads[0].axis
+        unit, lanes = access.unit_axis, layout.threads[0].axis if layout.threads else None
         if unit is None or lanes in (unit, None) or min(sizes[unit], sizes[lanes]) < 8 or fragment_axes(layout):
             return layout
-        return coalesced(sizes, unit, aligned_elements(access, self.axes), self.team)
+        return coalesced(sizes, unit, aligned_elements(access, self.axes), layout.thread_count)
 
 
 class _Assignment:
@@ -149,7 +182,10 @@ class _Assignment:
     def apply(self, kernel: Op) -> None:
         for op in self.inference.ops:
             if op.name == "stage.load" and op.result in self.own:
-                self.own[op.result] = self.inference.for_access(op, op.result, self.own[op.result])
+                layout = self.inference.for_access(op, op.result, self.own[op.result])
+                self.own[op.result] = vectorised(layout, Access.of(op).unit_axis)
+            elif op.name == "stage.read" and op.result in self.own:
+                self.own[op.result] = vectorised(self.own[op.result], self.inference.units.get(op.result))
             elif op.name in ("tile.reduce", "tile.rename") and op.result in self.own:
                 source = self.natural(op.operands[0])
                 self.own[op.result] = source.rename(op.get("axes", {})).project(op.result.tile.axes)
@@ -179,10 +215,14 @@ class _Assignment:
             adapt(op.operands, results if op.name == "stage.for" else [], 2)
             for body in op.bodies:
                 adapt(body.yielded, results)
+        elif op.name == "tile.regroup":
+            adapt(op.operands, [regrouped(self.own[op.result], *regrouping(op)[::-1])])
+        elif op.name == "stage.source":
+            adapt(op.operands, [op.get("layout")] * len(op.operands))
         elif op.name == "stage.wait":
             adapt(op.operands, results)
         elif op.name == "stage.mma":
-            adapt(op.operands, [mma_layouts(op, self.inference.team)[1], None, *results][: len(op.operands)])
+            adapt(op.operands, [mma_layouts(op, self.inference.teams[op])[1], None, *results][: len(op.operands)])
         elif op.name == "stage.store" and is_tile((value := op.operands[0]).type):
             layout = self.inference.for_access(op, value, self.inference.chosen.get(value) or self.natural(value))
             adapt(op.operands, [layout] * len(op.operands))

@@ -1,50 +1,69 @@
-"""Turns rings into buffers, mbarriers and cursors, and the other meetings into numbered barriers.
+"""Turns rings into buffers, cursors and mbarriers or syncs, and the other meetings into numbered barriers.
 
-    stage.put        ->   wait on empty[slot]; announce the bytes on full[slot]; start the copies
-    stage.acquire    ->   wait on full[slot]
-    stage.release    ->   arrive on empty[slot], in each block of the cluster if the ring is filled by multicast
+                         at mbarriers                                          by syncs of a scope
+    stage.put        ->  wait on empty[slot]; fill; arrive on full[slot]       sync; fill
+    stage.publish    ->  nothing                                               sync
+    stage.acquire    ->  wait on full[slot]                                    nothing
+    stage.release    ->  arrive on empty[slot], across the cluster if shared   nothing
 
-A producer of a multicast ring ends by waiting for all its slots, so that no block leaves while another may signal it.
+Whoever fills a ring by multicast ends by waiting for all its slots, lest it leave while others may signal it.
 """
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any
 
+from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.fills import Fill
+from cutile.lowering.fills import Fill, delivery_of
 from cutile.lowering.hardware import BARRIER_BYTES, WARP, WARPGROUP, alignment, footprint
 from cutile.lowering.passes.allocate import RING_ALIGNMENT, rounded_up
 from cutile.lowering.passes.choose import register_split
 from cutile.lowering.passes.prune import prune
-from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite, within
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, find, rewrite, within
+from cutile.lowering.teams import team_number, teams
 
-_TEAM_BARRIERS, _TURN_BARRIERS = 1, 4  # the first of the numbered barriers for each; 0 is the whole block's
+# Numbered barriers. 0 is the whole block's, and each warpgroup has one from 1.
+_CONSUMERS_BARRIER, _TURN_BARRIERS = 9, 10
+_BY_ENGINE = {"tma", "bulk"}
 
 
 @dataclass
 class _Ring:
     op: Op
-    sources: list[Op]
+    readers: int  # the threads of the team that reads it
+    fillers: int = WARP  # and of the one that fills it
+    sources: list[Op] = field(default_factory=list)  # of all its puts
     buffers: dict[int, Value] = field(default_factory=dict)
     parts: dict[str, Value] = field(default_factory=dict)  # its barriers and cursors, by name
 
     @property
-    def deliveries(self) -> set[str]:
-        return {source["delivery"] for source in self.sources}
+    def deliveries(self) -> list[str]:
+        return [delivery_of(source) for source in self.sources[: len(self.op["buffers"])]]
 
     @property
     def multicast(self) -> bool:
         return any("multicast" in source.attributes for source in self.sources)
 
-    def add(self, b: Rewriter, part: str, name: str, **attributes: int) -> None:
-        self.parts[part] = b.op(name, **attributes).result  # type: ignore[arg-type]
+    @property
+    def arrives_by(self) -> str:
+        """One thread can speak for a warpgroup only once a wgmma has shown that all its warps have come this far."""
+        return "warp" if "threads" in self.op["readers"] or self.op.get("idle") else "warpgroup"
+
+    def add(self, b: Rewriter, part: str, name: str, **attributes: Any) -> None:
+        self.parts[part] = b.value(name, **attributes)
         self.parts[part].name = f"{self.op.result.name}_{part}"
 
-    def advance(self, b: Rewriter, cursor: str) -> list[Value]:
+    def owned(self, b: Rewriter, slot: Value, depth: int) -> Value:
+        """A slot's position among those of all the ring's owners."""
+        return slot if self.op.get("owners", 1) == 1 else (team_number(b, self.readers) * depth + slot).value
+
+    def advance(self, b: Rewriter, cursor: str) -> tuple[Value, Value]:
         slot, parity = b.op("hopper.advance", self.parts[cursor]).results
         slot.name, parity.name = "slot", "parity"
-        return [slot, parity]
+        return self.owned(b, slot, 1 if cursor == "patch" else self.op["depth"]), parity
 
     def at(self, b: Rewriter, slot: Value) -> list[Value]:
         return [b.value("stage.slot", self.buffers[i], slot) for i in range(len(self.buffers))]
@@ -56,11 +75,16 @@ def meetings(kernel: Op) -> Op:
 
 class _Meetings:
     def __init__(self, kernel: Op) -> None:
-        self.kernel, (self.launch,) = kernel, find(kernel, "stage.launch")
-        self.rings = {op.result: _Ring(op, []) for op in find(kernel, "stage.ring")}
-        for put in find(kernel, "stage.put"):
-            self.rings[put.operands[0]].sources += [source.source for source in put.operands[1:] if source.source]
-        self.all_tma = all(ring.deliveries <= {"tma"} for ring in self.rings.values())
+        self.kernel, (self.launch,), self.teams = kernel, find(kernel, "stage.launch"), teams(kernel)
+        self.rings = {op.result: _Ring(op, self.launch["team"]) for op in find(kernel, "stage.ring")}
+        for op in find(kernel, "stage.put", "stage.acquire"):
+            ring = self.rings[op.operands[0]]
+            ring.sources += [source.source for source in op.operands[1:] if source.source]
+            ring.fillers, ring.readers = (
+                (self.teams[op], ring.readers) if op.operands[1:] else (ring.fillers, self.teams[op])
+            )
+        self.rings = {handle: ring for handle, ring in self.rings.items() if ring.sources}
+        self.one_warp_fills = kernel["producer"] and all(set(r.deliveries) <= _BY_ENGINE for r in self.rings.values())
         self.takes_turns = bool(find(kernel, "stage.turn")) and (kernel["pingpong"] or not self.meets_in_turn())
 
     def meets_in_turn(self) -> bool:
@@ -73,12 +97,16 @@ class _Meetings:
         return False
 
     def lower(self) -> Op:
-        b = Rewriter.of(self.kernel, Block())
+        b, body = Rewriter.of(self.kernel, Block()), self.launch.body
         b.location = self.launch.location
         self.set_up(b)
-        for roles in find(self.kernel, "stage.roles"):
-            self.frame(b, roles)
-        self.launch.body.ops[:0] = b.block.ops
+        if roles := find(self.kernel, "stage.roles"):
+            self.frame_roles(b, roles[0])
+            b.block.ops += body.ops
+        else:
+            self.read_with(b, [])
+            self.fill_with(b, body.ops)
+        body.ops = b.block.ops
         return rewrite(self.kernel, self.rule)
 
     def set_up(self, b: Rewriter) -> None:
@@ -86,68 +114,99 @@ class _Meetings:
         offset = rounded_up(self.launch["shared"], RING_ALIGNMENT if self.rings else 1)
         buffers = [(ring, i, type) for ring in self.rings.values() for i, type in enumerate(ring.op["buffers"])]
         for ring, i, type in sorted(buffers, key=lambda entry: -alignment(entry[2])):
-            ring.buffers[i] = b.value("hopper.shared", type=type, offset=offset, copies=ring.op["depth"])
-            ring.buffers[i].name = f"{ring.sources[i].operands[0].name}_slots"
-            offset += footprint(type) * ring.op["depth"]
-        for ring in self.rings.values():
-            readers = self.launch["team"] // WARPGROUP * (self.launch["cluster"] if ring.multicast else 1)
-            writers = sum(1 if delivery == "tma" else WARPGROUP for delivery in ring.deliveries)
-            barriers = {"full": (ring.op["depth"], writers), "empty": (ring.op["depth"], readers)}
-            if any(source["delivery"] == "tma" and "limits" in source.attributes for source in ring.sources):
-                barriers["landed"] = 1, 1
-            for part, (count, arrivals) in barriers.items():
+            copies = ring.op["depth"] * ring.op.get("owners", 1)
+            ring.buffers[i] = b.value("hopper.shared", type=type, offset=offset, copies=copies)
+            ring.buffers[i].name = f"{ring.sources[i].result.name}_slots"
+            offset += footprint(type) * copies
+        for ring in (ring for ring in self.rings.values() if ring.op["meeting"] == "barrier"):
+            for part, (count, arrivals) in self.barriers_of(ring).items():
+                count *= ring.op.get("owners", 1)
                 ring.add(b, part, "hopper.barriers", offset=offset, count=count, arrivals=arrivals)
                 offset += count * BARRIER_BYTES
         self.launch.attributes["shared"] = offset
-        if self.rings:
+        if find(Op("", bodies=[b.block]), "hopper.barriers"):
             b.op("hopper.fence", of="barriers")
-            b.op("hopper.sync", of="cluster" if self.launch["cluster"] > 1 else "block")
+            b.op("hopper.sync", of="cluster" if any(ring.multicast for ring in self.rings.values()) else "block")
         b.op("hopper.depend")
 
-    def frame(self, b: Rewriter, roles: Op) -> None:
-        """Puts around each role's work what it does once."""
-        consumer, producer = (Block(ops=body.ops) for body in roles.bodies)
-        roles.bodies, split = [Block(), Block()], register_split(self.kernel)
+    def barriers_of(self, ring: _Ring) -> dict[str, tuple[int, int]]:
+        """How many of each kind of barrier a ring has, and the arrivals that each expects."""
+        blocks = self.launch["cluster"] if ring.multicast else 1
+        readers = ring.readers // (WARP if ring.arrives_by == "warp" else WARPGROUP) * blocks
+        writers = (
+            ring.deliveries.count("bulk")
+            + ("tma" in ring.deliveries)
+            + ring.fillers * len(set(ring.deliveries) - _BY_ENGINE)
+        )
+        barriers = {"full": (ring.op["depth"], writers), "empty": (ring.op["depth"], readers)}
+        patched = any(delivery_of(source) == "tma" and "limits" in source.attributes for source in ring.sources)
+        return barriers | ({"landed": (1, 1)} if patched else {})
+
+    def frame_roles(self, b: Rewriter, roles: Op) -> None:
+        (consumer, producer), split = roles.bodies, register_split(self.kernel)
+        roles.bodies = [Block(), Block()]
         with b.inside(roles.bodies[0]):
             if split:
                 b.op("hopper.registers", count=split[0], to="grow")
-            for ring in self.rings.values():
-                ring.add(b, "read", "hopper.cursor", depth=ring.op["depth"], parity=0)
-                ring.add(b, "freed", "hopper.cursor", depth=ring.op["depth"], parity=0)
             if self.takes_turns:
                 with b.when(b.position("warpgroup").equals(self.kernel["warpgroups"] - 1)):
                     b.op("stage.turn", to="pass")
-            b.block.ops += consumer.ops
+            self.read_with(b, consumer.ops)
         with b.inside(roles.bodies[1]):
             if split:
                 b.op("hopper.registers", count=split[1], to="shrink")
-            with b.when(b.position("warp").equals(roles["consumers"]) if self.all_tma else b.math("le", 0, 0)):
-                for ring in self.rings.values():
-                    ring.add(b, "write", "hopper.cursor", depth=ring.op["depth"], parity=1)
-                    ring.add(b, "patch", "hopper.cursor", depth=1, parity=0)
-                b.block.ops += producer.ops
-                for ring in self.rings.values():
-                    if ring.multicast:
-                        b.loop(0, ring.op["depth"], [], lambda _, ring=ring: self.await_slot(b, ring) and None)
+            with b.when(
+                b.position("warp").equals(roles["consumers"]) if self.one_warp_fills else b.constant(True, BOOL)
+            ):
+                self.fill_with(b, producer.ops)
+
+    def read_with(self, b: Rewriter, ops: list[Op]) -> None:
+        for ring in self.rings.values():
+            ring.add(b, "read", "hopper.cursor", depth=ring.op["depth"], parity=0)
+            ring.add(b, "freed", "hopper.cursor", depth=ring.op["depth"], parity=0)
+        b.block.ops += ops
+
+    def fill_with(self, b: Rewriter, ops: list[Op]) -> None:
+        for ring in self.rings.values():
+            ring.add(b, "write", "hopper.cursor", depth=ring.op["depth"], parity=1)
+            ring.add(b, "patch", "hopper.cursor", depth=1, parity=0)
+        b.block.ops += ops
+        for ring in (ring for ring in self.rings.values() if ring.multicast):
+
+            def drain(_: Index, ring: _Ring = ring) -> None:
+                b.op("hopper.wait", ring.parts["empty"], *ring.advance(b, "write"))
+
+            with self.leading(b, ring):
+                b.loop(0, ring.op["depth"], [], drain)
+
+    def leading(self, b: Rewriter, ring: _Ring) -> AbstractContextManager[None]:
+        """What is built within runs in the first warp of those that fill a ring."""
+        return b.when(
+            b.constant(True, BOOL) if self.one_warp_fills else (b.position("warp") % (ring.fillers // WARP)).equals(0)
+        )
 
     def rule(self, b: Rewriter, op: Op) -> Replacement:
+        ring = self.rings.get(op.operands[0]) if op.operands else None
         if op.name == "stage.turn":
             self.turn(b, op["to"])
         elif op.name == "stage.sync":
-            self.sync(b, op.get("publish", False))
-        elif op.name == "stage.put":
-            self.put(b, self.rings[op.operands[0]], [source.source for source in op.operands[1:] if source.source])
+            self.sync(b, self.teams[op], op.get("publish", False))
+        elif op.name == "stage.arrive":
+            self.sync(b, self.teams[op])
+            return b.value("hopper.count", self.barrier_for(b, self.teams[op]), *op.operands, threads=self.teams[op])
+        elif ring is None:
+            return None
         elif op.name == "stage.acquire":
-            return self.acquire(b, self.rings[op.operands[0]])
-        elif op.name == "stage.release":
-            ring = self.rings[op.operands[0]]
-            blocks = self.launch["cluster"] if ring.multicast else None
-            b.op("hopper.arrive", ring.parts["empty"], ring.advance(b, "freed")[0], by="warpgroup", blocks=blocks)
+            return self.acquire(b, ring)
+        elif op.name == "stage.put":
+            self.put(b, ring, op)
         elif op.name == "stage.skip":
             for cursor in ("read", "freed"):
-                b.op("hopper.advance", self.rings[op.operands[0]].parts[cursor], op.operands[1])
-        else:
-            return None
+                b.op("hopper.advance", ring.parts[cursor], op.operands[1])
+        elif op.name == "stage.release" and ring.op["meeting"] == "barrier":
+            self.release(b, ring)
+        elif op.name == "stage.publish" and ring.op["meeting"] != "barrier":
+            self.sync(b, ring.readers)
         return []
 
     def turn(self, b: Rewriter, to: str) -> None:
@@ -155,73 +214,95 @@ class _Meetings:
             whose = (b.position("warpgroup") + int(to == "pass")) % self.kernel["warpgroups"]
             b.op("hopper.meet", (whose + _TURN_BARRIERS).value, threads=2 * WARPGROUP, wait=to == "take")
 
-    def sync(self, b: Rewriter, publish: bool) -> None:
-        team, threads = self.launch["team"], self.launch["warps"] * WARP
+    def barrier_for(self, b: Rewriter, team: int) -> Value:
+        return (b.position("warpgroup") + 1 if team == WARPGROUP else b.index(_CONSUMERS_BARRIER)).value
+
+    def sync(self, b: Rewriter, team: int, publish: bool = False) -> None:
+        threads = self.launch["warps"] * WARP
         if publish:
             b.op("hopper.fence", of="proxy")
-        if team >= threads:
-            b.op("hopper.sync", of="block" if team == threads else "cluster")
-        else:
-            number = b.position("warpgroup") if self.kernel["pingpong"] else b.index(0)
-            b.op("hopper.meet", (number + _TEAM_BARRIERS).value, threads=team, wait=True)
+        if team >= threads or team == WARP:
+            b.op("hopper.sync", of="warp" if team == WARP else "block" if team == threads else "cluster")
+        elif team > WARP:
+            b.op("hopper.meet", self.barrier_for(b, team), threads=team, wait=True)
 
     def acquire(self, b: Rewriter, ring: _Ring) -> list[Value]:
         slot, parity = ring.advance(b, "read")
-        b.op("hopper.wait", ring.parts["full"], slot, parity)
-        if "async" in ring.deliveries:
+        if ring.op["meeting"] == "barrier":
+            b.op("hopper.wait", ring.parts["full"], slot, parity)
+        if "async" in ring.deliveries and "tensor_cores" in ring.op["readers"]:
             b.op("hopper.fence", of="proxy")
         return ring.at(b, slot)
 
-    def await_slot(self, b: Rewriter, ring: _Ring) -> Value:
-        slot, parity = ring.advance(b, "write")
-        b.op("hopper.wait", ring.parts["empty"], slot, parity)
-        return slot
-
-    def put(self, b: Rewriter, ring: _Ring, sources: list[Op]) -> None:
-        slot, full = self.await_slot(b, ring), ring.parts["full"]
-        fills = [Fill(source, buffer) for source, buffer in zip(sources, ring.at(b, slot), strict=True)]
-        if boxes := [fill for fill in fills if fill.source["delivery"] == "tma"]:
-            leads = b.position("warp").equals(self.launch["warps"] - WARPGROUP // WARP)
-            with b.when(b.math("le", 0, 0) if self.all_tma else leads):
-                self.put_boxes(b, ring, boxes, slot)
-        for delivery in sorted(ring.deliveries - {"tma"}):
-            for fill in fills:
-                if fill.source["delivery"] == delivery:
-                    fill.by_threads(b)
-            if delivery == "sync":
+    def release(self, b: Rewriter, ring: _Ring) -> None:
+        if "threads" in ring.op["readers"]:
+            if not _BY_ENGINE.isdisjoint(ring.deliveries):
                 b.op("hopper.fence", of="proxy")
-            b.op("hopper.arrive", full, slot, by="thread" if delivery == "sync" else "copies")
+            b.op("hopper.sync", of="warp")
+        blocks = self.launch["cluster"] if ring.multicast else None
+        b.op("hopper.arrive", ring.parts["empty"], ring.advance(b, "freed")[0], by=ring.arrives_by, blocks=blocks)
+
+    def put(self, b: Rewriter, ring: _Ring, op: Op) -> None:
+        """A thread waits on a barrier only if the barrier waits for it in turn, or it could fall two phases behind."""
+        (slot, parity), signals = ring.advance(b, "write"), ring.op["meeting"] == "barrier"
+        sources = [source.source for source in op.operands[1:] if source.source]
+        fills = [Fill(source, buffer) for source, buffer in zip(sources, ring.at(b, slot), strict=True)]
+        by_threads = sorted({delivery_of(source) for source in sources} - _BY_ENGINE)
+        if not signals and not op.get("free"):
+            self.sync(b, ring.fillers)
+        if signals and by_threads:
+            b.op("hopper.wait", ring.parts["empty"], slot, parity)
+        with self.leading(b, ring):
+            if not by_threads:
+                b.op("hopper.wait", ring.parts["empty"], slot, parity)
+            self.put_boxes(b, ring, [fill for fill in fills if delivery_of(fill.source) == "tma"], slot)
+            for fill in (fill for fill in fills if delivery_of(fill.source) == "bulk"):
+                self.put_bulk(b, ring, fill, slot)
+        for delivery in by_threads:
+            for fill in (fill for fill in fills if delivery_of(fill.source) == delivery):
+                fill.by_threads(b, ring.fillers)
+            if delivery == "sync" and "tensor_cores" in ring.op["readers"]:
+                b.op("hopper.fence", of="proxy")
+            if signals:
+                b.op("hopper.arrive", ring.parts["full"], slot, by="thread" if delivery == "sync" else "copies")
+
+    def put_bulk(self, b: Rewriter, ring: _Ring, fill: Fill, slot: Value) -> None:
+        """A bulk copy knows nothing of edges, so the warp copies a box that crosses one."""
+        full, access = ring.parts["full"], fill.access
+
+        def inside() -> None:
+            b.op("hopper.arrive", full, slot, by="warp", bytes=fill.bytes)
+            b.op("hopper.bulk", fill.buffer, full, slot, access.tensor, *access.indices, axes=access.axes)
+
+        def across() -> None:
+            fill.by_threads(b, WARP)
+            self.sync(b, WARP, publish=True)
+            b.op("hopper.arrive", full, slot, by="warp")
+
+        b.branch(fill.is_inside(b), inside, across)
 
     def put_boxes(self, b: Rewriter, ring: _Ring, fills: list[Fill], slot: Value) -> None:
-        """A box that overruns its limits lands on a barrier of the producer's, which then clears the excess."""
-        full, cluster = ring.parts["full"], self.kernel["cluster"]
-        limited = [fill for fill in fills if fill.access.counts]
+        """A box that overruns its limits lands on a barrier of the filler's, which then clears the excess."""
+        full, limited = ring.parts.get("full"), [fill for fill in fills if fill.access.counts]
+        if not fills or full is None:
+            return
 
         def start(fills: list[Fill], barriers: Value, slot: Value) -> None:
-            b.op(
-                "hopper.arrive",
-                barriers,
-                slot,
-                by="warp",
-                bytes=sum(fill.buffer.buffer.bytes for fill in fills) or None,
-            )
+            b.op("hopper.arrive", barriers, slot, by="warp", bytes=sum(fill.bytes for fill in fills) or None)
             for fill in fills:
-                fill.by_tma(b, cluster, barriers, slot)
+                fill.by_tma(b, self.kernel["cluster"], barriers, slot)
 
         def patch() -> None:
-            only, parity = ring.advance(b, "patch")
-            start(limited, ring.parts["landed"], only)
-            b.op("hopper.wait", ring.parts["landed"], only, parity)
+            own, parity = ring.advance(b, "patch")
+            start(limited, ring.parts["landed"], own)
+            b.op("hopper.wait", ring.parts["landed"], own, parity)
             for fill in limited:
                 for axis, count in fill.access.counts.items():
                     b.op("hopper.clear", fill.buffer, count, axis=axis, threads=WARP)
-            b.op("hopper.fence", of="proxy")
-            b.op("hopper.sync", of="warp")
+            self.sync(b, WARP, publish=True)
             start([fill for fill in fills if fill not in limited], full, slot)
 
-        if not limited:
-            return start(fills, full, slot)
-        overruns = limited[0].overruns(b)
-        for fill in limited[1:]:
+        overruns = b.index(b.constant(False, BOOL))
+        for fill in limited:
             overruns |= fill.overruns(b)
-        b.branch(overruns, patch, lambda: start(fills, full, slot))
+        b.branch(overruns, patch if limited else lambda: None, lambda: start(fills, full, slot))

@@ -13,14 +13,17 @@ import math
 from cutile.grammar.dialects.tiles import Contraction, identity
 from cutile.grammar.dtypes import F32, I32
 from cutile.grammar.nodes import Op, Value
-from cutile.grammar.types import BufferType, ValueType
+from cutile.grammar.types import ValueType
 from cutile.lowering import scratch
-from cutile.lowering.rewrite import Index, Replacement, Rewriter, note, rewrite
+from cutile.lowering.holding import for_threads, hold, loaded
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, enclosing, inner_scope, note, rewrite
 
 _SMALL_PRODUCT = 4096
 
 
 def multiply(kernel: Op) -> Op:
+    paths = enclosing(kernel)
+
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name != "tile.dot":
             return None
@@ -28,6 +31,8 @@ def multiply(kernel: Op) -> Op:
         note(kernel, f"the contraction of {x} with {y} runs on the ordinary units, as wgmma lacks its type or shape")
         _, left, right, _ = Contraction.of(op)
         small = math.prod((x.sizes | y.sizes).values()) <= _SMALL_PRODUCT
+        in_lanes = any((access := loaded(x)) and access.tensor.tensor.staging == "lanes" for x in op.operands[:2])
+        small = small or in_lanes or inner_scope(paths[op]) == "thread"
         return _by_reduction(b, op) if small or not left or not right else _by_outer_products(b, op)
 
     return rewrite(kernel, rule)
@@ -55,9 +60,8 @@ def _by_reduction(b: Rewriter, dot: Op) -> Value:
 
 def _by_outer_products(b: Rewriter, dot: Op) -> Value:
     (plus, times), over, result = _operators(dot), dot["over"], dot.result.tile
-    types = [BufferType(operand.dtype, operand.tile.shape) for operand in dot.operands[:2]]
-    types[1] = BufferType(types[1].dtype, tuple(sorted(types[1].shape, key=lambda side: side[0] not in over)))
-    buffers, sizes = scratch.share(b, list(zip(dot.operands, types, strict=False))), types[0].sizes
+    types = [for_threads(x, next(axis for axis in reversed(x.tile.axes) if axis not in over)) for x in dot.operands[:2]]
+    buffers, sizes = [hold(b, x, type) for x, type in zip(dot.operands, types, strict=False)], types[0].sizes
 
     def step(counter: Index, total: Value) -> list[Value]:
         at = {}

@@ -14,18 +14,24 @@ from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite
 
 def order(kernel: Op) -> Op:
     stores = [Access.of(op).tensor for op in find(kernel, "stage.store")]
-    updated = any(op.operands[0].tensor.access == "update" for op in find(kernel, "stage.load"))
+    loaded = [op.operands[0] for op in find(kernel, "stage.load")]
+    updated = any(tensor.tensor.access == "update" and tensor.source is None for tensor in loaded)
+    ordered: set[Op] = set()
     walked = {store for loop in find(kernel, "stage.for") for store in find(loop, "stage.store")}
 
     def rule(b: Rewriter, op: Op) -> Replacement:
-        if op.name != "stage.store" or (access := Access.of(op)).tensor.tensor.access == "accumulate":
+        if op.name == "stage.store" and (access := Access.of(op)).tensor.tensor.access != "accumulate":
+            scattered = op in walked and not access.is_box
+            needs = access.tensor.source is None and (updated or scattered or stores.count(access.tensor) > 1)
+        else:
+            inner = op.name == "stage.level" and op["scope"] != "block"
+            needs = inner and (updated or not ordered.isdisjoint(op.body.walk()))
+        if not needs:
             return None
-        scattered = op in walked and not access.is_box
-        if updated or scattered or stores.count(access.tensor) > 1:
-            b.op("stage.sync")
-            b.block.ops.append(op)
-            b.op("stage.sync")
-            return []
-        return None
+        ordered.add(op)
+        b.op("stage.sync")
+        b.block.ops.append(op)
+        b.op("stage.sync")
+        return []
 
     return rewrite(kernel, rule)

@@ -9,23 +9,19 @@ from __future__ import annotations
 
 import math
 
+from cutile.grammar.dialects.packing import regrouping
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dialects.tiles import Contraction, identity
 from cutile.grammar.dtypes import Number
+from cutile.grammar.errors import TileError
+from cutile.grammar.layout import Digit
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
 from cutile.lowering.affine import reaches_edge
-from cutile.lowering.hardware import MMA_COLUMNS, MMA_DEPTH_BYTES, MMA_ROWS, suits_tensor_cores
+from cutile.lowering.hardware import MMA_DEPTH_BYTES, MMA_ROWS
 from cutile.lowering.rewrite import Rewriter, find, is_tile, note, rewrite, within
 
 Side = tuple[str, int]  # an axis at one tile size
-
-
-def is_matrix_product(dot: Op) -> bool:
-    batch, left, right, over = Contraction.of(dot)
-    if not suits_tensor_cores(dot) or batch or not len(left) == len(right) == len(over) == 1:
-        return False
-    return dot.operands[1].tile.sizes[right[0]] <= MMA_COLUMNS
 
 
 def pad(kernel: Op) -> Op:
@@ -46,6 +42,10 @@ def pad(kernel: Op) -> Op:
             op.attributes["sizes"] = op.operands[0].tile.sizes | op.get("sizes", {})
         elif op.name == "stage.store":
             _limit_store(b, op, padded)
+        elif op.name == "tile.regroup":
+            _stretch(op, padded)
+        if op.name in ("stage.load", "stage.store"):
+            op.attributes.pop("checked", None)
 
     for op in within(rewrite(kernel, limit)):
         for value in op.results + [argument for body in op.bodies for argument in body.arguments]:
@@ -58,7 +58,7 @@ def pad(kernel: Op) -> Op:
 
 def _padded_sides(kernel: Op) -> dict[Side, int]:
     multiples: dict[Side, int] = {}
-    for dot in filter(is_matrix_product, find(kernel, "tile.dot")):
+    for dot in (dot for dot in find(kernel, "tile.dot") if dot.get("tensor_cores")):
         _, (rows,), (columns,), (over,) = Contraction.of(dot)
         dtype, sizes = dot.operands[0].dtype, dot.operands[0].tile.sizes | dot.operands[1].tile.sizes
         narrowest = 16 if dtype.is_integer and sizes[columns] > 8 else 8
@@ -87,6 +87,20 @@ def _masked(b: Rewriter, value: Value, axes: list[str], fill: Number, padded: di
         if axis in axes and (axis, size) in padded:
             value = b.value("tile.mask", value, b.index(size).value, axis=axis, fill=fill)
     return value
+
+
+def _stretch(regroup: Op, padded: dict[Side, int]) -> None:
+    """Fills the padding of a regroup's new axes with repeats."""
+    source, target = regrouping(regroup)
+    for axis, size in regroup.operands[0].tile.shape:
+        if (axis, size) in padded and any(digit.axis == axis for digit in source):
+            message = f"a tile of {size} along {axis} is regrouped, and a product needs it to be {padded[axis, size]}"
+            raise TileError(message, f"cut {axis} into tiles of {padded[axis, size]}", regroup.location)
+    for axis, size in regroup.result.tile.shape:
+        if (axis, size) in padded and any(digit.axis == axis for digit in target):
+            source.append(Digit(padded[axis, size] // size))
+            target.append(Digit(padded[axis, size] // size, axis, size))
+    regroup.attributes |= {"source": tuple(source), "target": tuple(target)}
 
 
 def _limit_store(b: Rewriter, op: Op, padded: dict[Side, int]) -> None:

@@ -31,7 +31,10 @@ def prune(kernel: Op) -> Op:
             continue
         live.add(item)
         if isinstance(item, Op):
-            pending += [parents[item], *item.operands[: _FIXED_OPERANDS.get(item.name)]]
+            pending += [
+                parents[item],
+                *item.operands[: 0 if item.name == "tile.merge" else _FIXED_OPERANDS.get(item.name)],
+            ]
         else:
             pending += needs.get(item, ())
             pending += [item.source] if item.source else ()
@@ -47,6 +50,10 @@ def _flows(op: Op) -> dict[Value, list[Value]]:
         for result, argument, initial in carried:
             flows[result] += [argument, initial]
             flows[argument] = [result]
+    if op.name == "tile.merge":
+        for i, result in enumerate(op.results):
+            flows[result].append(op.operands[i])
+            flows |= {argument: [result] for argument in op.body.arguments[i :: len(op.results)]}
     return flows
 
 
@@ -56,6 +63,8 @@ def _sweep(block: Block, live: set[Op | Value]) -> None:
         if not op.bodies:
             continue
         for i in reversed([i for i, result in enumerate(op.results) if result not in live]):
+            if op.name == "tile.merge":
+                del op.operands[i], op.body.arguments[len(op.results) + i], op.body.arguments[i]
             del op.results[i]
             for body in op.bodies:
                 del body.yielded[i]

@@ -18,7 +18,7 @@ from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite
 def roles(kernel: Op) -> Op:
     (launch,) = find(kernel, "stage.launch")
     rings = find(launch, "stage.ring")
-    if not rings:
+    if not kernel["producer"]:
         return kernel
     consumer = Block(ops=[op for op in launch.body.ops if op not in rings])
     producer = _skeleton(kernel, consumer, "stage.put")
@@ -57,7 +57,7 @@ def _alternate(kernel: Op, tiles: Op) -> None:
     own.ops.insert(spots[0], Op("stage.turn", attributes={"to": "take"}, location=tiles.location))
     b = Rewriter.of(kernel, tiles.body)
     tiles.body.ops, b.location = [], tiles.location
-    mine = (b.index(tiles.body.arguments[0]) % 2).equals(b.position("warpgroup"))
+    mine = ((b.index(tiles.body.arguments[0]) - tiles.operands[0]) % 2).equals(b.position("warpgroup"))
     b.op("tile.if", mine.value, bodies=[own, others])
 
 

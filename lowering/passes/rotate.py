@@ -16,7 +16,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value, schedule_of
 from cutile.lowering.passes.choose import consumer_registers, registers_of
 from cutile.lowering.rewrite import (
@@ -25,10 +24,12 @@ from cutile.lowering.rewrite import (
     Rewriter,
     ancestry,
     inputs,
+    is_hollow,
     is_movable,
     is_pointwise,
     is_tile,
     note,
+    refusal,
     rewrite,
     users,
     walk_name,
@@ -69,7 +70,12 @@ def rotate(kernel: Op) -> Op:
     warpgroups = 1 if schedule.pingpong else schedule.warpgroups or 1
 
     def rule(b: Rewriter, loop: Op) -> Replacement:
-        if loop.name != "stage.for" or schedule.overlap is False or (plan := _plan(loop)) is None:
+        if (
+            loop.name != "stage.for"
+            or schedule.overlap is False
+            or not schedule.producer
+            or (plan := _plan(loop)) is None
+        ):
             return None
         tiles = [plan.head.mma.result, plan.tail.mma.result, plan.head.mma.operands[0], plan.tail.mma.operands[0]]
         needed = sum(registers_of(tile.tile, warpgroups) for tile in tiles if is_tile(tile.type)) + _SPARE_REGISTERS
@@ -81,12 +87,9 @@ def rotate(kernel: Op) -> Op:
         return _Rotation(b, plan, take_turns=warpgroups > 1).build()
 
     rewrite(kernel, rule)
-    if schedule.overlap and not rotated:
-        raise TileError(
-            "the schedule sets overlap=True, but no walk has two staged products of which the first feeds the second",
-            "leave overlap unset, or give the rings a depth of at least 2",
-            kernel.location,
-        )
+    if schedule.overlap and not rotated and not is_hollow(kernel):
+        reason = "no walk has two products of which the first feeds the second, with rings that a producer fills"
+        raise refusal(kernel, "overlap", reason, "leave overlap unset, or give the rings a depth of at least 2")
     return kernel
 
 
@@ -108,8 +111,13 @@ def _plan(loop: Op) -> _Plan | None:
     head, tail = products[0], products[1]
     rest = [op for op in ops if op not in head.ops + tail.ops and op.name != "tile.yield"]
     fed, total = ancestry(head.mma.operands), tail.wait.result
+    beside = [op for op in rest if op.name in ("stage.take", "stage.read", "stage.release")]  # of other rings
+    if any(op.results and op.result in fed for op in beside) or any(
+        op in beside for op in _dependents(rest, [r for t in head.takes + tail.takes for r in t.results])
+    ):
+        return None
     if (
-        not all(map(is_movable, rest))
+        not all(is_movable(op) or op in beside for op in rest)
         or not fed.isdisjoint(loop.body.arguments[1:])
         or set(head.takes) & set(tail.takes)
     ):
@@ -122,10 +130,14 @@ def _plan(loop: Op) -> _Plan | None:
     if not all(map(is_pointwise, rescale)) or not scaled.isdisjoint(yielded + tail.mma.operands[:2]):
         return None
     written = tail.mma.operands[0].source
+    if written in beside:
+        return None
     operand = [written, *_dependents(rest, written.results)] if written in rest and written else []
     operand = [op for op in operand if op not in rescale]
     early = [op for op in rest if op not in rescale + operand]
-    return _Plan(loop, head, tail, [op for op in rest if op.result in fed], early, operand, rescale, position)
+    return _Plan(
+        loop, head, tail, [op for op in rest if not fed.isdisjoint(op.results)], early, operand, rescale, position
+    )
 
 
 def _dependents(ops: list[Op], values: list[Value]) -> list[Op]:

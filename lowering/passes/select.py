@@ -14,7 +14,7 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.affine import multiple_of
 from cutile.lowering.hardware import VECTOR_BYTES, WARP, aligned_elements, edge_multiple
-from cutile.lowering.rewrite import Index, Replacement, Rewriter, find, rewrite
+from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite
 
 _RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
 
@@ -68,7 +68,8 @@ def _global(b: Rewriter, op: Op) -> list[Value]:
     unit, tensor = access.unit_axis, access.tensor.tensor
     vector = 1 if tensor.access == "accumulate" else math.gcd(_run(tile, unit), aligned_elements(access, b.axes))
     count = access.counts.get(unit or "")
-    uncut = math.gcd(vector, edge_multiple(access, b.axes), multiple_of(count, b.axes) if count else 0)
+    edge = edge_multiple(access, b.axes) if op.get("checked", True) else 0
+    uncut = math.gcd(vector, edge, multiple_of(count, b.axes) if count else 0)
 
     def issue(vector: int) -> list[Value]:
         types = [result.type for result in op.results]
@@ -82,5 +83,5 @@ def _global(b: Rewriter, op: Op) -> list[Value]:
     start, size = b.index(access.indices[tensor.unit]), tile.tile.sizes[unit]
     if start.value.tile.shape:
         return issue(uncut)
-    inside: Index = start <= b.extent(dim) - size
+    inside = (start >= 0) & (start <= b.extent(dim) - size)
     return b.branch(inside & (b.index(count) >= size) if count else inside, lambda: issue(vector), lambda: issue(uncut))

@@ -1,6 +1,6 @@
 """Folds slices and renames into the loads that they are of, and says the other changes of shape with windows.
 
-    x = stage.load (t, i) [axes: [D]]; y = tile.slice (x) [start: 64]      ->      y = stage.load (t, i + 64) [axes: [D]]
+    x = stage.load (t, i) [axes: [D]]; y = tile.slice (x) [start: 64]   ->   y = stage.load (t, i + 64) [axes: [D]]
     z = tile.concat (x, y)      ->      z = math.where (iota < 64, stage.window (x), stage.window (y) [offset: -64])
 
 A cumulative sum adds windows of itself at offsets of 1, 2, 4 and so on.

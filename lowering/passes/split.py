@@ -17,6 +17,8 @@ def split(kernel: Op) -> Op:
     def rule(b: Rewriter, loop: Op) -> Replacement:
         if loop.name != "stage.for" or any(inner.get("edge") for inner in find(loop, "stage.for")):
             return None
+        if "unroll" in loop.attributes:
+            return None
         start, stop, *carried = loop.operands
         steady = steady_range(b, loop, b.index(stop))
         if not steady.settled:

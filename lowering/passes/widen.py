@@ -6,13 +6,20 @@ y = math.exp (x) : bf16        ->      wide = math.cast (x) : f32; e = math.exp 
 from __future__ import annotations
 
 from cutile.grammar.dialects.pointwise import POINTWISE
-from cutile.grammar.dtypes import BOOL, F32
+from cutile.grammar.dtypes import BF16, BOOL, F16, F32
 from cutile.grammar.nodes import Op
-from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
+from cutile.lowering.rewrite import Replacement, Rewriter, is_tile, rewrite
 
 
 def widen(kernel: Op) -> Op:
     return rewrite(kernel, _rule)
+
+
+def is_paired(op: Op) -> bool:
+    """Whether the hardware does an op on two 16-bit floats at once, with the same rounding."""
+    return (
+        op.name in ("math.add", "math.sub", "math.mul") and op.result.dtype in (BF16, F16) and is_tile(op.result.type)
+    )
 
 
 def _rule(b: Rewriter, op: Op) -> Replacement:
@@ -24,6 +31,8 @@ def _rule(b: Rewriter, op: Op) -> Replacement:
         if source is BOOL and target is not BOOL:
             return b.math("where", value, b.constant(1, target), 0)
         return b.cast(b.cast(value, F32) if target.is_float and target.size < 4 else value, target)
+    if is_paired(op):
+        return None
     if op.name == "tile.print":
         op.operands[0] = b.cast(op.operands[0], op.operands[0].dtype.arithmetic)
     if (

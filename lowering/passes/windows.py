@@ -9,12 +9,15 @@ Ops that stand before the level move into it, so that all that is left outside c
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
-from cutile.grammar.dialects.regions import accessed_type
+from cutile.grammar.dialects.regions import WALK_FIELDS, accessed_type
 from cutile.grammar.dialects.stage import INDEX, Access
-from cutile.grammar.dtypes import BOOL, I32, I64, U8, DType
+from cutile.grammar.dtypes import BOOL, F32, I32, I64, U8, DType
+from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Projection, ValueType
 from cutile.lowering.affine import reaches_edge
@@ -59,11 +62,22 @@ Region = dict[str, Window | Value]  # a value is the index that an axis is route
 
 
 def windows(kernel: Op) -> Op:
-    ops, kernel.body.ops = kernel.body.ops, []
+    ops, kernel.body.ops = _widen_arguments(kernel) + kernel.body.ops, []
     level = next(op for op in ops if op.name == "tile.level")
     level.body.ops[:0] = ops[: ops.index(level)]
     _Windows(Rewriter.of(kernel)).level(level)
     return kernel
+
+
+def _widen_arguments(kernel: Op) -> list[Op]:
+    """Host code cannot round to fp8, nor portably to bfloat16, so narrow floats arrive as f32. Returns their casts."""
+    casts = []
+    for i, argument in enumerate(kernel.body.arguments):
+        if isinstance(argument.type, ValueType) and argument.dtype.is_float and argument.dtype.size < 4:
+            wide = kernel.body.arguments[i] = Value(ValueType(F32), argument.name)
+            argument.source = Op("math.cast", [wide], results=[argument], location=kernel.location)
+            casts.append(argument.source)
+    return casts
 
 
 class _Windows:
@@ -71,6 +85,7 @@ class _Windows:
         self.b = builder
         self.regions: dict[Value, Region] = {}
         self.values: dict[Value, Value] = {}
+        self.limited: dict[Value, list[Value]] = {}  # regions whose walks take only some steps
 
     def whole(self, axis: str) -> Window:
         facts, extent = self.b.axes[axis], self.b.extent(axis)
@@ -98,7 +113,31 @@ class _Windows:
                 self.block(op.body)
         counted = [count.named(f"{axis.lower()}_tiles").value for axis, count in counts.items()]
         b.location = op.location
-        b.op("stage.level", *counted, bodies=[body], axes=tuple(counts))
+        b.op("stage.level", *counted, bodies=[body], scope="block", axes=tuple(counts))
+
+    def inner_level(self, op: Op) -> None:
+        b, tiles, region = self.b, op["tiles"], dict(self.regions[op.operands[0]])
+        counts = [self.window(op, axis).count(size).narrowed().value for axis, size in tiles.items()]
+        with b.inside(Block([Value(INDEX, f"{axis.lower()}_part") for axis in tiles])) as body:
+            for (axis, size), position in zip(tiles.items(), body.arguments, strict=True):
+                region[axis] = _named(self.window(op, axis).cut(b.index(position), size), axis)
+            self.regions[op.body.arguments[0]] = region
+            self.block(op.body)
+        b.location = op.location
+        attributes = {
+            "scope": op["scope"],
+            "axes": tuple(tiles),
+            "spread": op.get("spread"),
+            "most": self.most_tiles(op),
+        }
+        b.op("stage.level", *counts, bodies=[body], **attributes)
+
+    def most_tiles(self, op: Op) -> int | None:
+        """How many tiles a level or a walk has at most, if the sizes that it cuts are fixed."""
+        spans = {axis: self.window(op, axis).size or self.b.axes[axis].extent for axis in op["tiles"]}
+        if None in spans.values():
+            return None
+        return max(math.prod(-(-(span or 0) // op["tiles"][axis]) for axis, span in spans.items()), 1)
 
     def find_run(self, op: Op, position: Index, region: Region) -> Index:
         """Sets the region to a tile of a run, and returns whether there is one at this position.
@@ -138,7 +177,9 @@ class _Windows:
 
     def block(self, block: Block) -> None:
         handlers: dict[str, Callable[[Op], list[Value] | None]] = {
+            "tile.level": self.inner_level,
             "tile.walk": self.walk,
+            "tile.steps": self.steps,
             "tile.range": self.range,
             "tile.route": self.route,
             "tile.load": self.load,
@@ -175,6 +216,9 @@ class _Windows:
     def route(self, op: Op) -> None:
         self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: self.signed(op.operands[1])}
 
+    def steps(self, op: Op) -> None:
+        self.regions[op.result], self.limited[op.result] = self.regions[op.operands[0]], op.operands[1:]
+
     def walk(self, op: Op) -> list[Value]:
         """One loop for all the walk's axes, so that a pipeline runs through it unbroken."""
         b, tiles = self.b, op["tiles"]
@@ -194,7 +238,18 @@ class _Windows:
             self.block(op.body)
             b.location = op.location
 
-        return b.loop(0, total.named("steps"), op.operands[1:], step, depth=op.get("depth"))
+        start = b.index(0)
+        if op.operands[0] in self.limited:
+            first, count = (b.index(b.cast(bound, I64)) for bound in self.limited[op.operands[0]])
+            start = self.clipped(first.value, start, total)
+            total = self.clipped((first + count).value, start, total)
+        attributes = {name: op.get(name) for name in WALK_FIELDS} | {
+            "unroll": self.most_tiles(op) if op.get("unroll") else None
+        }
+        if op.get("unroll") and attributes["unroll"] is None:
+            message = "this walk cannot be unrolled, as its number of steps is known only at run time"
+            raise TileError(message, "walk within a tile of a level or of another walk, or drop unroll", op.location)
+        return b.loop(start, total.named("steps"), op.operands[1:], step, **attributes)
 
     def dimension(self, dim: Projection, region: Region) -> tuple[Index, str | None]:
         """A dimension's index, and the axis along which that grows by one."""
@@ -228,7 +283,9 @@ class _Windows:
             return [self.b.constant(0, op.result.tile)]
         stored = op.result.tile.with_dtype(_stored(op.result.dtype))
         return [
-            self.b.cast(self.b.value("stage.load", *access.operands, type=stored, **access.attributes), op.result.dtype)
+            self.b.cast(
+                self.b.value("stage.load", *access.operands, type=stored, **_attributes(access)), op.result.dtype
+            )
         ]
 
     def store(self, op: Op) -> None:
@@ -250,7 +307,11 @@ class _Windows:
                 access = access._replace(indices=tuple(hidden))
         value, type = op.operands[2], accessed_type(op.operands[0], op.operands[1], b.axes)
         value = b.broadcast(b.cast(b.cast(value, tensor.dtype), _stored(tensor.dtype)), type)
-        b.op("stage.store", value, *access.operands, **access.attributes)
+        b.op("stage.store", value, *access.operands, **_attributes(access))
+
+
+def _attributes(access: Access) -> dict[str, Any]:
+    return {**access.attributes, "checked": None if access.tensor.tensor.checked else False}
 
 
 def _stored(dtype: DType) -> DType:

@@ -1,0 +1,243 @@
+"""Splits a walk among blocks. Each parks its state and counts itself in; the last merges them all and goes on.
+
+    state = stage.for (0, steps) { ... }; rest(state)
+    ->  first, stop, part, parts, ... = stage.share (steps); state = stage.for (first, stop) { ... }
+        stage.store (state, workspace); if stage.arrive (...): rest(the parts from the workspace, merged in order)
+
+No block waits for another, and the order of the merge is fixed, so the result is too. With `atomic`, each block runs
+the rest on its own part.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from cutile.grammar.dialects.tiles import identity
+from cutile.grammar.dtypes import BOOL, U8
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.grammar.types import Axis, Projection, TensorType
+from cutile.lowering.rewrite import (
+    Index,
+    Replacement,
+    Rewriter,
+    ancestry,
+    constant_of,
+    enclosing,
+    find,
+    inputs,
+    is_movable,
+    note,
+    refusal,
+    rewrite,
+    users,
+    walk_name,
+)
+
+_COMBINERS = {f"math.{name}": name for name in ("add", "mul", "max", "min")}
+_PARTS_IN_FLIGHT = 4
+_SMALL_STATE = 4096
+
+
+def share(kernel: Op) -> Op:
+    if loop := _split_walk(kernel):
+        kernel.attributes["split"] = loop.attributes.pop("split", kernel.get("split"))
+        _Sharing(kernel, loop).build()
+    elif kernel.get("atomic"):
+        raise refusal(kernel, "atomic", "no walk is split", "set split too")
+    return rewrite(kernel, _forget)
+
+
+def _forget(b: Rewriter, op: Op) -> Replacement:
+    op.attributes.pop("split", None)
+    return op.operands if op.name == "tile.merge" else None
+
+
+def _split_walk(kernel: Op) -> Op | None:
+    paths, loops = enclosing(kernel), find(kernel, "stage.for")
+    outermost = [loop for loop in loops if loop.results and _is_outermost(paths[loop]) and not _is_search(loop, kernel)]
+    asked = [loop for loop in loops if loop.get("split", 1) != 1]
+    if not asked and kernel.get("split", 1) != 1:
+        asked = [loop for loop in outermost if "split" not in loop.attributes]
+        if not loops or all(map(_is_empty, axes_of(kernel).values())):
+            return None
+        if not asked:
+            raise refusal(kernel, "split", "no walk directly in the level over blocks carries a value")
+    if len(asked) > 1 or (asked and asked[0] not in outermost):
+        reason = "only one walk can be split, which lies directly in the level over blocks and carries a value"
+        raise refusal(kernel, "split", reason, "give split= to one such walk alone", asked[-1])
+    return next(iter(asked), None)
+
+
+def _is_empty(axis: Axis) -> bool:
+    return axis.extent == 0
+
+
+def _is_outermost(path: tuple[Op, ...]) -> bool:
+    """Directly in the level, or in the branch that skips its idle positions."""
+    return all(op.name == "tile.if" and op is above.body.ops[-1] for above, op in itertools.pairwise(path[1:]))
+
+
+def _is_search(loop: Op, kernel: Op) -> bool:
+    return (
+        loop.location == find(kernel, "stage.level")[0].location
+        and len(loop.results) == 1
+        and not loop.result.tile.shape
+    )
+
+
+def _combiner(loop: Op, position: int) -> str | None:
+    """How a carried value takes in each step's contribution, if it does nothing else."""
+    uses, value, kinds = users(loop), loop.body.arguments[1 + position], set()
+    carried, last = set(loop.body.arguments[1:]), loop.body.yielded[position]
+    while value is not last:
+        steps = [
+            op for op in uses[value] if not (op.name == "math.where" and op.result is last and op.operands[2] is value)
+        ]
+        if len(steps) != 1 or not steps[0].results:
+            return None
+        op, others = steps[0], [operand for operand in steps[0].operands if operand is not value]
+        if op.name == "math.where" and op.result is last and op.operands[2] is loop.body.arguments[1 + position]:
+            others = op.operands[:1]
+        elif op.name == "tile.dot" and op.operands[2:] == [value]:
+            kinds.add("add")
+        else:
+            kinds.add(_COMBINERS.get(op.name, "other"))
+        if (len(others) == len(op.operands) - 2 and op.name != "math.where") or not carried.isdisjoint(
+            ancestry(others)
+        ):
+            return None
+        value = op.result
+    return kinds.pop() if len(kinds) == 1 and "other" not in kinds and len(uses[last]) == 1 else None
+
+
+class _Sharing:
+    def __init__(self, kernel: Op, loop: Op) -> None:
+        self.kernel, self.loop = kernel, loop
+        self.home = next(body for body in enclosing(kernel)[loop][-1].bodies if loop in body.ops)
+        spot = self.home.ops.index(loop)
+        self.before, self.rest = self.home.ops[:spot], self.home.ops[spot + 1 :]
+        self.merger = next((op for op in self.rest if op.name == "tile.merge" and op.operands[0] in loop.results), None)
+        self.combiners = [_combiner(loop, i) for i in range(len(loop.results))]
+
+    def refusal(self, reason: str, fix: str = "", field: str = "split") -> TileError:
+        return refusal(self.kernel, field, reason, fix, self.loop)
+
+    def check(self) -> None:
+        earlier = find(Op("", bodies=[Block(ops=self.before)]), "stage.store", "tile.print")
+        if earlier or not all(map(is_movable, find(self.kernel, "stage.load")[: self.loads_to_end()])):
+            raise self.refusal("each block would repeat the effects before the walk, or read what another writes")
+        if self.kernel.get("atomic"):
+            return self.check_atomic()
+        if self.merger and set(self.merger.operands) != set(self.loop.results):
+            raise self.refusal("its merge= leaves out a value that the walk carries", "merge them all")
+        if not self.merger and None in self.combiners:
+            name = self.loop.body.arguments[1 + self.combiners.index(None)].name or "a carried value"
+            raise self.refusal(f"{name} is not a plain sum, product, max or min", "give the walk a merge= function")
+
+    def loads_to_end(self) -> int:
+        return len(find(Op("", bodies=[Block(ops=[*self.before, self.loop])]), "stage.load"))
+
+    def check_atomic(self) -> None:
+        fix = "leave atomic unset, so that the last block merges the parts"
+        if set(self.combiners) != {"add"}:
+            raise self.refusal(
+                f"the walk carries a {min(c or 'state' for c in self.combiners if c != 'add')}, not a sum",
+                fix,
+                "atomic",
+            )
+        linear = set(self.loop.results)
+        for op in self.rest:
+            parts = [operand in linear for operand in op.operands]
+            if op.name == "stage.store":
+                fits = parts[0] and sum(parts) == 1 and op.operands[1].tensor.access == "accumulate"
+            elif op.name in ("math.cast", "tile.broadcast", "math.add", "math.sub", "tile.merge") and any(parts):
+                fits = all(parts) and all(x.dtype.is_float == op.result.dtype.is_float for x in op.operands)
+            else:
+                fits = is_movable(op) and sum(parts) <= (op.name == "math.mul")
+            if not fits:
+                raise self.refusal(
+                    "what follows the walk is not just adding its sums into ct.accumulate operands", fix, "atomic"
+                )
+            linear.update(op.results if any(parts) else ())
+
+    def build(self) -> None:
+        self.check()
+        loop, b = self.loop, Rewriter.of(self.kernel, self.home)
+        self.home.ops, b.location, start = self.before, loop.location, loop.operands[0]
+        steps = (b.index(loop.operands[1]) - start).max(0).narrowed()
+        results = b.op("stage.share", steps.value).results
+        names = ("first_step", "stop_step", "part", "parts", "first_slot", "slot_step")
+        first, stop, part, parts, slot, stride = (
+            b.index(x).named(name) for x, name in zip(results, names, strict=True)
+        )
+        with b.when(part < parts):
+            loop.operands[:2] = (first + start).value, (stop + start).value
+            for i, combiner in enumerate(self.combiners if self.merger is None else ()):
+                initial, neutral = loop.operands[2 + i], identity(combiner or "", loop.results[i].dtype)
+                if constant_of(initial) != neutral:
+                    loop.operands[2 + i] = b.math("where", part.equals(0), initial, neutral)
+            b.block.ops.append(loop)
+            if self.kernel.get("atomic"):
+                b.block.ops += self.rest
+            else:
+                self.finish(b, slot, stride, part, parts)
+        how = "added atomically" if self.kernel.get("atomic") else "merged by the last block to arrive"
+        note(self.kernel, f"{walk_name(loop)} is split among blocks, and its parts are {how}")
+
+    def finish(self, b: Rewriter, slot: Index, stride: Index, part: Index, parts: Index) -> None:
+        state = self.loop.results
+        spaces = [self.workspace(value) for value in state]
+
+        def place(i: int, number: Index) -> tuple[list[Value], tuple[str | None, ...]]:
+            axes = (None, *state[i].tile.axes)
+            return [spaces[i], (slot + number * stride).value, *(b.index(0).value for _ in axes[1:])], axes
+
+        def park() -> list[Value]:
+            for i, value in enumerate(state):
+                operands, axes = place(i, part)
+                b.op("stage.store", b.cast(value, spaces[i].dtype), *operands, axes=axes)
+            return [b.value("stage.arrive", slot.value, parts.value)]
+
+        def parked(number: Index) -> list[Value]:
+            values = []
+            for i, value in enumerate(state):
+                operands, axes = place(i, number)
+                stored = b.value("stage.load", *operands, type=value.tile.with_dtype(spaces[i].dtype), axes=axes)
+                values.append(b.cast(stored, value.dtype))
+            return values
+
+        def merge_all() -> list[Value]:
+            unroll = _PARTS_IN_FLIGHT if sum(value.tile.count for value in state) <= _SMALL_STATE else None
+            return b.loop(
+                1, parts, parked(b.index(0)), lambda i, *sofar: self.merged(b, sofar, parked(i)), unroll=unroll
+            )
+
+        (last,) = b.branch(parts > 1, park, lambda: [b.constant(True, BOOL)])
+        with b.when(last):
+            whole = b.branch(parts > 1, merge_all, lambda: list(state))
+            b.copy(self.rest, dict(zip(state, whole, strict=True)))
+
+    def merged(self, b: Rewriter, earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
+        if self.merger is None:
+            return [b.math(by or "", x, y) for by, x, y in zip(self.combiners, earlier, later, strict=True)]
+        order, body = [self.loop.results.index(value) for value in self.merger.operands], self.merger.body
+        mapping = dict(zip(body.arguments, [state[i] for state in (earlier, later) for i in order], strict=True))
+        needed = ancestry(inputs(self.merger)[len(order) :])
+        b.copy([op for op in self.rest[: self.rest.index(self.merger)] if not needed.isdisjoint(op.results)], mapping)
+        b.copy(body.ops, mapping)
+        results = [mapping.get(value, value) for value in body.yielded]
+        return [results[order.index(i)] for i in range(len(order))]
+
+    def workspace(self, value: Value) -> Value:
+        """Each tile's axes get fixed twins, so that any padding lies outside the workspace and is not moved."""
+        sides = {f"{axis}.part{size}": Axis(extent=size) for axis, size in value.tile.shape}
+        self.kernel.attributes["axes"] = axes_of(self.kernel) | sides | {"part.slot": Axis(extent=1)}
+        dtype = U8 if value.dtype is BOOL else value.dtype
+        row = math.gcd(16, value.tile.shape[-1][1] * dtype.size if sides else dtype.size)
+        type = TensorType(dtype, (Projection((("part.slot", 1),)), *sides), "update", len(sides), row)
+        space = Op("stage.workspace", location=self.loop.location)
+        self.kernel.body.ops.insert(0, space)
+        return space.add_result(type, f"{value.name}_parts")
