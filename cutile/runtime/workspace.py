@@ -1,13 +1,16 @@
 """The memory in which the parts of a split walk wait for each other. Each stream has its own.
 
-A launcher that takes a workspace returns 0 once it has launched, and otherwise the MiB that the workspace must have.
+A launcher that takes a workspace also takes a cell, where it puts 0 if it has launched, or else the MiB that it needs.
 The first 64th of a workspace holds counters, which are zero between launches.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from cutile.grammar.dtypes import U8
 from cutile.runtime import device, driver
@@ -21,8 +24,21 @@ _MOST_STREAMS = 64
 _by_stream: dict[tuple[int, int], DeviceArray] = {}
 
 
-def supplying(launcher: Callable[..., int]) -> Callable[..., None]:
+class _Cell(threading.local):
+    def __init__(self) -> None:
+        import tvm_ffi
+
+        self.array = np.zeros(1, np.int32)
+        self.tensor, self.view = tvm_ffi.from_dlpack(self.array), memoryview(self.array)
+
+
+def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
     """The launcher as a function of the other arguments."""
+    cell = _Cell()
+
+    def launcher(*arguments: Any) -> int:
+        compiled(*arguments, cell.tensor)
+        return cell.view[0]
 
     def launch(*arguments: Any) -> None:
         first = next(argument for argument in arguments if hasattr(argument, "__dlpack__"))

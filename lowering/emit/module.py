@@ -27,7 +27,7 @@ from cutlass.cute.nvgpu import warpgroup as wg'''
 
 _TYPES = sorted({dtype.cute for dtype in DTYPES.values()} | {"Uint64"})
 _OWN_NAMES = """
-math cutlass cute cpasync wg OperandMajorMode launch arguments processors workspace stream needed short
+math cutlass cute cpasync wg OperandMajorMode launch arguments processors workspace shortfall stream needed short
 thread warp shared r lane lap rank
 """
 
@@ -45,7 +45,11 @@ def emit(kernel: Op) -> str:
     splits = bool(find(kernel, "stage.workspace"))
     name, parameters = w.fresh(kernel.symbol or ""), _name_parameters(w)
     w.line("@cute.jit")
-    parameters += ["processors: Int32", *(["workspace: cute.Tensor"] if splits else []), "stream"]
+    parameters += [
+        "processors: Int32",
+        *(["workspace: cute.Tensor", "shortfall: cute.Tensor"] if splits else []),
+        "stream",
+    ]
     with w.indented(f"def launch({', '.join(parameters)}):"):
         if splits:
             w.line("needed = Int64(0)")
@@ -60,9 +64,7 @@ def emit(kernel: Op) -> str:
             passed = ", ".join(_captured(w, launch))
             _launch(w, launch, f"{name}({passed})")
         if splits:
-            w.line(
-                "return where(short, Int32(quotient(needed, Int64(2**19))) + 1, Int32(0))  # the MiB that it must have"
-            )
+            w.line("shortfall[0] = where(short, Int32(needed >> 19) + 1, Int32(0))  # the MiB that a workspace needs")
     host, w.lines = "\n".join(w.lines), ["@cute.kernel"]
     with w.indented(f"def {name}({passed}):"):
         _device(w, launch)
@@ -170,6 +172,7 @@ def _arguments(w: Writer) -> str:
             w.line("Int32(0),")
             if find(w.kernel, "stage.workspace"):
                 w.line("cute.runtime.make_fake_tensor(Uint8, (cute.sym_int(64),), (1,), assumed_align=256),")
+                w.line("cute.runtime.make_fake_tensor(Int32, (1,), (1,), memspace=cutlass.AddressSpace.generic),")
             w.line("cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True),")
         w.line(")")
     return "\n".join(w.lines)

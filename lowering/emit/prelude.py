@@ -230,9 +230,9 @@ def count_in(workspace, slot, parts, leads, barrier, threads):
     code = (
         "{ .reg .pred p, last; .reg .u32 seen, most; setp.ne.u32 p, {$r2}, 0; sub.u32 most, {$r1}, 1; mov.u32 seen, 0;"
         " @p fence.acq_rel.gpu; @p atom.relaxed.gpu.global.inc.u32 seen, [{$r0}], most; @p fence.acq_rel.gpu;"
-        f" setp.eq.u32 last, seen, most; bar.red.or.pred last, {{$r3}}, {threads}, last; selp.u32 {{$w0}}, 1, 0, last; }}"
+        " setp.eq.u32 last, seen, most; bar.red.or.pred last, {$r3}, {$r4}, last; selp.u32 {$w0}, 1, 0, last; }"
     )
-    arguments = [workspace.iterator.toint() + Int64(slot) * 4, parts, Uint32(leads), barrier]
+    arguments = [workspace.iterator.toint() + Int64(slot) * 4, parts, Uint32(leads), barrier, Int32(threads)]
     return (
         cute.arch.make_warp_uniform(cute.arch.inline_ptx(code, write_only_types=[Int32], read_only_args=arguments)) != 0
     )
