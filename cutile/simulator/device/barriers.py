@@ -10,9 +10,11 @@ from cutile.simulator.device import clocks
 from cutile.simulator.device.clocks import Clock
 from cutile.simulator.device.places import Part
 from cutile.simulator.device.shared import Buffer
-from cutile.simulator.device.warps import Block, Wait, Warp
+from cutile.simulator.device.warps import Block, Wait, Warp, part_of
 from cutile.simulator.faults import Fault, cited
 from cutile.simulator.interpreter import Running
+
+_NUMBERED_BARRIERS = 16
 
 
 class Barrier:
@@ -142,3 +144,22 @@ class Meeting:
 
     def _state(self) -> str:
         return f"has {len(self.present) * WARP} of its {self.expected * WARP} threads"
+
+
+def meet_cluster(warp: Warp) -> Running:
+    meeting = part_of(warp.cluster, Meeting, lambda: Meeting("the cluster's barrier"))
+    return meeting.attend(warp, warp.cluster.warp_count)
+
+
+def meet_team(warp: Warp) -> Running:
+    if warp.spans_blocks:
+        return meet_cluster(warp)
+    return part_of(warp.block, (Meeting, "team", warp.team), lambda: Meeting("its team")).attend(warp, warp.team_size)
+
+
+def meet_numbered(warp: Warp, number: int, threads: int, waits: bool = True) -> Running:
+    if not 0 <= number < _NUMBERED_BARRIERS or threads % WARP or threads < WARP:
+        message = f"{warp} comes to barrier {number} expecting {threads} threads"
+        raise Fault("wrong count", message, f"use one of {_NUMBERED_BARRIERS} barriers, and a whole number of warps")
+    meeting = part_of(warp.block, (Meeting, number), lambda: Meeting(f"barrier {number}"))
+    return meeting.attend(warp, threads // WARP, waits)

@@ -9,14 +9,15 @@ import numpy as np
 
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op
+from cutile.grammar.types import ValueType
 from cutile.lowering.hardware import VECTOR_BYTES, WARP
 from cutile.simulator.device import clocks, places
 from cutile.simulator.device.places import Part
 from cutile.simulator.device.shared import Buffer
 from cutile.simulator.device.signals import barrier_of
 from cutile.simulator.device.tensors import Reach
-from cutile.simulator.device.tiles import loaded, require_turn_of_stream
-from cutile.simulator.device.warps import WARPS_IN_GROUP, Warp, on_device
+from cutile.simulator.device.tiles import loaded, reach, require_turn_of_stream
+from cutile.simulator.device.warps import Warp, on_device
 from cutile.simulator.interpreter import Interpreter, Results, handles
 from cutile.simulator.memory import Tensor
 
@@ -47,8 +48,8 @@ def _prefetch(warp: Warp, op: Op, map: _Map) -> Results:
 def _tma_load(
     warp: Warp, op: Op, map: _Map, buffer: Buffer, barriers: Op, slot: Array, blocks: Array, *corner: Array
 ) -> Results:
-    reach, part = map.locate(warp, buffer, corner)
-    values = reach.load(buffer.type.dtype)
+    box, part = map.locate(warp, buffer, corner)
+    values = box.load(buffer.type.dtype)
     mask = int(blocks) & 0xFFFF if map.op["to"] == "multicast" else 1 << warp.block.rank
     for rank in range(mask.bit_length()):
         if mask >> rank & 1:
@@ -58,9 +59,9 @@ def _tma_load(
 
 @on_device("hopper.tma_store")
 def _tma_store(warp: Warp, op: Op, map: _Map, buffer: Buffer, *corner: Array) -> Results:
-    reach, part = map.locate(warp, buffer, corner)
-    reach.require_whole_vectors(map.op.operands[0].name, VECTOR_BYTES // buffer.type.dtype.size)
-    tick = warp.stores.start(lambda: reach.store(warp.block.memory(buffer).get(buffer, part.elements)))
+    box, part = map.locate(warp, buffer, corner)
+    box.require_whole_vectors(map.op.operands[0].name, VECTOR_BYTES // buffer.type.dtype.size)
+    tick = warp.stores.start(lambda: box.store(warp.block.memory(buffer).get(buffer, part.elements)))
     warp.touch(buffer, part, writes=False, means="TMA", until=(warp.agent + clocks.STORES, tick))
     warp.note("drain", (warp.stores.issued, warp), (buffer,), map.op["box"].bytes)
     return ()
@@ -79,25 +80,47 @@ def _store_wait(warp: Warp, op: Op) -> Results:
     return ()
 
 
+def _start_async(warp: Warp, buffer: Buffer, part: Part, values: Array) -> None:
+    tick = warp.copies.start(lambda: warp.block.memory(buffer).put(buffer, part, values))
+    warp.touch(buffer, part, writes=True, means="cp.async", until=(warp.agent + clocks.COPIES, tick))
+
+
+def _among(warp: Warp, threads: int) -> tuple[int, int]:
+    """A warp's number among the warps of so many threads, and how many they are."""
+    warps = max(threads // WARP, 1)
+    return warp.number % warps, warps
+
+
 @on_device("hopper.copy")
 def _copy(warp: Warp, op: Op, buffer: Buffer, *operands: Any) -> Results:
-    mine, part = places.copied(buffer.type, op["vector"], warp.number % WARPS_IN_GROUP)
+    mine, part = places.copied(buffer.type, op["vector"], *_among(warp, op["threads"]))
     values = loaded(warp, op, operands, buffer.type.shape, op.operands[0]).ravel()[mine]
-    memory = warp.block.memory(buffer)
     if op["by"] == "async":
-        tick = warp.copies.start(lambda: memory.put(buffer, part, values))
-        warp.touch(buffer, part, writes=True, means="cp.async", until=(warp.agent + clocks.COPIES, tick))
+        _start_async(warp, buffer, part, values)
     else:
-        warp.touch(buffer, part, writes=True)
-        memory.put(buffer, part, values)
+        warp.write(buffer, part, values)
     warp.note("fill", None, (buffer,), buffer.type.bytes)
+    return ()
+
+
+@on_device("hopper.gather")
+def _gather(warp: Warp, op: Op, buffer: Buffer, *operands: Any) -> Results:
+    tile, who = ValueType(buffer.type.dtype, buffer.type.shape, op["layout"]), _among(warp, op["layout"].thread_count)
+    values = loaded(warp, op, operands, tile.shape, op.operands[0]).ravel()[places.held(tile, *who, True)]
+    _start_async(warp, buffer, places.share(buffer.type, tile, (0,) * len(buffer.type.shape), *who, True), values)
+    warp.note("fill", None, (buffer,), buffer.type.bytes)
+    return ()
+
+
+@on_device("hopper.bulk")
+def _bulk(warp: Warp, op: Op, buffer: Buffer, barriers: Op, slot: Array, *operands: Any) -> Results:
+    values = reach(warp, op, operands, buffer.type.shape).load(buffer.type.dtype)
+    barrier_of(warp, barriers, slot, warp.block, by_tma=True).fill(warp, buffer, places.whole(buffer.type), values)
     return ()
 
 
 @on_device("hopper.clear")
 def _clear(warp: Warp, op: Op, buffer: Buffer, count: Array) -> Results:
-    warps = max(op["threads"] // WARP, 1)
-    part = places.tail(buffer.type, op["axis"], max(int(count), 0), warp.number % warps, warps)
-    warp.touch(buffer, part, writes=True)
-    warp.block.memory(buffer).put(buffer, part, np.zeros((), buffer.type.dtype.numpy))
+    part = places.tail(buffer.type, op["axis"], max(int(count), 0), *_among(warp, op["threads"]))
+    warp.write(buffer, part, np.zeros((), buffer.type.dtype.numpy))
     return ()

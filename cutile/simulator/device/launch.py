@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+import random
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
-from cutile.grammar.nodes import Op
+from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.hardware import MOST_THREADS, SHARED_BYTES, WARP
+from cutile.lowering.rewrite import ancestry, inputs
 from cutile.simulator.device import scheduler
-from cutile.simulator.device.warps import WARPS_IN_GROUP, Cluster, Warp, index, on_device
+from cutile.simulator.device.parts import require_counters_at_zero
+from cutile.simulator.device.warps import WARPS_IN_GROUP, Cluster, Grid, Warp, index, on_device, part_of
 from cutile.simulator.interpreter import Interpreter, Results, Running, handles
+from cutile.simulator.memory import Tensor
 
 _LARGEST_CLUSTER = 16
 _FINAL_OPS = ("hopper.load", "hopper.store", "hopper.barriers")  # a kernel with these is launched to overlap the last
@@ -34,32 +38,53 @@ def _for(interpreter: Interpreter, op: Op, start: Array, stop: Array, *initial: 
     return carried
 
 
+@handles("stage.dimension")
+def _dimension(interpreter: Interpreter, op: Op, tensor: Tensor) -> Results:
+    return [np.asarray(tensor.array.shape[op["number"]], np.int64)]
+
+
+def _places(counts: Sequence[Array]) -> Iterator[list[Array]]:
+    for place in itertools.product(*(range(int(count)) for count in counts)):
+        yield [index(position) for position in place]
+
+
 @handles("stage.level")
 def _level(host: Interpreter, op: Op, *counts: Array) -> Results:
     """Until there is a launch, one warp does all the work of each tile."""
     launch = Op("stage.launch", attributes={"warps": 1, "cluster": 1, "team": WARP}, location=op.location)
-    scalars: dict[Hashable, Results] = {}
-    for number, place in enumerate(itertools.product(*(range(int(count)) for count in counts))):
-        cluster = Cluster(launch, number, host.machine.seed, scalars)
+    grid = Grid(launch, host.machine.seed)
+    for number, place in enumerate(_places(counts)):
+        cluster = Cluster(grid, number)
         (warp,) = _warps(host, cluster, 1)
-        scheduler.run(cluster, {warp: warp.run(op.body, [index(position) for position in place])})
+        scheduler.run(cluster, {warp: warp.run(op.body, place)})
+    return ()
+
+
+@on_device("stage.level")
+def _inner_level(warp: Warp, op: Op, *counts: Array) -> Running:
+    for place in _places(counts):
+        yield from warp.run(op.body, place)
     return ()
 
 
 @handles("stage.launch")
 def _launch(host: Interpreter, op: Op, clusters: Array) -> Results:
-    """Clusters run one after another. Until its rings have roles, a block is one team."""
+    """Clusters run one after another, shuffled if they split a walk. Until its rings have roles, a block is a team."""
     _require_launchable(op)
-    names, log = {inner.name for inner in op.body.walk()}, host.machine.log
+    names, log, grid = {inner.name for inner in op.body.walk()}, host.machine.log, Grid(op, host.machine.seed)
     count = op["team"] // WARP if "stage.take" in names else op["warps"]
-    scalars: dict[Hashable, Results] = {}
-    for position in range(int(clusters) if log is None else min(int(clusters), 1)):
-        cluster = Cluster(op, position, host.machine.seed, scalars)
+    order = list(range(int(clusters) if log is None else min(int(clusters), 1)))
+    if not names.isdisjoint(("stage.arrive", "hopper.count")):
+        random.Random(grid.seed).shuffle(order)
+    for position in order:
+        cluster = Cluster(grid, position)
         warps = _warps(host, cluster, count)
         for warp in warps:
             warp.may_touch_global = names.isdisjoint(_FINAL_OPS)
             warp.log = None if log is None else log.setdefault(warp, [])
         scheduler.run(cluster, {warp: warp.run(op.body) for warp in warps})
+    if log is None:
+        require_counters_at_zero(grid)
     return ()
 
 
@@ -87,6 +112,32 @@ def _roles(warp: Warp, op: Op) -> Running:
     return warp.run(op.bodies[produces])
 
 
+@on_device("stage.team")
+def _team(warp: Warp, op: Op) -> Running:
+    """Where each thread is a team, a warp's lanes run one after another."""
+    if op["threads"] != 1 and (op["threads"] < WARP or op["threads"] % WARP):
+        raise TileError(f"this team has {op['threads']} threads", "give it one thread, or whole warps")
+    outer, size = (warp.team, warp.team_size, warp.in_team, warp.lane), max(op["threads"] // WARP, 1)
+    warp.team_size, warp.in_team = size, warp.number % size
+    body = part_of(warp.cluster, op, lambda: Block(ops=[*_by_thread(op, warp.launch), *op.body.ops]))
+    for lane in range(WARP) if op["threads"] == 1 else [None]:
+        warp.team, warp.lane = (warp.block.rank, size, warp.number // size, lane), lane
+        yield from warp.run(body)
+    warp.team, warp.team_size, warp.in_team, warp.lane = outer
+    return ()
+
+
+def _by_thread(team: Op, launch: Op) -> list[Op]:
+    """The ops before a team that work out, for it, what depends on a thread's position."""
+    needed, found, varying = ancestry(inputs(team)), [], set[Value]()
+    for op in itertools.takewhile(lambda op: op is not team, launch.body.walk()):
+        varies = op.get("of") == "thread" or not varying.isdisjoint(op.operands)
+        if varies and not needed.isdisjoint(op.results):
+            found.append(op)
+            varying.update(op.results)
+    return found
+
+
 @on_device("stage.position")
 def _position(warp: Warp, op: Op) -> Results:
     positions = {
@@ -94,5 +145,6 @@ def _position(warp: Warp, op: Op) -> Results:
         "block": warp.block.rank,
         "warpgroup": warp.number // WARPS_IN_GROUP,
         "warp": warp.number,
+        "thread": warp.number * WARP + (warp.lane or 0),
     }
     return [index(positions[op["of"]])]

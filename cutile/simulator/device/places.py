@@ -73,7 +73,8 @@ def held(tile: ValueType, warp: int, warps: int, writing: bool) -> Array:
 def _unswizzled(type: BufferType) -> Array:
     *outer, width = dimensions(type) or (1,)
     rows, columns = np.arange(math.prod(outer))[:, None], np.arange(width)
-    elements = columns // type.panel * (len(rows) * type.panel) + rows * type.panel + columns % type.panel
+    stride = type.panel + VECTOR_BYTES // type.dtype.size * type.padded
+    elements = columns // type.panel * (len(rows) * stride) + rows * stride + columns % type.panel
     return elements.reshape(dimensions(type))
 
 
@@ -126,9 +127,9 @@ def share(type: BufferType, tile: ValueType, offsets: tuple[int, ...], warp: int
 
 
 @_cached
-def copied(type: BufferType, vector: int, warp: int) -> tuple[Array, Part]:
-    """The flat places of a buffer that one warp of a warpgroup fills, and where they are."""
-    places = _dealt(tile_of(type).count, WARP * vector, warp, WARPGROUP // WARP)
+def copied(type: BufferType, vector: int, warp: int, warps: int) -> tuple[Array, Part]:
+    """The flat places of a buffer that one of some warps fills, and where they are."""
+    places = _dealt(tile_of(type).count, WARP * vector, warp, warps)
     return places, Part.of(whole(type).elements.ravel()[places], type.dtype.size)
 
 

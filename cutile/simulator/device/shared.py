@@ -65,6 +65,7 @@ class Touch:
     tick: int
     buffer: Buffer
     part: Part
+    lane: int | None = None
     mask: int = 0
 
     def __str__(self) -> str:
@@ -117,9 +118,8 @@ def _absorbs(new: Touch, old: Touch) -> bool:
 def _require_order(old: Touch, new: Touch, known: Clock) -> None:
     if "mbarrier" in (old.means, new.means):
         raise Fault("out of bounds", f"{new.buffer} and {old.buffer} overlap", "give mbarriers bytes of their own")
-    same_lanes = (
-        old.agent == new.agent and new.means == "threads" and (old.part is new.part or old.writes == new.writes)
-    )
+    alike = old.part is new.part or old.writes == new.writes or (old.lane == new.lane and old.lane is not None)
+    same_lanes = old.agent == new.agent and new.means == "threads" and alike
     if not same_lanes and not knows(known, old.agent, old.tick):
         fix = "put a hopper.sync of the warp in between" if (old.who, old.means) == (new.who, "threads") else None
         raise Fault("race", f"{new} is not ordered after\n  {old}", fix or _AWAITED_BY[old.means])

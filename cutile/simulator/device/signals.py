@@ -9,14 +9,13 @@ from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType
 from cutile.lowering.hardware import BARRIER_BYTES, WARP
 from cutile.simulator.device import clocks, places
-from cutile.simulator.device.barriers import Barrier, Meeting
+from cutile.simulator.device.barriers import Barrier, meet_cluster, meet_numbered
 from cutile.simulator.device.shared import Buffer
 from cutile.simulator.device.tiles import placed
 from cutile.simulator.device.warps import WARPS_IN_GROUP, Block, Wait, Warp, index, on_device, part_of
 from cutile.simulator.faults import Fault
 from cutile.simulator.interpreter import Results, Running
 
-_NUMBERED_BARRIERS = 16
 _REGISTERS = 65536  # of a multiprocessor
 
 
@@ -105,13 +104,11 @@ def arrive(warp: Warp, barrier: Barrier, *, all_lanes: bool = False, bytes: int 
 
 @on_device("hopper.arrive")
 def _arrive(warp: Warp, op: Op, barriers: Op, slot: Array) -> Results:
-    """As in the emitted code, `bytes` make it an arrival for each warp, and `blocks` one for each warpgroup."""
-    by = op["by"]
-    if by != "copies":
-        by = "warp" if "bytes" in op.attributes else "warpgroup" if "blocks" in op.attributes else by
+    """As in the emitted code, `bytes` make it an arrival for each warp."""
+    by = "warp" if "bytes" in op.attributes and op["by"] != "copies" else op["by"]
     if by == "warpgroup" and warp.number % WARPS_IN_GROUP:
         return ()
-    for rank in range(op["blocks"]) if by == "warpgroup" and "blocks" in op.attributes else [warp.block.rank]:
+    for rank in range(op["blocks"]) if "blocks" in op.attributes else [warp.block.rank]:
         barrier = barrier_of(warp, barriers, slot, warp.visit(rank))
         if by == "copies":
             _arrive_after_copies(warp, op, barrier)
@@ -146,26 +143,14 @@ def _fence(warp: Warp, op: Op) -> Results:
 @on_device("hopper.sync")
 def _sync(warp: Warp, op: Op) -> Results | Running:
     if op["of"] == "warp":
-        warp.known = warp.publish()
+        warp.converge()
         return ()
-    return meet_cluster(warp) if op["of"] == "cluster" else _numbered(warp, 0).attend(warp, len(warp.block.warps))
-
-
-def meet_cluster(warp: Warp) -> Running:
-    meeting = part_of(warp.cluster, Meeting, lambda: Meeting("the cluster's barrier"))
-    return meeting.attend(warp, warp.cluster.warp_count)
-
-
-def _numbered(warp: Warp, number: int) -> Meeting:
-    return part_of(warp.block, (Meeting, number), lambda: Meeting(f"barrier {number}"))
+    return meet_cluster(warp) if op["of"] == "cluster" else meet_numbered(warp, 0, len(warp.block.warps) * WARP)
 
 
 @on_device("hopper.meet")
 def _meet(warp: Warp, op: Op, number: Array) -> Running:
-    if not 0 <= number < _NUMBERED_BARRIERS or op["threads"] % WARP or op["threads"] < WARP:
-        message = f"{warp} comes to barrier {number} expecting {op['threads']} threads"
-        raise Fault("wrong count", message, f"use one of {_NUMBERED_BARRIERS} barriers, and a whole number of warps")
-    return _numbered(warp, int(number)).attend(warp, op["threads"] // WARP, op["wait"])
+    return meet_numbered(warp, int(number), op["threads"], op["wait"])
 
 
 @on_device("hopper.registers")

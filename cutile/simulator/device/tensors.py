@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -38,6 +38,19 @@ class Reach:
         ]
         counts = dict(zip(access.counts, map(int, arrays[len(indices) :]), strict=True))
         return Reach(tensor, indices, access.axes, counts, shape)
+
+    def pieces(self, length: int) -> list[Reach]:
+        """The boxes of so many rows that make up a tile whose index tiles have a place for each."""
+        (rows, height), *rest = self.shape
+        return [
+            replace(
+                self,
+                indices=[np.asarray(index.ravel()[number]) if index.ndim else index for index in self.indices],
+                counts={axis: count - number * length * (axis == rows) for axis, count in self.counts.items()},
+                shape=((rows, length), *rest),
+            )
+            for number in range(height // length)
+        ]
 
     def load(self, dtype: DType) -> Array:
         array, loaded = self.tensor.array.view(dtype.numpy), np.zeros([size for _, size in self.shape], dtype.numpy)
@@ -92,6 +105,21 @@ class Reach:
         for axis, count in self.counts.items():
             inside &= at.get(axis, 0) < count
         return places[inside], tuple(index[inside] for index in indices)
+
+    def require_inside(self, name: str, fix: str) -> None:
+        """For an access with no guard but its limits."""
+        sizes = {axis: min(size, self.counts.get(axis, size)) for axis, size in self.shape}
+        if min([*sizes.values(), *self.counts.values()], default=1) < 1:
+            return
+        for number, (index, axis, extent) in enumerate(
+            zip(self.indices, self.axes, self.tensor.array.shape, strict=True)
+        ):
+            starts = index[tuple(map(slice, sizes.values()))] if index.ndim else index
+            steps = aligned(np.arange(sizes[axis]), (axis,), tuple(sizes)) if axis in sizes else 0
+            places = starts.astype(np.int64) + steps
+            if places.min() < 0 or places.max() >= extent:
+                message = f"this reaches places {places.min()} to {places.max()} along dimension {number} of {name}"
+                raise Fault("out of bounds", f"{message}, which has {extent}, and does not check", fix)
 
     def require_whole_vectors(self, name: str, vector: int) -> None:
         """Only a vector's first element is guarded, so neither the array's edge nor a limit may cut one."""

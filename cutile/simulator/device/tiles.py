@@ -16,6 +16,7 @@ from cutile.lowering.registers import by_warp, layout_of
 from cutile.lowering.rewrite import inputs
 from cutile.simulator.control import print_tile
 from cutile.simulator.device import places
+from cutile.simulator.device.parts import Workspace
 from cutile.simulator.device.shared import Buffer
 from cutile.simulator.device.tensors import Reach
 from cutile.simulator.device.warps import Warp, on_device, part_of
@@ -67,9 +68,13 @@ def require_turn_of_stream(warp: Warp) -> None:
 
 def reach(warp: Warp, op: Op, operands: Results, shape: Shape) -> Reach:
     require_turn_of_stream(warp)
-    found = Reach.of(op, operands, shape)
-    if op.get("by") != "async":  # cp.async is told how many of its bytes to read
-        found.require_whole_vectors(Access.of(op).tensor.name, op.get("vector", 1))
+    found, name = Reach.of(op, operands, shape), Access.of(op).tensor.name
+    if op.name == "hopper.bulk":
+        found.require_inside(name, "copy a box that crosses an edge by threads")
+    elif not op.get("checked", True):
+        found.require_inside(name, "leave the operand checked, or keep every tile inside the array")
+    if op.get("by") != "async" and op.name != "hopper.gather":  # cp.async is told how many of its bytes to read
+        found.require_whole_vectors(name, op.get("vector", 1))
     return found
 
 
@@ -77,7 +82,10 @@ def loaded(warp: Warp, op: Op, operands: Results, shape: Shape, value: Value) ->
     """A tile of `value`'s element type. If the kernel changes the tensor, each warp looks for itself."""
 
     def load() -> Array:
-        return reach(warp, op, operands, shape).load(value.dtype)
+        found = reach(warp, op, operands, shape)
+        if isinstance(found.tensor, Workspace):
+            found.tensor.require_parked(warp, found)
+        return found.load(value.dtype)
 
     if not operands[0].changes:
         return warp.once(operands[1:], load)
@@ -95,7 +103,10 @@ def _load(warp: Warp, op: Op, *operands: Any) -> Results:
 def _store(warp: Warp, op: Op, value: Array, *operands: Any) -> Results:
     tile = op.operands[0].tile
     mine = None if warp.team_size == 1 else places.held(tile, warp.in_team, warp.team_size, True)
-    reach(warp, op, operands, tile.shape).store(np.asarray(value), mine)
+    found = reach(warp, op, operands, tile.shape)
+    if isinstance(found.tensor, Workspace):
+        found.tensor.park(warp, found, mine)
+    found.store(np.asarray(value), mine)
     warp.note("work")
     return ()
 
@@ -153,7 +164,6 @@ def _write(warp: Warp, op: Op, value: Array, buffer: Buffer, *offsets: Array) ->
     blocks = len(warp.cluster.blocks) if op.name == "stage.write" and warp.spans_blocks else op.get("blocks")
     for block in [warp.visit(rank) for rank in range(blocks)] if blocks else [warp.block]:
         if part.mask:
-            warp.touch(buffer, part, writes=True, block=block)
-            block.memory(buffer).put(buffer, part, mine)
+            warp.write(buffer, part, mine, block)
     warp.note("work")
     return ()

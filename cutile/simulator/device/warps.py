@@ -92,10 +92,31 @@ class Groups:
         self.land(self.commits[-1 - pending] if len(self.commits) > pending else 0)
 
 
+@dataclass
+class Tally:
+    """A counter of a split walk that is not at zero, and the stores that those who came to it have published."""
+
+    op: Op
+    parts: int
+    count: int = 0
+    stores: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Grid:
+    """What a launch's clusters share. `stores` describes those to the workspace, which are numbered from 1."""
+
+    launch: Op
+    seed: int
+    scalars: dict[Hashable, Results] = field(default_factory=dict)
+    tallies: dict[int, Tally] = field(default_factory=dict)
+    stores: list[str] = field(default_factory=list)
+
+
 class Cluster:
-    def __init__(self, launch: Op, position: int, seed: int, scalars: dict[Hashable, Results]) -> None:
-        self.launch, self.position, self.scalars = launch, position, scalars
-        self.random = random.Random(f"{seed} {position}")
+    def __init__(self, grid: Grid, position: int) -> None:
+        self.grid, self.position, launch = grid, position, grid.launch
+        self.random = random.Random(f"{grid.seed} {position}")
         self.blocks = [Block(self, rank) for rank in range(launch["cluster"])]
         self.warp_count: int = launch["cluster"] * launch["warps"]
         self.agents: int = self.warp_count * clocks.AGENTS_OF_WARP
@@ -140,13 +161,15 @@ class Warp(Interpreter):
     def __init__(self, host: Interpreter, block: Block, number: int) -> None:
         super().__init__(host.axes, host.extents, host.machine, dict(host.values))
         self.block, self.cluster, self.number, self.role = block, block.cluster, number, ""
-        self.op = self.launch = self.cluster.launch
+        self.op = self.launch = self.cluster.grid.launch
         in_cluster = block.rank * self.launch["warps"] + number
         self.agent: int = in_cluster * clocks.AGENTS_OF_WARP
         self.team_size: int = self.launch["team"] // WARP
         self.spans_blocks: bool = self.team_size > self.launch["warps"]
         self.in_team: int = (in_cluster if self.spans_blocks else number) % self.team_size
         self.team: Hashable = in_cluster - self.in_team  # names the warps that compute the same tiles
+        self.lane: int | None = None  # the one that runs, where each thread is a team
+        self.parked: set[int] = set()  # the stores to the workspace that its last count has shown it
         self.known, self.tick, self.fenced_tick = clocks.START, 1, 0
         self.stores, self.copies = Groups(), Groups()
         self.products = self.finished_products = 0
@@ -198,6 +221,8 @@ class Warp(Interpreter):
 
     def once(self, inputs: Sequence[Any], compute: Callable[[], Item]) -> Item:
         """`compute()`, or what another warp of the team got from this run of the op, if it had the same inputs."""
+        if self.team_size == 1:
+            return compute()
         self.runs[self.op] = run = self.runs[self.op] + 1
         key, tiles = (self.team, self.op, run), self.cluster.tiles
         inputs = [x if type(x) is bytes or x.ndim else x.tobytes() for x in inputs]
@@ -225,6 +250,10 @@ class Warp(Interpreter):
 
     def learn(self, clock: Clock) -> None:
         self.known = clocks.joined(self.known, clock)
+
+    def converge(self) -> None:
+        """The lanes meet."""
+        self.known = self.publish()
 
     def follows(self, other: Warp, tick: int) -> bool:
         return other is self or clocks.knows(self.known, other.agent + clocks.PROGRESS, tick)
@@ -261,9 +290,13 @@ class Warp(Interpreter):
     ) -> Touch:
         """Checks and records an access. An asynchronous one lasts `until` some agent reaches some tick."""
         agent, tick = until or (self.agent + clocks.LANES, self.tick)
-        touch = Touch(self.op, str(self), means, writes, agent, tick, buffer, part)
+        touch = Touch(self.op, str(self), means, writes, agent, tick, buffer, part, self.lane)
         (block or self.block).memory(buffer).touch(touch, self.elected_clock() if means == "TMA" else self.known)
         return touch
+
+    def write(self, buffer: Buffer, part: Part, values: Array, block: Block | None = None) -> None:
+        self.touch(buffer, part, writes=True, block=block)
+        (block or self.block).memory(buffer).put(buffer, part, values)
 
 
 def _pure(warp: Warp, op: Op, *operands: Any) -> Results:
@@ -273,7 +306,7 @@ def _pure(warp: Warp, op: Op, *operands: Any) -> Results:
     if op.result.tile.shape or any(x.ndim for x in operands):
         warp.note("work")
         return warp.once(operands, lambda: by_meaning(warp, op, *operands))
-    key, scalars = (op, *[x.tobytes() for x in operands]), warp.cluster.scalars
+    key, scalars = (op, *[x.tobytes() for x in operands]), warp.cluster.grid.scalars
     if key not in scalars:
         if len(scalars) >= _MOST_SCALARS:
             scalars.clear()
