@@ -64,9 +64,12 @@ from cutile.language.shaping import concat, full, stack, staged, zeros
 from cutile.language.specs import Axis, TileSpec, axes, fuse
 from cutile.language.tiles import Tile, where
 from cutile.runtime.device import DeviceArray, to_device
+from cutile.tuning.candidates import Candidate, candidates
+from cutile.tuning.tuned import autotune
 
 __all__ = [
     "Axis",
+    "Candidate",
     "DType",
     "DeviceArray",
     "Kernel",
@@ -84,10 +87,12 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "autotune",
     "axes",
     "bfloat16",
     "blocks",
     "bool",
+    "candidates",
     "ceil",
     "clip",
     "concat",

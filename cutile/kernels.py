@@ -20,7 +20,7 @@ from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
 from cutile.runtime import facts, stated
 from cutile.runtime.constants import constant_key
-from cutile.runtime.dispatch import Launcher, Variant, log, remember
+from cutile.runtime.dispatch import Launcher, Variant, log, outputs_of, remember
 from cutile.runtime.facts import Call
 from cutile.runtime.frames import user_facing
 from cutile.runtime.guards import Guard
@@ -114,11 +114,18 @@ class Kernel(Launcher):
         variant, _ = self._resolve(self._positional(args, keywords), keywords)
         return Module(variant.ir.clone())
 
+    def is_constant(self, keyword: str) -> bool:
+        return self._takes_any_constant or keyword in self._constants
+
+    def outputs(self, constants: Mapping[str, Any]) -> list[int]:
+        specs = self._traces_for(constants).specs
+        return [self.parameters.index(name) for name, spec in specs.items() if spec.access != "read"]
+
     def _defaults(self) -> Sequence[Any]:
         return getattr(inspect.unwrap(self.function), "__defaults__", None) or ()
 
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
-        constants = {name: x for name, x in keywords.items() if self._takes_any_constant or name in self._constants}
+        constants = {name: x for name, x in keywords.items() if self.is_constant(name)}
         traces = self._traces_for(constants)
         call = self._bind(traces.specs, args, keywords)
         key = _Key.of(call)
@@ -269,6 +276,9 @@ class Module(Launcher):
         from cutile.runtime.loader import fetch
 
         return fetch(self.ir)[1]
+
+    def outputs(self, constants: Mapping[str, Any]) -> list[int]:
+        return outputs_of(self.ir)
 
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
         call = stated.bind(self.ir, args, keywords)

@@ -7,8 +7,7 @@ import numbers
 from typing import Any
 
 import cutile as ct
-from cutile.ops._plans import FLOATS, Plan, Planner, new_array, processors, require_dtype, specialise
-from cutile.runtime.frames import user_facing
+from cutile.ops._plans import FLOATS, Plan, Planner, library_op, new_array, processors, require_dtype, specialise
 from cutile.runtime.memory import ArrayInfo
 
 B, H, W, N, R, S, C = ct.axes("B H W N R S C")
@@ -73,7 +72,7 @@ def _plan(x: ArrayInfo, w: ArrayInfo, stride: Any, padding: Any, dilation: Any) 
 _CONVOLUTIONS = Planner(_plan, ["x", "w"])
 
 
-@user_facing
+@library_op
 def conv2d(x: Any, w: Any, *, stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1) -> Any:
     """The cross-correlation of `[batch, height, width, in]` with `[out, r, s, in]`, with channels last.
 

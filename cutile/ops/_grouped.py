@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cutile as ct
-from cutile.ops._plans import FLOATS, FP8, Plan, Planner, new_array, require_dtype, specialise
-from cutile.runtime.frames import user_facing
+from cutile.ops._plans import FLOATS, FP8, Plan, Planner, library_op, new_array, require_dtype, specialise
 from cutile.runtime.memory import ArrayInfo
 
 G, M, N, K = ct.axes("G M N K")
@@ -52,7 +51,7 @@ def _plan(a: ArrayInfo, b: ArrayInfo, ends: ArrayInfo) -> Plan:
 _PRODUCTS = Planner(_plan, ["a", "b", "ends"])
 
 
-@user_facing
+@library_op
 def grouped_matmul(a: Any, b: Any, ends: Any) -> Any:
     """`a[ends[g - 1]:ends[g]] @ b[g]` for each group `g`, of `[tokens, K]` and `[groups, K, N]`.
 

@@ -17,6 +17,7 @@ from cutile.ops._plans import (
     Planner,
     Shape,
     element_type,
+    library_op,
     merge,
     new_array,
     numbered_axes,
@@ -26,7 +27,6 @@ from cutile.ops._plans import (
     view,
 )
 from cutile.runtime.facts import alignment
-from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import ArrayInfo
 
 M, N, K = ct.axes("M N K")
@@ -177,10 +177,10 @@ def _check_epilogue(shape: Shape, bias: ArrayInfo | None, out: ArrayInfo | None,
         raise ct.TileError(f"out holds {out.dtype}, but out_dtype is {out_dtype}", "leave out_dtype unset")
 
 
-def _default_dtype(dtype: ct.DType, bias: ArrayInfo | None, activation: str | None) -> ct.DType:
+def default_dtype(dtype: ct.DType, bias: ct.DType | None, activation: str | None) -> ct.DType:
     if dtype.is_float:
         return ct.bfloat16 if dtype in FP8 else dtype
-    return ct.float32 if activation in ("gelu", "silu") or (bias and bias.dtype.is_float) else ct.int32
+    return ct.float32 if activation in ("gelu", "silu") or (bias and bias.is_float) else ct.int32
 
 
 def _broadcast_strides(info: ArrayInfo | None, rank: int) -> Shape:
@@ -208,7 +208,7 @@ def _plan(
     shape, wanted = _result_shape(a, weights), None if out_dtype is None else element_type("out_dtype", out_dtype)
     _check_options(a.dtype, activation, precision)
     _check_epilogue(shape, bias, given, wanted)
-    out = given or new_array(a, shape, wanted or _default_dtype(a.dtype, bias, activation))
+    out = given or new_array(a, shape, wanted or default_dtype(a.dtype, bias.dtype if bias else None, activation))
     b, up = [*weights.values(), None][:2]
     operands = {"a": a, "b": b, "up": up, "bias": bias, "out": out}
     *batch, rows = _batch_and_rows(shape, list(operands.values()))
@@ -252,7 +252,7 @@ _MATMULS = Planner(_plan_matmul, ["a", "b", "bias", "out"], optional=["bias", "o
 _GATED = Planner(_plan_gated, ["a", "gate", "up", "out"], optional=["out"])
 
 
-@user_facing
+@library_op
 def matmul(
     a: Any,
     b: Any,
@@ -272,7 +272,7 @@ def matmul(
     return plan.run(a, b, None, bias, out)[-1]
 
 
-@user_facing
+@library_op
 def gated_matmul(
     a: Any, gate: Any, up: Any, *, out: Any = None, out_dtype: Any = None, precision: Precision = None
 ) -> Any:

@@ -11,6 +11,7 @@ from cutile.ops._plans import (
     FP8,
     Plan,
     Planner,
+    library_op,
     new_array,
     require_dtype,
     require_number,
@@ -18,7 +19,6 @@ from cutile.ops._plans import (
     specialise,
     view,
 )
-from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import ArrayInfo
 
 B, H, G, S, J, D, E = ct.axes("B H G S J D E")
@@ -47,6 +47,7 @@ def decode_attention(
 ) -> None:
     """The G query heads that share a head H of the cache are the rows of one tile."""
     dtype = q.dtype.arithmetic
+    narrow = ct.float16 if v.dtype in FP8 and q.dtype.size == 2 else q.dtype  # fp8 widens to it in one instruction
     for block in ct.blocks({B: 1, H: 1, G: bg}):
         top = ct.full(block.shape(G), dtype.limits[0], dtype)  # finite, so that a part with no key has no NaN
         total, acc = ct.zeros(block.shape(G), dtype), ct.zeros(block.shape(G, E), dtype)
@@ -55,7 +56,7 @@ def decode_attention(
             before, top = top, ct.maximum(top, scores.max(S))
             weights, decay = ct.exp(scores - top), ct.exp(before - top)
             total = total * decay + weights.sum(S)
-            acc = acc * decay + ct.dot(weights.astype(q.dtype), v[step].astype(q.dtype), over=S)
+            acc = acc * decay + ct.dot(weights.astype(narrow), v[step].astype(narrow), over=S)
         out[block] = acc * (v_scale / ct.where(total == 0, 1, total))
 
 
@@ -122,7 +123,7 @@ def _plan(
 _DECODES = Planner(_plan, ["q", "k_pages", "v_pages", "page_table", "lengths"])
 
 
-@user_facing
+@library_op
 def paged_attention(
     q: Any,
     k_pages: Any,

@@ -6,14 +6,16 @@ import functools
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from sys import modules
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import cutile as ct
 from cutile.runtime import driver
-from cutile.runtime.arrays import TORCH_TYPES, empty_like, restride
+from cutile.runtime.arrays import TORCH_TYPES, empty_like, is_traced, restride
 from cutile.runtime.dispatch import remember
 from cutile.runtime.facts import describe_operand
+from cutile.runtime.frames import Parameters, Result, present
 from cutile.runtime.memory import HOST, ArrayInfo, dense_strides, dtype_of
 
 ABSENT = 0.0  # stands in a launch for an optional operand, whose parameter then has no spec
@@ -25,6 +27,25 @@ _H100_PROCESSORS = 132
 _UNALLOCATED = -1
 
 Shape = tuple[int, ...]
+
+
+def library_op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Like `user_facing`, for an op that PyTorch traces as the custom op of the same name."""
+    name, defaults = function.__name__, function.__kwdefaults__ or {}
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        if "torch._dynamo" in modules and is_traced((*args, *keywords.values())):
+            from cutile.ops import _torch
+
+            return _torch.traced(name, args, {**defaults, **keywords})  # type: ignore[no-any-return]
+        try:
+            return function(*args, **keywords)
+        except ct.TileError as error:
+            present(error)
+            raise
+
+    return call
 
 
 class Dim(NamedTuple):

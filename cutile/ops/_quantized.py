@@ -11,6 +11,7 @@ from cutile.ops._plans import (
     Dim,
     Plan,
     Planner,
+    library_op,
     merge,
     new_array,
     numbered_axes,
@@ -19,7 +20,6 @@ from cutile.ops._plans import (
     view,
 )
 from cutile.ops._weights import MaybeOperand, QuantizedWeight, reordered
-from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import ArrayInfo
 
 (M,) = ct.axes("M")
@@ -81,7 +81,7 @@ _OPTIONAL = ["zeros", "codebook", "order"]
 _PRODUCTS = Planner(_plan, ["a", "words", "scales", *_OPTIONAL], optional=_OPTIONAL)
 
 
-@user_facing
+@library_op
 def quantized_matmul(a: Any, weight: QuantizedWeight) -> Any:
     """`a @ weight` of `[..., K]` and `[K, N]`. The weight is decoded in the type of `a`, which the result has too."""
     if not isinstance(weight, QuantizedWeight):

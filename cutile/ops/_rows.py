@@ -14,6 +14,7 @@ from cutile.ops._plans import (
     Dim,
     Plan,
     Planner,
+    library_op,
     merge,
     new_array,
     numbered_axes,
@@ -23,7 +24,6 @@ from cutile.ops._plans import (
     specialise,
     view,
 )
-from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import ArrayInfo
 
 M, N = ct.axes("M N")
@@ -161,19 +161,19 @@ _SOFTMAXES = Planner(partial(_plan, softmax_held, softmax_walked, vectors={}), [
 _NORMS = Planner(_plan_norm, ["x", "weight", "bias"], optional=["weight", "bias"])
 
 
-@user_facing
+@library_op
 def softmax(x: Any) -> Any:
     """The softmax of each row, over the last axis."""
     return _SOFTMAXES.find((x,)).run(x, None)[-1]
 
 
-@user_facing
+@library_op
 def rms_norm(x: Any, weight: Any, *, eps: float) -> Any:
     """`x / sqrt(mean(x²) + eps) * weight`, over the last axis. `weight` may be None."""
     return _NORMS.find((x, weight, None), eps, False).run(x, weight, None, None)[-1]
 
 
-@user_facing
+@library_op
 def layer_norm(x: Any, weight: Any, bias: Any, *, eps: float) -> Any:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis. `weight` and `bias` may be None."""
     return _NORMS.find((x, weight, bias), eps, True).run(x, weight, bias, None)[-1]

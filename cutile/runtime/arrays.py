@@ -27,6 +27,14 @@ def is_torch(array: object) -> bool:
     return True
 
 
+def is_traced(args: Sequence[Any]) -> bool:
+    """Whether PyTorch, which must have been imported, is tracing this call and not running it."""
+    compiler = sys.modules["torch"].compiler
+    if compiler.is_dynamo_compiling():
+        return True
+    return compiler.is_exporting() and any(map(sys.modules["torch"]._subclasses.fake_tensor.is_fake, args))
+
+
 def is_array(value: object) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type)
 
@@ -112,12 +120,17 @@ def is_foreign(value: object) -> bool:
     return type(value) is not DeviceArray and is_array(value) and not is_torch(value) and dlpack.is_on_gpu(value)
 
 
+def torch_stream(ordinal: int) -> int:
+    """PyTorch's current stream, by the call that Inductor's launches use. The public one builds an object."""
+    return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal))
+
+
 def current_stream(arrays: Sequence[Any], ordinal: int) -> int:
     """The stream of a call: PyTorch's if any array is its own, else CuPy's, else TVM FFI's for this thread."""
     import tvm_ffi
 
     if any(is_torch(array) and array.is_cuda for array in arrays):
-        return int(sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream)
+        return torch_stream(ordinal)
     if any(_is_cupy(array) for array in arrays):
         return int(sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr)
     return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", ordinal)))

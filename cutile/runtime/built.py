@@ -13,7 +13,7 @@ from cutile.grammar.parser import parse
 from cutile.grammar.printer import to_text
 from cutile.grammar.types import SIZE_CLASSES, TensorType
 from cutile.runtime import cache, loader, stated
-from cutile.runtime.dispatch import Function, Launcher, Variant
+from cutile.runtime.dispatch import Function, Launcher, Variant, outputs_of
 from cutile.runtime.facts import Call
 from cutile.runtime.overlap import Aliases
 
@@ -76,6 +76,9 @@ class BuiltKernel(Launcher):
     def __init__(self, name: str, variants: Sequence[Variant]) -> None:
         super().__init__(name, [value.name for value in variants[0].ir.body.arguments])
         self.variants = sorted(variants, key=_demands, reverse=True)
+
+    def outputs(self, constants: Mapping[str, Any]) -> list[int]:
+        return [place for variant in self.variants for place in outputs_of(variant.ir)]
 
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
         refusals = []

@@ -17,7 +17,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from cutile.runtime.binary import Binary
 log = logging.getLogger("cutile")
 
 RUNTIME_LIBRARY = "libcute_dsl_runtime.so"
+TUNINGS = "tunings-v1.json"  # a new format takes a new name, so that two versions can share a cache
 DEFAULT_MEGABYTES = 1024
 _OURS = re.compile(r"(\w*-[0-9a-f]{32})\.(?:so|py|\w+\.partial)", re.ASCII)
 
@@ -59,6 +60,10 @@ def entry_name(name: str, source: str) -> str:
     return f"{re.sub('[^A-Za-z0-9]', '_', name)[:48]}-{key}"
 
 
+def path_of(name: str, source: str) -> Path:
+    return directory() / f"{entry_name(name, source)}.so"
+
+
 def read(path: Path) -> Binary | None:
     try:
         data = path.read_bytes()
@@ -82,7 +87,7 @@ def write(path: Path, data: bytes) -> None:
 
 def fetch(name: str, source: str) -> tuple[Path, Binary]:
     """The compiled form of emitted source and the file that holds it, compiling only if the cache lacks it."""
-    path = directory() / f"{entry_name(name, source)}.so"
+    path = path_of(name, source)
     with suppress(OSError):
         os.utime(path)  # the least recently used entries go first
     if binary := read(path):
@@ -116,13 +121,17 @@ def _stand_in() -> Path:
     return Path(folder)
 
 
+def _locked(path: Path) -> AbstractContextManager[None]:
+    """Entries share 256 locks."""
+    return locked(path.parent, path.stem[-2:])
+
+
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Holds one of 256 locks, which the system releases if the process is killed."""
-    locks = path.parent / "locks"
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)  # entries are code that will run
-    locks.mkdir(exist_ok=True)
-    with open(locks / path.stem[-2:], "ab") as file:
+def locked(folder: Path, name: str) -> Iterator[None]:
+    """Holds a lock, which the system releases if the process is killed."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # entries are code that will run
+    (folder / "locks").mkdir(exist_ok=True)
+    with open(folder / "locks" / name, "ab") as file:
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
@@ -156,7 +165,8 @@ def _trim(newest: Path, most: int) -> None:
 
 
 def clear() -> int:
-    """Removes every entry, and returns how many there were."""
+    """Removes every entry and tuning, and returns how many entries there were."""
+    (directory() / TUNINGS).unlink(missing_ok=True)
     found = entries()
     for entry in found:
         with _locked(entry.files[0].with_name(f"{entry.name}.so")):
@@ -192,5 +202,7 @@ def export(target: Path, chosen: Sequence[Entry]) -> int:
     }
     for file, binary in whole.items():
         write(target / file.name, binary.pack())
+    with suppress(FileNotFoundError):
+        write(target / TUNINGS, (directory() / TUNINGS).read_bytes())
     add_runtime_library(target)
     return len(whole)

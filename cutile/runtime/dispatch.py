@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from sys import modules
 from typing import Any, TypeVar
 
 import numpy as np
 
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, launch_extents
+from cutile.grammar.types import TensorType
 from cutile.runtime import dlpack, driver, facts
-from cutile.runtime.arrays import TORCH_TYPES, current_stream, is_array, is_foreign, to_numpy
+from cutile.runtime.arrays import TORCH_TYPES, current_stream, is_array, is_foreign, is_traced, to_numpy
 from cutile.runtime.constants import PLAIN_TYPES, constant_key
 from cutile.runtime.device import DeviceArray
 from cutile.runtime.facts import GREATEST_POSITIVE, LEAST_POSITIVE, Call
@@ -37,6 +39,11 @@ def remember(table: dict[Key, Item], key: Key, item: Item, most: int) -> Item:
         table.clear()
     table[key] = item
     return item
+
+
+def outputs_of(kernel: Op) -> list[int]:
+    types = [value.type for value in kernel.body.arguments]
+    return [place for place, type in enumerate(types) if isinstance(type, TensorType) and type.access != "read"]
 
 
 def _always() -> bool:
@@ -105,6 +112,14 @@ class Launcher:
         """Binds the arguments, and finds the IR that serves them."""
         raise NotImplementedError
 
+    def is_constant(self, keyword: str) -> bool:
+        """Whether a keyword argument is a compile-time constant, and not an axis's extent."""
+        return False
+
+    def outputs(self, constants: Mapping[str, Any]) -> list[int]:
+        """The positions of the arguments that a call with these constants writes."""
+        raise NotImplementedError
+
     def _defaults(self) -> Sequence[Any]:
         """The defaults of the last positional parameters."""
         return ()
@@ -127,6 +142,10 @@ class Launcher:
         try:
             if len(args) != self._arity:
                 args = self._positional(args, keywords)
+            if "torch._dynamo" in modules and is_traced(args):
+                from cutile.runtime import pytorch
+
+                return pytorch.launch(self, args, keywords)
             key: list[Any] = []
             passed, addresses = [], []
             for value in args:

@@ -49,9 +49,9 @@ def call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def _attribute(name: str, device: Any) -> int:
-    attribute = getattr(_bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return int(call("cuDeviceGetAttribute", attribute, device))
+def attribute(name: str, ordinal: int) -> int:
+    which = getattr(_bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call("cuDeviceGetAttribute", which, call("cuDeviceGet", ordinal)))
 
 
 @functools.cache
@@ -62,8 +62,8 @@ def gpu(ordinal: int) -> Gpu:
     device = call("cuDeviceGet", ordinal)
     return Gpu(
         call("cuDeviceGetName", 128, device).partition(b"\0")[0].decode(),
-        (_attribute("COMPUTE_CAPABILITY_MAJOR", device), _attribute("COMPUTE_CAPABILITY_MINOR", device)),
-        _attribute("MULTIPROCESSOR_COUNT", device),
+        (attribute("COMPUTE_CAPABILITY_MAJOR", ordinal), attribute("COMPUTE_CAPABILITY_MINOR", ordinal)),
+        attribute("MULTIPROCESSOR_COUNT", ordinal),
         call("cuDevicePrimaryCtxRetain", device),
     )
 

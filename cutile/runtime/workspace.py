@@ -14,14 +14,17 @@ import numpy as np
 
 from cutile.grammar.dtypes import U8
 from cutile.runtime import device, driver
-from cutile.runtime.arrays import current_stream, is_torch
+from cutile.runtime.arrays import TORCH_TYPES, torch_stream
 from cutile.runtime.device import DeviceArray
 from cutile.runtime.memory import ArrayInfo
 
 _MIB = 2**20
 _MOST_STREAMS = 64
+_PER_THREAD = 2  # the handle that names a different stream in each thread
 
-_by_stream: dict[tuple[int, int], DeviceArray] = {}
+_Key = tuple[int, int, int]  # a device, a stream, and a thread if that matters
+
+_by_stream: dict[_Key, DeviceArray] = {}
 
 
 class _Cell(threading.local):
@@ -29,38 +32,53 @@ class _Cell(threading.local):
         import tvm_ffi
 
         self.array = np.zeros(1, np.int32)
-        self.tensor, self.view = tvm_ffi.from_dlpack(self.array), memoryview(self.array)
+        self.tensor, self.view = tvm_ffi.from_dlpack(self.array), self.array.data
 
 
 def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
     """The launcher as a function of the other arguments."""
+    import tvm_ffi
+
     cell = _Cell()
 
     def launcher(*arguments: Any) -> int:
         compiled(*arguments, cell.tensor)
         return cell.view[0]
 
+    def stream_of(arguments: tuple[Any, ...]) -> tuple[int, int]:
+        """The device and the stream that TVM FFI will launch on. The arrays are PyTorch's or its own."""
+        own = None
+        for argument in arguments:
+            kind = type(argument)
+            if kind in TORCH_TYPES:
+                return (ordinal := argument.get_device()), torch_stream(ordinal)
+            if kind is tvm_ffi.Tensor:
+                own = argument
+        assert own is not None
+        return (place := own.device).index, tvm_ffi.get_raw_stream(place)
+
     def launch(*arguments: Any) -> None:
-        first = next(argument for argument in arguments if hasattr(argument, "__dlpack__"))
-        ordinal = first.get_device() if is_torch(first) else first.device.index
-        stream = current_stream(arguments, ordinal)
+        ordinal, stream = stream_of(arguments)
         if stream and driver.call("cuStreamIsCapturing", stream):
             return _launch_in_graph(launcher, arguments, ordinal, stream)
-        workspace = _by_stream.get((ordinal, stream)) or _replace(ordinal, stream, 1)
+        key = ordinal, stream, threading.get_ident() if stream == _PER_THREAD else 0
+        if (workspace := _by_stream.get(key)) is None:
+            workspace = _replace(key, 1)
         while needed := launcher(*arguments, workspace.tensor):
-            workspace = _replace(ordinal, stream, 1 << (needed - 1).bit_length())
+            workspace = _replace(key, 1 << (needed - 1).bit_length())
 
     return launch
 
 
-def _replace(ordinal: int, stream: int, mebibytes: int) -> DeviceArray:
-    """Freeing the old one waits for the device, so no launch loses its memory."""
-    if len(_by_stream) >= _MOST_STREAMS:
-        del _by_stream[next(iter(_by_stream))]
+def _replace(key: _Key, mebibytes: int) -> DeviceArray:
+    """Freeing an old one waits for the device, so no launch loses its memory."""
+    ordinal, stream, _ = key
     workspace = device.empty((mebibytes * _MIB,), U8, ordinal)
     with driver.on(ordinal):
         _zero_counters(workspace, stream)
-    _by_stream[ordinal, stream] = workspace
+    _by_stream[key] = workspace
+    for oldest in list(_by_stream)[:-_MOST_STREAMS]:
+        _by_stream.pop(oldest, None)
     return workspace
 
 
@@ -77,6 +95,8 @@ def _launch_in_graph(launcher: Callable[..., int], arguments: tuple[Any, ...], o
     if size := launcher(*arguments, at(0, 0).tensor) * _MIB:
         with driver.on(ordinal):
             workspace = at(int(driver.call("cuMemAllocAsync", size, stream)), size)
-            _zero_counters(workspace, stream)
-            launcher(*arguments, workspace.tensor)
-            driver.call("cuMemFreeAsync", workspace.address, stream)
+            try:
+                _zero_counters(workspace, stream)
+                launcher(*arguments, workspace.tensor)
+            finally:
+                driver.call("cuMemFreeAsync", workspace.address, stream)

@@ -1,0 +1,175 @@
+"""The library as PyTorch custom ops, `torch.ops.cutile.*`. An op's function here stands for it in a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cutile import ops
+from cutile.grammar.dtypes import DType
+from cutile.ops._matmul import default_dtype
+from cutile.ops._plans import element_type
+from cutile.runtime.memory import dtype_of
+
+
+def _define(name: str, schema: str, result: Callable[..., Any], run: Callable[..., Any] | None = None) -> None:
+    """`result` makes an empty result, of a shape that may be symbolic. The op itself checks its arguments."""
+    mutated = ["out"] if "(a!) out" in schema else []
+    op = torch.library.custom_op(f"cutile::{name}", run or getattr(ops, name), mutates_args=mutated, schema=schema)
+    op.register_fake(result)
+
+
+def _torch_type(dtype: DType) -> Any:
+    return getattr(torch, dtype.long_name)
+
+
+def _like(x: Any, *others: Any, **options: Any) -> Any:
+    return x.new_empty(x.shape)
+
+
+def _nothing(*arguments: Any) -> None:
+    return None
+
+
+def _product(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, precision: Any) -> Any:
+    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    usual = default_dtype(dtype_of(a.dtype), None if bias is None else dtype_of(bias.dtype), activation)
+    return a.new_empty(shape, dtype=out_dtype or _torch_type(usual))
+
+
+def _gated(a: Any, gate: Any, up: Any, out_dtype: Any, precision: Any) -> Any:
+    return _product(a, gate, None, "silu", out_dtype, precision)
+
+
+def _attended(q: Any, k: Any, v: Any, *others: Any, **options: Any) -> Any:
+    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+def _attended_with_lse(q: Any, k: Any, v: Any, *others: Any) -> tuple[Any, Any]:
+    return _attended(q, k, v), q.new_empty(q.shape[:-1], dtype=_torch_type(dtype_of(q.dtype).arithmetic))
+
+
+def _grouped(a: Any, b: Any, ends: Any) -> Any:
+    return a.new_empty((a.shape[0], b.shape[2]), dtype=_torch_type(default_dtype(dtype_of(a.dtype), None, None)))
+
+
+def _convolved(x: Any, w: Any, *, stride: list[int], padding: list[int], dilation: list[int]) -> Any:
+    reaches = zip(x.shape[1:3], w.shape[1:3], stride, padding, dilation, strict=True)
+    sizes = [(length + 2 * pad - gap * (taps - 1) - 1) // step + 1 for length, taps, step, pad, gap in reaches]
+    return x.new_empty((x.shape[0], *sizes, w.shape[0]))
+
+
+def _quantized(a: Any, arrays: Any, format: str, group: int, shape: list[int]) -> Any:
+    return a.new_empty((*a.shape[:-1], shape[1]))
+
+
+def _run_matmul(a: Any, b: Any, bias: Any, activation: Any, out_dtype: Any, precision: Any, out: Any = None) -> Any:
+    result = ops.matmul(a, b, bias=bias, activation=activation, out=out, out_dtype=out_dtype, precision=precision)
+    return result if out is None else None
+
+
+def _run_gated(a: Any, gate: Any, up: Any, out_dtype: Any, precision: Any, out: Any = None) -> Any:
+    result = ops.gated_matmul(a, gate, up, out=out, out_dtype=out_dtype, precision=precision)
+    return result if out is None else None
+
+
+def _attention_runner(return_lse: bool) -> Callable[..., Any]:
+    def run(q: Any, k: Any, v: Any, q_ends: Any, k_ends: Any, *options: Any) -> Any:
+        named = dict(zip(("causal", "scale", "window", "soft_cap"), options, strict=True))
+        return ops.attention(q, k, v, q_ends=q_ends, k_ends=k_ends, return_lse=return_lse, **named)
+
+    return run
+
+
+def _run_conv2d(x: Any, w: Any, **options: list[int]) -> Any:
+    return ops.conv2d(x, w, **{name: (first, second) for name, (first, second) in options.items()})
+
+
+def _run_quantized(a: Any, arrays: list[Any], format: Any, group: int, shape: list[int]) -> Any:
+    words, scales, zeros, codebook, order = arrays
+    weight = ops.QuantizedWeight(
+        format, group, (shape[0], shape[1]), dtype_of(a.dtype), words, scales, zeros, codebook, order, a
+    )
+    return ops.quantized_matmul(a, weight)
+
+
+_MATMUL = "Tensor a, Tensor b, Tensor? bias, str? activation, ScalarType? out_dtype, str? precision"
+_GATED = "Tensor a, Tensor gate, Tensor up, ScalarType? out_dtype, str? precision"
+_ATTENTION = (
+    "Tensor q, Tensor k, Tensor v, Tensor? q_ends, Tensor? k_ends, "
+    "bool causal, float? scale, SymInt? window, float? soft_cap"
+)
+_PAGED = (
+    "Tensor q, Tensor k_pages, Tensor v_pages, Tensor page_table, Tensor lengths, "
+    "*, float? scale, float k_scale, float v_scale"
+)
+_CONV = "Tensor x, Tensor w, *, int[2] stride, int[2] padding, int[2] dilation"
+_QUANTIZED = "Tensor a, Tensor?[] arrays, str format, int group, int[2] shape"
+
+_define("matmul", f"({_MATMUL}) -> Tensor", _product, _run_matmul)
+_define("matmul_out", f"({_MATMUL}, Tensor(a!) out) -> ()", _nothing, _run_matmul)
+_define("gated_matmul", f"({_GATED}) -> Tensor", _gated, _run_gated)
+_define("gated_matmul_out", f"({_GATED}, Tensor(a!) out) -> ()", _nothing, _run_gated)
+_define("softmax", "(Tensor x) -> Tensor", _like)
+_define("rms_norm", "(Tensor x, Tensor? weight, *, float eps) -> Tensor", _like)
+_define("layer_norm", "(Tensor x, Tensor? weight, Tensor? bias, *, float eps) -> Tensor", _like)
+_define("attention", f"({_ATTENTION}) -> Tensor", _attended, _attention_runner(False))
+_define("attention_with_lse", f"({_ATTENTION}) -> (Tensor, Tensor)", _attended_with_lse, _attention_runner(True))
+_define("paged_attention", f"({_PAGED}) -> Tensor", _attended)
+_define("grouped_matmul", "(Tensor a, Tensor b, Tensor ends) -> Tensor", _grouped)
+_define("conv2d", f"({_CONV}) -> Tensor", _convolved, _run_conv2d)
+_define("quantized_matmul", f"({_QUANTIZED}) -> Tensor", _quantized, _run_quantized)
+
+
+def _wanted_type(dtype: Any) -> Any:
+    return None if dtype is None else _torch_type(element_type("out_dtype", dtype))
+
+
+torch.compiler.assume_constant_result(_wanted_type)
+
+
+def _matmul(a: Any, b: Any, *, bias: Any, activation: Any, out: Any, out_dtype: Any, precision: Any) -> Any:
+    arguments = a, b, bias, activation, _wanted_type(out_dtype), precision
+    if out is None:
+        return torch.ops.cutile.matmul(*arguments)
+    torch.ops.cutile.matmul_out(*arguments, out)
+    return out
+
+
+def _gated_matmul(a: Any, gate: Any, up: Any, *, out: Any, out_dtype: Any, precision: Any) -> Any:
+    arguments = a, gate, up, _wanted_type(out_dtype), precision
+    if out is None:
+        return torch.ops.cutile.gated_matmul(*arguments)
+    torch.ops.cutile.gated_matmul_out(*arguments, out)
+    return out
+
+
+def _attention(q: Any, k: Any, v: Any, *, causal: Any, return_lse: Any, **named: Any) -> Any:
+    op = torch.ops.cutile.attention_with_lse if return_lse else torch.ops.cutile.attention
+    return op(q, k, v, causal=bool(causal), **named)
+
+
+def _conv2d(x: Any, w: Any, **options: Any) -> Any:
+    pairs = {name: value if isinstance(value, tuple) else (value, value) for name, value in options.items()}
+    return torch.ops.cutile.conv2d(x, w, **pairs)
+
+
+def _quantized_matmul(a: Any, weight: ops.QuantizedWeight) -> Any:
+    return torch.ops.cutile.quantized_matmul(a, list(weight.arrays), weight.format, weight.group, weight.shape)
+
+
+_ADAPTERS: dict[str, Callable[..., Any]] = {
+    "matmul": _matmul,
+    "gated_matmul": _gated_matmul,
+    "attention": _attention,
+    "conv2d": _conv2d,
+    "quantized_matmul": _quantized_matmul,
+}
+
+
+def traced(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Puts an op in the graph. As in an eager call, autograd does not see it."""
+    with torch.no_grad():
+        return (_ADAPTERS[name] if name in _ADAPTERS else getattr(torch.ops.cutile, name))(*args, **keywords)

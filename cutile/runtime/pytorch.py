@@ -1,0 +1,88 @@
+"""A kernel's call as a PyTorch custom op. This is imported only once `torch.compile` or `torch.export` meets one.
+
+Dynamo traces `launch`. Under it, `_register` runs for real, and all that the graph keeps of the kernel is a name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from cutile.grammar.errors import TileError
+from cutile.runtime.constants import constant_key
+from cutile.runtime.dispatch import Launcher
+
+_READ, _WRITTEN, _SCALAR = "rws"
+
+
+class _Site(NamedTuple):
+    """What a call fixes when it is traced. `roles` has a letter for each positional argument and each of `extents`."""
+
+    launcher: Launcher
+    constants: dict[str, Any]
+    extents: tuple[str, ...]
+    roles: str
+
+
+_sites: dict[str, _Site] = {}
+_names: dict[object, str] = {}
+
+
+def _run(site: str, reads: Sequence[Any], writes: Sequence[Any], scalars: Sequence[Any]) -> None:
+    if site not in _sites:
+        raise TileError(f"the graph calls {site}, which another process traced", "compile or export it in this one")
+    launcher, constants, extents, roles = _sites[site]
+    sources = {_READ: iter(reads), _WRITTEN: iter(writes), _SCALAR: iter(scalars)}
+    values, count = [next(sources[role]) for role in roles], len(launcher.parameters)
+    launcher(*values[:count], **constants, **dict(zip(extents, values[count:], strict=True)))
+
+
+_SCHEMA = "(str site, Tensor[] reads, Tensor(a!)[] writes, Scalar[] scalars) -> ()"
+torch.library.custom_op("cutile::launch", _run, mutates_args=["writes"], schema=_SCHEMA)
+
+
+def _register(
+    launcher: Launcher, names: Sequence[str], values: Sequence[Any], extents: Sequence[str], tensors: Sequence[bool]
+) -> tuple[str, str]:
+    """The site's name and roles. The name is the same from run to run, so that PyTorch's caches serve."""
+    constants = dict(zip(names, values, strict=True))
+    written = launcher.outputs(constants)
+    roles = "".join(_SCALAR if not x else _WRITTEN if place in written else _READ for place, x in enumerate(tensors))
+    key = launcher, constant_key(sorted(constants.items())), tuple(extents), roles
+    name = _names.setdefault(key, f"{launcher.name}#{len(_names)}")
+    _sites.setdefault(name, _Site(launcher, constants, tuple(extents), roles))
+    return name, roles
+
+
+torch.compiler.assume_constant_result(_register)
+
+
+def _fixed(value: Any) -> Any:
+    """A constant, with the guards that make Dynamo trace again when it changes."""
+    if isinstance(value, (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)):
+        return guard_scalar(value)
+    if type(value) in (tuple, list):
+        return type(value)([_fixed(item) for item in value])
+    if isinstance(value, torch.Tensor):
+        raise TileError("a constant of a kernel is a tensor", "make it an operand, or pass a Python number")
+    if callable(value):
+        id(value)  # or only its code would be guarded, which closures share
+    return value
+
+
+def launch(launcher: Launcher, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    """Puts a call in the graph. Run-time scalars and extents may stay symbolic."""
+    names = [name for name in keywords if launcher.is_constant(name)]
+    extents = [name for name in keywords if name not in names]
+    values = [*args, *[keywords[name] for name in extents]]
+    tensors = [isinstance(value, torch.Tensor) for value in values]
+    site, roles = _register(launcher, names, [_fixed(keywords[name]) for name in names], extents, tensors)
+    reads, writes, scalars = (
+        [value for value, role in zip(values, roles, strict=True) if role == wanted]
+        for wanted in (_READ, _WRITTEN, _SCALAR)
+    )
+    with torch.no_grad():  # as in an eager call
+        torch.ops.cutile.launch(site, reads, writes, scalars)
