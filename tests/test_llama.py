@@ -1,0 +1,46 @@
+"""The example that swaps the library into a Hugging Face decoder, on a tiny one with random weights."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from examples import llama  # noqa: E402
+
+
+def tiny(device="cpu"):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=300, num_hidden_layers=2, initializer_range=0.2, **sizes)
+    return transformers.LlamaForCausalLM(config).eval().to(device), torch.randint(3, 300, (2, 7), device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_logits_and_greedy_tokens(device, dtype):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    model, prompt = tiny(device)
+    tokens, same, _ = llama.compare(model, prompt, 4, dtype)
+    assert tokens.shape == (2, 4) and (same == 8 or dtype is torch.bfloat16)
+
+
+@torch.no_grad()
+def test_it_compiles_whole_and_leaves_pytorch_no_product():
+    model, prompt = tiny()
+    expected, targets = model(prompt).logits, []
+
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    found = torch.compile(llama.swap(model), fullgraph=True, backend=backend)(prompt).logits
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    counts = [targets.count(f"cutile.{name}") for name in ("matmul", "gated_matmul", "rms_norm", "attention")]
+    assert counts == [11, 2, 5, 2]
+
+
+def test_a_padded_prompt_is_refused():
+    model, prompt = tiny()
+    with pytest.raises(ValueError, match="unpadded"):
+        llama.swap(model)(prompt, attention_mask=torch.arange(7).expand(2, 7) > 1)
