@@ -26,7 +26,8 @@ class Steady:
         """What to put for the comparisons, and for the counts that they show to cover their tiles."""
         known = {test: b.constant(outcome, test.tile) for test, outcome in self.settled.items()}
         for test in (test for test, outcome in self.settled.items() if outcome and made_by(test, "math.lt")):
-            place, count = test.source.operands if test.source else ()
+            assert test.source is not None
+            place, count = test.source.operands
             least = made_by(count, "math.min")
             if made_by(place, "tile.iota") and least and constant_of(least.operands[1]) == place.tile.count:
                 known[count] = b.index(place.tile.count).value

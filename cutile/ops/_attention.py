@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import cutile as ct
@@ -42,12 +43,12 @@ def attend(
     bq: int,
     bs: int,
     causal: bool,
-    capped: bool,
+    tanh: Callable[[ct.Tile], ct.Tile] | None,
     windowed: bool,
 ) -> None:
     dtype = q.dtype.arithmetic
     runs = {Q: q_ends} if isinstance(q_ends, ct.Operand) else None
-    for block in ct.blocks({H: 1, Q: bq} if runs else {B: 1, H: 1, Q: bq}, runs=runs):
+    for block in ct.blocks({Q: bq, H: 1} if runs else {B: 1, H: 1, Q: bq}, runs=runs):
         keys = block.run(S, k_ends) if isinstance(k_ends, ct.Operand) else block
         # The last query stands at the last key.
         shift = keys.end(S) - (ct.minimum(runs[Q][block], ct.extent(Q)) if runs else ct.extent(Q))
@@ -58,7 +59,7 @@ def attend(
         total, acc = ct.zeros(block.shape(Q), dtype), ct.zeros(block.shape(Q, E), dtype)
         for step in keys.walk({S: bs}, start=start, stop=stop):
             scores = ct.dot(q[step], k[step], over=D) * scale
-            scores = _tanh(scores) * cap if capped else scores
+            scores = tanh(scores) * cap if tanh else scores
             if behind is not None:
                 scores = ct.where(step.index(S) >= step.index(Q) + (shift - behind), scores, -math.inf)
             if ahead is not None:
@@ -73,8 +74,8 @@ def attend(
             lse[block] = top + ct.log(total)
 
 
-def _tanh(x: ct.Tile) -> ct.Tile:
-    """Within 2e-7 of the truth, which is all that a score needs, at a third of the cost of `ct.tanh`."""
+def _quick_tanh(x: ct.Tile) -> ct.Tile:
+    """Within 2e-7 of the truth, which is all that a 16-bit score under a modest cap needs, at a third of the cost of `ct.tanh`."""
     return ct.fma(1 / (1 + ct.exp2(x * (2 * math.log2(math.e)))), -2.0, 1.0)
 
 
@@ -171,7 +172,11 @@ def _plan(
     batch = q_ends.shape[0] if q_ends else q.shape[0]
     typical = queries // max(batch, 1) if ragged else queries
     bq, bs = choose(q.dtype, max(q.shape[-1], v.shape[-1]), batch * heads, typical, processors(q))
-    flags = {"causal": causal, "capped": soft_cap is not None, "windowed": window is not None}
+    flags = {
+        "causal": causal,
+        "tanh": None if soft_cap is None else _quick_tanh if q.dtype.size == 2 and soft_cap <= 256 else ct.tanh,
+        "windowed": window is not None,
+    }
     kernel = specialise(attend, _specs(group, ragged, return_lse), None, bq=bq, bs=bs, **flags)
     return Plan(kernel, operands, views, scalars)
 

@@ -42,6 +42,7 @@ _SHAPES = [(128, 256), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)]
 _LINE = 128
 _SUMS_A_CYCLE = 32
 _LINES_TO_A_BLOCK, _LINES_FROM_L2, _LINES_FROM_DRAM = 0.5, 38, 13
+_SUMS_TO_A_BLOCK, _MERGE_LATENCY = 12, 2000
 
 
 def product(
@@ -89,19 +90,22 @@ class Problem(NamedTuple):
     activation: str | None = None
     by_tma: bool = True  # whether TMA can deliver every operand, as multicast needs
 
-    def cycles(self, tile: Tiling, cluster: Mapping[ct.Axis, int]) -> float:
+    def cycles(self, tile: Tiling, cluster: Mapping[ct.Axis, int], split: Literal["fill"] | None) -> float:
         """A rough time: each wave's steps are bound by products or by loads, and an epilogue may hide under them."""
         along_m, along_n, columns = cluster.get(M, 1), cluster.get(N, 1), tile.n * self.weights
         m_tiles, n_tiles = math.ceil(self.m / tile.m / along_m), math.ceil(self.n / tile.n / along_n)
-        waves, rest = divmod(self.batch * m_tiles * along_m * n_tiles * along_n, self.processors)
+        tiles, lines = self.batch * m_tiles * along_m * n_tiles * along_n, math.ceil(self.k * self.dtype.size / _LINE)
+        parts = max(min(self.processors // max(tiles, 1), self.k // tile.k // 4), 1) if split else 1
+        waves, rest = divmod(tiles * parts, self.processors)
         alone = max(tile.m * columns / _SUMS_A_CYCLE, (tile.m + columns) / _LINES_TO_A_BLOCK)
         from_l2, from_dram = tile.m / along_n + columns / along_m, columns / max(m_tiles * along_m, 1)
-        shared = max(from_l2 / _LINES_FROM_L2, from_dram / _LINES_FROM_DRAM)
+        shared = max(from_l2 / _LINES_FROM_L2, (from_dram + tile.m / max(n_tiles * along_n, 1)) / _LINES_FROM_DRAM)
         step = waves * max(alone, shared * self.processors) + bool(rest) * max(alone, shared * rest)
         step += 0.15 * shared * (waves * self.processors + rest)  # loads never hide completely
         epilogue = tile.m * tile.n / (5 if self.activation in ("gelu", "silu") else 24)
         hidden = tile.m * columns <= 128 * 128 and self.dtype not in FP8  # by ping-pong
-        return step * math.ceil(self.k * self.dtype.size / _LINE) + epilogue * (1 if hidden else waves + bool(rest))
+        merge = _MERGE_LATENCY + (parts + 1) * (min(tile.m, self.m) * columns / _SUMS_TO_A_BLOCK) if split else 0
+        return step * math.ceil(lines / parts) + epilogue * (1 if hidden else waves + bool(rest)) + merge
 
 
 def choose(problem: Problem) -> tuple[Tiling, ct.Schedule]:
@@ -117,10 +121,16 @@ def choose(problem: Problem) -> tuple[Tiling, ct.Schedule]:
         tiles = [Tiling(*shape, depth) for shape in _SHAPES]
     promoted = dtype in FP8 and problem.precision is None  # which holds a second sum
     widest = 256 if not promoted else 192 if problem.by_tma else 128
+    tiles = [tile for tile in tiles if tile.n * problem.weights <= widest]
     clusters = [{}, {M: 2}, {N: 2}] if problem.by_tma and m > 32 else [{}]
-    options = [(tile, cluster) for tile in tiles if tile.n * problem.weights <= widest for cluster in clusters]
-    tile, cluster = min(options, key=lambda option: problem.cycles(*option))
-    return tile, ct.Schedule(cluster=cluster)
+    options = [(tile, cluster, split) for tile in tiles for cluster in clusters for split in _splits(problem, tile)]
+    tile, cluster, split = min(options, key=lambda option: problem.cycles(*option))
+    return tile, ct.Schedule(cluster=cluster, split=split)
+
+
+def _splits(problem: Problem, tile: Tiling) -> list[Literal["fill"] | None]:
+    """Merging parts takes registers for a second sum."""
+    return [None, "fill"] if tile.m * tile.n * problem.weights <= 128 * 128 else [None]
 
 
 def _suits_tma(info: ArrayInfo, depth: int) -> bool:

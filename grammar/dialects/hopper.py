@@ -41,7 +41,7 @@ def map_(op: Op, axes: Axes) -> list[Type]:
 
 @declare("hopper.pack", "x", typed=True)
 def pack(op: Op, axes: Axes) -> list[Type]:
-    """Rounds f32 to a narrower float, two registers at a time."""
+    """Rounds f32 to a narrower float, or widens fp8 to f16, two registers at a time."""
     return _from_registers(op)
 
 

@@ -86,7 +86,9 @@ def _regroup(op: Op, x: Array) -> Array:
     def order(type: ValueType, digits: list[Digit]) -> list[tuple[str | int, int]]:
         """The dimensions of a value's array once it is split into digits, each known by its place in the lists."""
         places = sorted(range(len(digits)), key=lambda i: -digits[i].stride)
-        split = {axis: [(i, digits[i].size) for i in places if digits[i].axis == axis] for axis in type.axes}
+        split: dict[str, list[tuple[str | int, int]]] = {
+            axis: [(i, digits[i].size) for i in places if digits[i].axis == axis] for axis in type.axes
+        }
         return [part for axis, size in type.shape for part in split[axis] or [(axis, size)]]
 
     before, after = order(op.operands[0].tile, source), order(op.result.tile, target)

@@ -44,6 +44,7 @@ POINTWISE = {
     "mul": Pointwise(2, NUMBERS, np.multiply, "{0} * {1}"),
     "mul_rn": Pointwise(2, FLOATS, np.multiply, "multiply_rounded({0}, {1})"),  # never fused into an addition
     "div": Pointwise(2, FLOATS, np.divide, "divide({0}, {1})"),
+    "rcp": Pointwise(1, FLOATS, np.reciprocal, "reciprocal({0})"),  # for f32, and flushes denormals
     "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})"),
     "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})"),
     "mod": Pointwise(2, INTEGERS, np.mod, "floor_modulo({0}, {1})"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Access(NamedTuple):
         return [self.tensor, *self.indices, *self.counts.values()]
 
     @property
-    def attributes(self) -> dict[str, tuple[str | None, ...] | None]:
+    def attributes(self) -> dict[str, Any]:
         return {"axes": self.axes, "limits": tuple(self.counts) or None}
 
     @property
@@ -214,7 +214,7 @@ def shifted(op: Op, x: Array) -> Array:
     source, result, axis = op.operands[0].tile, op.result.tile, op["axis"]
     places = np.arange(result.sizes.get(axis, 1)) + op["offset"]
     taken = np.take(x, places, axis=source.axes.index(axis), mode="clip")
-    return taken.reshape([size for _, size in result.shape])
+    return np.reshape(taken, [size for _, size in result.shape])
 
 
 @declare("stage.convert", "x", typed=True)

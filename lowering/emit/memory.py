@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 
 from cutile.grammar.dialects.stage import Access
+from cutile.grammar.layout import Layout
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import BufferType
 from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
 from cutile.lowering.hardware import VECTOR_BYTES, alignment, footprint
 from cutile.lowering.registers import fragment_axes, layout_of
+from cutile.lowering.rewrite import constant_of
 
 _ATOMIC_TYPES = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.bf16"}
 _COPIES_IN_FLIGHT = 8
@@ -19,7 +21,7 @@ _COPIES_IN_FLIGHT = 8
 
 def byte_offset(type: BufferType, at: Mapping[str, str]) -> str:
     """Where an element is in a buffer, before the swizzle."""
-    stride, terms = type.panel * type.dtype.size + VECTOR_BYTES * type.padded, []
+    stride, terms = type.panel * type.dtype.size + VECTOR_BYTES * type.padded, list[str]()
     for axis, size in reversed(type.shape[:-1]):
         terms.insert(0, times(at[axis], stride))
         stride *= size
@@ -35,6 +37,14 @@ def byte_offset(type: BufferType, at: Mapping[str, str]) -> str:
 def shared_address(w: Writer, buffer: Value, at: Mapping[str, str]) -> str:
     offset, span = byte_offset(buffer.buffer, at), buffer.buffer.swizzle
     return total(f"{grouped(w[buffer])}.toint()", f"swizzle({offset}, {span})" if span > VECTOR_BYTES else offset)
+
+
+def _by_parts(w: Writer, buffer: Value, layout: Layout) -> str:
+    """A swizzled address where the thread and the register set different bits, so that the register's are constants."""
+    type = buffer.buffer
+    own = byte_offset(type, {axis: w.thread_place(layout, axis) for axis in type.sizes})
+    step = byte_offset(type, {axis: w.register_place(axis) for axis in type.sizes})
+    return f"{grouped(w[buffer])}.toint() + swizzle_sum({own}, {step}, {type.swizzle})"
 
 
 def pointer(w: Writer, buffer: Value, offset: str, multiple: int) -> str:
@@ -57,12 +67,15 @@ def _shared_access(w: Writer, op: Op) -> None:
     tile, buffer, *offsets = op.results + op.operands
     layout, vector = w.layout_of(tile), op["vector"]
     registers = w.allocate(tile) if op.results else w.registers(tile)
+    sizes = [*(digit.size for digit in layout.threads + layout.registers), *buffer.buffer.sizes.values()]
+    binary = all(size.bit_count() == 1 for size in sizes) and all(constant_of(offset) == 0 for offset in offsets)
+    separable = binary and buffer.buffer.swizzle > VECTOR_BYTES
     with w.each_register(layout, vector):
         at = {
             axis: total(w.number(offset), w.thread_place(layout, axis), w.register_place(axis))
             for (axis, _), offset in zip(buffer.buffer.shape, offsets, strict=True)
         }
-        address = w.assign("place", shared_address(w, buffer, at))
+        address = w.assign("place", _by_parts(w, buffer, layout) if separable else shared_address(w, buffer, at))
         first = " & ".join(w.is_first_replica(layout)) or "True"
         if op.results:
             w.line(f'load({registers}, r, {vector}, "shared", {address})')

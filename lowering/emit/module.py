@@ -85,7 +85,7 @@ def emit(kernel: Op) -> str:
 
 
 def _used_helpers(code: str) -> list[str]:
-    used, pending = set(), [code]
+    used, pending = set[str](), [code]
     while pending:
         called = set(re.findall(r"(?<![\w.])(\w+)\(", pending.pop())) & _helpers().keys() - used
         used |= called

@@ -46,6 +46,10 @@ def divide(x, y):
     return ptx("div.full.f32 {$w0}, {$r0}, {$r1};", Float32, x, y) if isinstance(x, Float32) else x / y
 
 
+def reciprocal(x):
+    return ptx("rcp.approx.ftz.f32 {$w0}, {$r0};", Float32, x)
+
+
 def exp2(x):
     return cute.math.exp2(x, fastmath=isinstance(x, Float32))
 
@@ -105,9 +109,13 @@ def to_fp8_pair(x, y, format):
     return ptx(f"cvt.rn.satfinite.{format}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};", Uint16, x, y)
 
 
-def from_fp8(byte, format):
-    pair = ptx(f"cvt.rn.f16x2.{format}x2 {{$w0}}, {{$r0}};", Uint32, Uint16(byte))
-    return Float32(Uint16(pair).bitcast(Float16))
+def from_fp8_pair(bytes, format):
+    return ptx(f"cvt.rn.f16x2.{format}x2 {{$w0}}, {{$r0}};", Uint32, bytes)
+
+
+def pinned(x):
+    """Keeps the compiler from moving what is computed from `x` to an earlier place, such as out of a loop."""
+    return cute.arch.inline_ptx("mov.b32 {$w0}, {$r0};", write_only_types=[type(x)], read_only_args=[x])
 
 
 def viewed(tile, kind):
@@ -124,10 +132,10 @@ def copy_of(tile):
 
 @cute.jit
 def settle(tile):
-    """Keeps the compiler from moving the uses of a product to before the wait that comes just before this."""
+    """Keeps the uses of a product after the wait that has just covered it."""
     words = viewed(tile, Uint32)
     for r in cutlass.range(cute.size(words), unroll_full=True):
-        words[r] = cute.arch.inline_ptx("mov.b32 {$w0}, {$r0};", write_only_types=[Uint32], read_only_args=[words[r]])
+        words[r] = pinned(words[r])
 
 
 def offset(tensor, *index):
@@ -149,6 +157,12 @@ def shared_memory():
 def swizzle(place, span):
     """Permutes the 16-byte pieces of a row of `span` bytes, as TMA and wgmma do."""
     return place ^ (place >> 3 & (span - 16))
+
+
+def swizzle_sum(x, y, span):
+    """The swizzle of the sum of two places that share no bit."""
+    moved = swizzle(y, span)
+    return (swizzle(x, span) ^ (moved & (span - 16))) + (moved & ~(span - 16))
 
 
 def units(tile, first, count):

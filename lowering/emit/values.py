@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import identity
@@ -38,7 +39,7 @@ def _cast(w: Writer, op: Op) -> None:
     if source.is_float and target.is_integer:
         w.define(op.result, f"to_integer({x}, {target.cute}, {target.limits[0]}, {target.limits[1]})")
     elif source.is_float and source.size == 1:
-        w.define(op.result, f'from_fp8({x}, "{source.name}")')
+        w.define(op.result, f'Uint16(from_fp8_pair(Uint16({x}), "{source.name}")).bitcast(Float16)')
     elif target.is_float and target.size == 1:
         w.define(op.result, f'Uint8(to_fp8_pair({x}, Float32(0), "{target.name}"))')
     elif source.is_integer and target.is_integer and source.size == target.size:
@@ -65,7 +66,7 @@ def _full(w: Writer, op: Op) -> None:
 @translates("tile.iota")
 def _iota(w: Writer, op: Op) -> None:
     (axis,) = op.result.tile.axes
-    w.define(op.result, total(w.thread_place(layout_of(op.result), axis), w.register_place(axis)))
+    w.define(op.result, f"Int32({total(w[op.result], w.register_place(axis))})")
 
 
 @translates("tile.extent")
@@ -84,8 +85,9 @@ def _map(w: Writer, op: Op) -> None:
         w.names[result] = w.allocate(result)
     if len(op.body.ops) == 2 and op.body.ops[0].name == "tile.full":
         return w.line(f"{w[op.result]}.fill({literal(op.body.ops[0]['value'], op.result.dtype)})")
-    for value in op.body.yielded:
-        value.name = ""
+    for iota in (inner.result for inner in op.body.ops if inner.name == "tile.iota"):
+        own = w.thread_place(layout_of(iota), iota.tile.axes[0])
+        w.names[iota] = own if own == "0" else w.assign("own", f"pinned({own})")
     with w.each_register(layout_of(op.result)):
         w.block(op.body)
         for result, value in zip(op.results, op.body.yielded, strict=True):
@@ -96,6 +98,10 @@ def _map(w: Writer, op: Op) -> None:
 def _pack(w: Writer, op: Op) -> None:
     x, dtype = w[op.operands[0]], op.result.dtype
     with w.producing(op.result) as result:
+        if op.operands[0].dtype.size == 1:
+            with w.each_register(layout_of(op.result), 2):
+                pair = f'viewed({x}, Uint16)[r >> 1], "{op.operands[0].dtype.name}"'
+                return w.line(f"viewed({result}, Uint32)[r >> 1] = from_fp8_pair({pair})")
         if dtype.size == 2:
             return w.line(f"{result}.store({x}.load().to({dtype.cute}))")
         with w.each_register(layout_of(op.result), 2):
@@ -138,7 +144,7 @@ def _move(w: Writer, op: Op) -> None:
                     w.line(f"{result}[r] = {registers}[{total('r', str(shift))}]")
 
 
-def _as_digits(sources: list[int | None]) -> str | None:
+def _as_digits(sources: Sequence[int | None]) -> str | None:
     """A table of registers as a sum over the digits of `r`, if it is one."""
     table, digits, weight = [s for s in sources if s is not None], [], 1
     while len(table) == len(sources) and weight < len(table):

@@ -147,7 +147,8 @@ class Writer:
 
     def define(self, value: Value, expression: str) -> None:
         """Names a pure expression, or keeps it to stand in its one use."""
-        lone = self.uses[value] == 1 and self.users[value] is self.homes[value] and not value.name
+        lone = self.uses[value] == 1 and self.users[value] is self.homes[value]
+        lone = lone and (not value.name or (value in self.elements and value in self.homes[value].yielded))
         self.names[value] = (
             expression if lone and len(expression) <= _LONGEST_INLINED else self.assign(value.name, expression)
         )

@@ -67,6 +67,8 @@ def algebra(kernel: Op) -> Op:
                 if _is_product(scores):
                     return _fused_exponent(b, scores, b.math("mul", scale, base), difference.operands[1], base)
             return b.math("exp2", b.math("mul", x, base))
+        if op.name == "math.div" and x.dtype is F32 and 1 <= abs(constant_of(x) or 0) <= 2 and not x.tile.shape:
+            return b.math("mul", b.math("rcp", op.operands[1]), x)
         if op.name == "math.div" and x.dtype is F32 and op.operands[1].tile.count < op.result.tile.count:
             return b.math("mul", x, b.math("div", 1.0, op.operands[1]))
         return None

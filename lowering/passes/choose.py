@@ -181,7 +181,12 @@ def _choose_consumers(kernel: Op, mmas: list[Op]) -> None:
         if schedule.warpgroups not in (None, 2) or not schedule.producer:
             raise refusal(kernel, "pingpong", "that needs a producer and two warpgroups")
     elif schedule.pingpong is None:
-        free = schedule.warpgroups is None and schedule.spread != "one_each" and schedule.producer is True
+        free = (
+            schedule.warpgroups is None
+            and schedule.spread != "one_each"
+            and schedule.producer is True
+            and schedule.split in (None, 1)
+        )
         kernel.attributes["pingpong"] = free and alone <= 128 and len(loops) == 1 and only_accumulates(loops[0], 2)
     if kernel["pingpong"]:
         note(kernel, "two warpgroups take alternate tiles, so that each epilogue runs under the other's products")

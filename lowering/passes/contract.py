@@ -9,6 +9,7 @@ fp8 at most 128 of depth, after which the partial sum is promoted to f32. Anythi
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from cutile.grammar.dialects.tiles import Contraction
 from cutile.grammar.nodes import Op, Value
@@ -100,18 +101,21 @@ def is_loaded(value: Value) -> bool:
 
 def _is_better_swapped(dot: Op, dots: list[Op]) -> bool:
     """Only the operand with the rows can come from registers, and rows come in 64s where columns come in 8s."""
-    a, b = dot.operands[:2]
-    _, left, right, _ = Contraction.of(dot)
-    for later in dots:
+    operands, (_, left, right, _) = dot.operands[:2], Contraction.of(dot)
+    sides = [math.prod(x.tile.sizes[axis] for axis in own) for x, own in zip(operands, (left, right), strict=True)]
+    loaded = [is_loaded(x) for x in operands]
+    chained = [any(other.result in ancestry([x]) for other in dots) for x in operands]
+    for i in (0, 1):  # a large decoded operand beside a thin one
+        if not loaded[i] and not chained[i] and sides[i] % MMA_ROWS == 0 and sides[1 - i] <= MMA_ROWS // 2:
+            return i == 1
+    for later in dots:  # so that the result is laid out as the next product's left operand
         if dot.result in ancestry(later.operands[:2]):
             return not set(later["over"]).isdisjoint(left)
-    chained = [any(other.result in ancestry([operand]) for other in dots) for operand in (a, b)]
     if chained[0] != chained[1]:
         return chained[1]
-    if is_loaded(a) != is_loaded(b):
-        return is_loaded(a)
-    rows, columns = math.prod(a.tile.sizes[axis] for axis in left), math.prod(b.tile.sizes[axis] for axis in right)
-    return rows % MMA_ROWS != 0 and -columns % MMA_ROWS * rows < -rows % MMA_ROWS * columns
+    if loaded[0] != loaded[1]:
+        return loaded[0]
+    return -sides[1] % MMA_ROWS * sides[0] < -sides[0] % MMA_ROWS * sides[1]
 
 
 def _sliced(b: Rewriter, dot: Op, operands: list[Value], limits: dict[str, int]) -> Value:
@@ -125,9 +129,9 @@ def _sliced(b: Rewriter, dot: Op, operands: list[Value], limits: dict[str, int])
     if axis is None:  # a last slice of depth 1
         product = b.math("mul", *(b.cast(value, dot.result.dtype) for value in operands[:2]))
         return b.math("add", product, operands[2]) if operands[2:] else product
-    parts = []
+    parts: list[Value] = []
     for start in range(0, sizes[axis], limits[axis]):
-        cut = {"axis": axis, "start": start, "size": min(limits[axis], sizes[axis] - start)}
+        cut: dict[str, Any] = {"axis": axis, "start": start, "size": min(limits[axis], sizes[axis] - start)}
         pieces = [b.value("tile.slice", value, **cut) if axis in value.tile.axes else value for value in operands]
         parts.append(_sliced(b, dot, pieces[:2] + parts[-1:] if axis in over and parts else pieces, limits))
     return parts[-1] if axis in over else b.value("tile.concat", *parts, axis=axis)

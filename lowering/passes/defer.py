@@ -37,7 +37,7 @@ def _running_sum(loop: Op, position: int) -> tuple[Op, list[Value]] | None:
     """The reduction that is added to a carried value, and the values that lead from the one to the next step's."""
     path, last = [loop.body.arguments[1 + position]], loop.body.yielded[position]
     total = made_by(last, "math.add")
-    reduction = next((op for x in (total.operands if total else ()) if (op := made_by(x, "tile.reduce"))), None)
+    reduction = next(filter(None, (made_by(x, "tile.reduce") for x in (total.operands if total else ()))), None)
     if reduction is None or reduction["by"] != "add" or reduction.result.type != last.type:
         return None
     uses, axis = users(loop), reduction["over"]

@@ -13,6 +13,7 @@ import math
 from dataclasses import dataclass
 
 from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import BufferType
 from cutile.lowering import scratch
@@ -113,11 +114,11 @@ def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging) -> list[Value]:
     map = b.value("hopper.tensor_map", access.tensor, axes=access.axes, box=box_type, to="store")
     buffers = b.value("stage.scratch", type=plan.buffer, copies=plan.copies, private=True)
     buffers.name, local = f"{access.tensor.name}_staging", set(b.block.ops)
-    fits = b.index(b.math("le", 0, 0))
+    fits = b.index(b.constant(True, BOOL))
     for axis, count in access.counts.items():
         fits &= b.index(count) >= value.tile.sizes[axis]
-    for index, axis in zip(access.indices, access.axes, strict=True):
-        fits = fits if axis else fits & (b.index(index) >= 0)
+    for index, along in zip(access.indices, access.axes, strict=True):
+        fits = fits if along else fits & (b.index(index) >= 0)
     for number, start in enumerate(range(0, value.tile.sizes[plan.columns], width)):
         chunk, part = _Chunks(b, local, plan.columns, start, width).of(value), _shifted(b, access, plan.columns, start)
         b.location = store.location

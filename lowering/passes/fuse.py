@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from cutile.grammar.dtypes import F32
+from cutile.grammar.dtypes import E4M3, E5M2, F32
 from cutile.grammar.layout import Layout
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.passes.prune import prune
@@ -28,8 +28,10 @@ def fuse(kernel: Op) -> Op:
 
 
 def _packs(op: Op) -> bool:
-    narrows = op.name == "math.cast" and op.operands[0].dtype is F32 and op.result.dtype.is_float
-    return narrows and op.result.dtype.size < 4 and layout_of(op.result).register_count % 2 == 0
+    if op.name != "math.cast" or layout_of(op.result).register_count % 2:
+        return False
+    source, target = op.operands[0].dtype, op.result.dtype
+    return (source is F32 and target.is_float and target.size < 4) or source in (E4M3, E5M2)
 
 
 class _Fusion:

@@ -7,25 +7,30 @@ stage.load (scales, (start + iota) // 32)        ->      tile.regroup (stage.loa
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.layout import Digit
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, made_by, rewrite
+from cutile.lowering.rewrite import Replacement, Rewriter, ancestry, constant_of, find, made_by, rewrite
 from cutile.lowering.runs import in_pieces, piece_of, run_of, sampled
 
 
 def gathers(kernel: Op) -> Op:
-    return rewrite(kernel, partial(_rule, thin=False))
+    return rewrite(kernel, partial(_rule, spared=None))
 
 
 def repeats(kernel: Op) -> Op:
-    """Also thins out loads that repeat in runs. This makes tiles of new sizes, so it comes after padding."""
-    return rewrite(kernel, partial(_rule, thin=True))
+    """Also thins out loads that repeat in runs. This makes tiles of new sizes, so it comes after padding.
+
+    Loads of indices are spared, so that the runs of the gathers that they lead to stay plain to see.
+    """
+    indices = ancestry(index for load in find(kernel, "stage.load") for index in load.operands)
+    return rewrite(kernel, partial(_rule, spared=indices))
 
 
-def _rule(b: Rewriter, op: Op, thin: bool) -> Replacement:
+def _rule(b: Rewriter, op: Op, spared: set[Value] | None) -> Replacement:
     if op.name not in ("stage.load", "stage.store") or (access := Access.of(op)).is_box:
         return None
     tile = (op.results + op.operands)[0]
@@ -34,11 +39,18 @@ def _rule(b: Rewriter, op: Op, thin: bool) -> Replacement:
         length, dim = piece_of(access, axis, size, b.axes)
         if length == size and (dim is not None or op.results):
             access, sizes[axis] = in_pieces(b, access, axis, size, dim), 1 if dim is None else size
-        elif thin and length > 1 and dim is None and op.results and size.bit_count() == 1:
+        elif (
+            spared is not None
+            and tile not in spared
+            and length > 1
+            and dim is None
+            and op.results
+            and size.bit_count() == 1
+        ):
             access, sizes[axis], repeated[axis] = _thinned(b, access, axis, size, length), size // length, length
     if access == Access.of(op):
         return None
-    attributes = op.attributes | {"axes": access.axes}
+    attributes: dict[str, Any] = op.attributes | {"axes": access.axes}
     if not op.results:
         return b.op(op.name, tile, *access.operands, **attributes).results
     value = b.value(op.name, *access.operands, type=ValueType.of(tile.dtype, sizes), **attributes)

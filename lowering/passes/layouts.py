@@ -105,8 +105,8 @@ class _Inference:
             self.tie(_SAME, op.operands[0], op.result, forth, back)
         elif op.name == "stage.window":
             ends = op.result, op.operands[0]
-            forth, back = (partial(resized, axis=op["axis"], size=end.tile.sizes.get(op["axis"], 1)) for end in ends)
-            self.tie(_SAME, op.operands[0], op.result, forth, back)
+            resize = [partial(resized, axis=op["axis"], size=end.tile.sizes.get(op["axis"], 1)) for end in ends]
+            self.tie(_SAME, op.operands[0], op.result, *resize)
         for first, *rest in _joined(op):
             for other in rest:
                 self.tie(_CARRIED, first, other)
@@ -235,7 +235,7 @@ class _Assignment:
             return value
         if (value, layout) not in self.versions:
             source = value.source
-            op = Op("stage.convert", [value], location=source and source.location)
+            op = Op("stage.convert", [value], location=source.location if source else None)
             if source and value in self.inference.cheap:
                 op.name, op.attributes = source.name, source.attributes
                 op.operands = [

@@ -8,6 +8,8 @@ A ring needs a tile that a fill can fetch or compute before the steps have run. 
 
 from __future__ import annotations
 
+from typing import Any
+
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
@@ -136,7 +138,7 @@ def _source(b: Rewriter, kernel: Op, hold: Op, value: Value) -> Value:
     else:
         piece = pieces(access, buffer, b.axes) if delivery == "tma" and not access.is_box else None
         access = in_pieces(b, access, buffer.shape[0][0], *piece) if piece else access
-        attributes = {"buffer": buffer, "delivery": delivery, "piece": piece and piece[0]}
+        attributes: dict[str, Any] = {"buffer": buffer, "delivery": delivery, "piece": piece and piece[0]}
         source = b.value("stage.source", *access.operands, **access.attributes, **attributes)
     source.name = access.tensor.name if access else value.name or "computed"
     return source

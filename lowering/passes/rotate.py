@@ -9,12 +9,13 @@ becomes
     for the rest:      p = f(s); acc = mma(p, v[i], g(acc)); if there is a next step: s = mma(q, k[i + 1])
 
 so that f runs while the last step's second product does. Warpgroups take turns to issue their products, so one's f also
-runs under the other's. The last step, and those that need masks, go in the second loop.
+runs under the other's. The last step, and the masked ones before it, go in the second loop.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from cutile.grammar.nodes import Op, Value, schedule_of
 from cutile.lowering.passes.choose import consumer_registers, registers_of
@@ -159,13 +160,12 @@ class _Rotation:
         steady = steady_range(b, plan.loop, self.stop - 1)
         state = [*plan.loop.operands[2:], self.head_if_any(self.start)]
         if steady.start:
-            state = b.loop(self.start, steady.start, state, self.edge_step, edge=True)
-        first = steady.start or self.start
-        state = b.loop(first, steady.stop, state, lambda *arguments: self.steady_step(steady, first, *arguments))
+            state = b.loop(self.start, steady.start, state, partial(self.overlapped_step, None), edge=True)
+        state = b.loop(steady.start or self.start, steady.stop, state, partial(self.overlapped_step, steady))
         state[plan.position] = b.value("stage.wait", state[plan.position], pending=0)
-        with b.when(first < steady.stop):
+        with b.when(self.start < steady.stop):
             b.copy(plan.tail.releases, {})
-        return b.loop(steady.stop, self.stop, state, self.edge_step, edge=True)[:-1]
+        return b.loop(steady.stop, self.stop, state, self.last_step, edge=True)[:-1]
 
     def head_if_any(self, counter: Index) -> Value:
         b, plan = self.b, self.plan
@@ -186,20 +186,23 @@ class _Rotation:
     def carried(self, mapping: dict[Value, Value]) -> list[Value]:
         return [mapping.get(value, value) for value in self.plan.loop.body.yielded]
 
-    def edge_step(self, counter: Index, *state: Value) -> list[Value]:
+    def last_step(self, counter: Index, *state: Value) -> list[Value]:
         plan, mapping = self.plan, self.enter(counter, state)
         self.b.copy(plan.early + plan.operand + plan.rescale + plan.tail.ops, mapping)
         return [*self.carried(mapping), self.head_if_any(counter + 1)]
 
-    def steady_step(self, steady: Steady, first: Index, counter: Index, *state: Value) -> list[Value]:
+    def overlapped_step(self, steady: Steady | None, counter: Index, *state: Value) -> list[Value]:
         """The next slot is taken before the wait, as that keeps ptxas from hoisting the wait above the early work."""
         b, plan, head, tail = self.b, self.plan, self.plan.head, self.plan.tail
-        now, ahead = self.enter(counter, state) | steady.assumed(b), {plan.loop.body.arguments[0]: (counter + 1).value}
+        now, ahead = (
+            self.enter(counter, state) | (steady.assumed(b) if steady else {}),
+            {plan.loop.body.arguments[0]: (counter + 1).value},
+        )
         total = plan.loop.body.arguments[1 + plan.position]
         b.copy(plan.early, now)
         b.copy(plan.feed + head.takes, ahead)
         now[total] = b.value("stage.wait", now[total], pending=0)
-        with b.when(first < counter):
+        with b.when(self.start < counter):
             b.copy(tail.releases, {})
         b.copy(plan.operand, now)
         self.turn("take")

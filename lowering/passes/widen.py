@@ -6,13 +6,13 @@ y = math.exp (x) : bf16        ->      wide = math.cast (x) : f32; e = math.exp 
 from __future__ import annotations
 
 from cutile.grammar.dialects.pointwise import POINTWISE
-from cutile.grammar.dtypes import BF16, BOOL, F16, F32
+from cutile.grammar.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32
 from cutile.grammar.nodes import Op
 from cutile.lowering.rewrite import Replacement, Rewriter, is_tile, rewrite
 
 
 def widen(kernel: Op) -> Op:
-    return rewrite(kernel, _rule)
+    return rewrite(rewrite(kernel, _arithmetic), _cast)
 
 
 def is_paired(op: Op) -> bool:
@@ -22,22 +22,29 @@ def is_paired(op: Op) -> bool:
     )
 
 
-def _rule(b: Rewriter, op: Op) -> Replacement:
-    if op.name == "math.cast":
-        source, target = op.operands[0].dtype, op.result.dtype
-        value = b.cast(op.operands[0], source.arithmetic)
-        if target is BOOL and source is not BOOL:
-            return b.math("ne", value, 0)
-        if source is BOOL and target is not BOOL:
-            return b.math("where", value, b.constant(1, target), 0)
-        return b.cast(b.cast(value, F32) if target.is_float and target.size < 4 else value, target)
-    if is_paired(op):
-        return None
+def _arithmetic(b: Rewriter, op: Op) -> Replacement:
     if op.name == "tile.print":
         op.operands[0] = b.cast(op.operands[0], op.operands[0].dtype.arithmetic)
-    if (
-        op.name.removeprefix("math.") in POINTWISE
-        and (wide := op.operands[0].dtype.arithmetic).size > op.operands[0].dtype.size
-    ):
-        return b.cast(b.value(op.name, *(b.cast(operand, wide) for operand in op.operands)), op.result.dtype)
-    return None
+    if op.name.removeprefix("math.") not in POINTWISE or is_paired(op):
+        return None
+    wide = op.operands[0].dtype.arithmetic
+    if wide is op.operands[0].dtype:
+        return None
+    return b.cast(b.value(op.name, *(b.cast(operand, wide) for operand in op.operands)), op.result.dtype)
+
+
+def _cast(b: Rewriter, op: Op) -> Replacement:
+    """Leaves only the casts that are one instruction."""
+    if op.name != "math.cast":
+        return None
+    value, target = op.operands[0], op.result.dtype
+    if value.dtype in (E4M3, E5M2):
+        value = b.cast(value, F16)  # which is exact
+    if value.dtype is target:
+        return value
+    if value.dtype is BOOL:
+        return b.math("where", value, b.constant(1, target), 0)
+    value = b.cast(value, value.dtype.arithmetic)
+    if target is BOOL:
+        return b.math("ne", value, 0)
+    return b.cast(b.cast(value, F32) if target.is_float and target.size < 4 else value, target)
