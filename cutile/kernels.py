@@ -19,16 +19,20 @@ from cutile.language.procedural import Procedural
 from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
 from cutile.runtime import facts, stated
+from cutile.runtime.arrays import is_array, to_numpy
 from cutile.runtime.constants import constant_key
 from cutile.runtime.dispatch import Launcher, Variant, log, outputs_of, remember
 from cutile.runtime.facts import Call
 from cutile.runtime.frames import user_facing
 from cutile.runtime.guards import Guard
 from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.overlap import check_outputs, in_place
 
 if TYPE_CHECKING:
+    from cutile.explain import Explanation
     from cutile.runtime.binary import Binary
     from cutile.runtime.built import BuiltKernel
+    from cutile.simulator import Report
 
 Spec = TileSpec | Procedural | Callable[..., TileSpec]
 
@@ -71,7 +75,47 @@ def _require_schedule(schedule: object) -> None:
         raise TileError(f"with_schedule was given {schedule!r}", "pass a ct.Schedule, as in ct.Schedule(depth=3)")
 
 
-class Kernel(Launcher):
+class Bound(NamedTuple):
+    """A call as the simulator takes it: the IR that would run, arguments on the host, and every axis's extent."""
+
+    ir: Op
+    arguments: list[Any]
+    extents: dict[str, int]
+
+
+class Program(Launcher):
+    """A kernel whose IR is at hand."""
+
+    @user_facing
+    def bind(self, /, *args: Any, **keywords: Any) -> Bound:
+        """Works out a call without running it. Arrays on a GPU are copied to the host."""
+        args = self._positional(args, keywords)
+        ir, call = self._ir_for(args, keywords)
+        if aliases := check_outputs(ir, call)[1]:
+            ir = in_place(ir, aliases)
+        values = [to_numpy(x) if is_array(x) else number for x, number in zip(args, call.values, strict=True)]
+        return Bound(ir, values, facts.all_extents(ir, call.extents))
+
+    def _ir_for(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Op, Call]:
+        variant, call = self._resolve(args, keywords)
+        return variant.ir, call
+
+    @user_facing
+    def check(self, /, *args: Any, **keywords: Any) -> Report:
+        """Simulates the lowered pipeline of this call, and raises a `Fault` if it has one. The arrays are unchanged."""
+        from cutile.simulator import check
+
+        return check(self, args, keywords)
+
+    @user_facing
+    def explain(self, /, *args: Any, **keywords: Any) -> Explanation:
+        """What lowering chooses for this call, what that takes, and a picture of it. A module needs no arguments."""
+        from cutile.explain import explain
+
+        return explain(self, args if args or keywords else None, keywords)
+
+
+class Kernel(Program):
     """A function in the tile language. Calling it runs it: on the GPU for CUDA arrays, else in the simulator."""
 
     def __init__(self, function: Callable[..., Any], specs: Mapping[str, Spec], schedule: Schedule | None = None):
@@ -237,7 +281,7 @@ def _evaluate(name: str, spec: TileSpec | Callable[..., TileSpec], constants: Ma
     return _require_spec(name, spec(**wanted))
 
 
-class Module(Launcher):
+class Module(Program):
     """A kernel's IR. `str` gives its text, and calling it runs it with the facts of the real arguments."""
 
     def __init__(self, ir: Op) -> None:
@@ -279,6 +323,12 @@ class Module(Launcher):
 
     def outputs(self, constants: Mapping[str, Any]) -> list[int]:
         return outputs_of(self.ir)
+
+    def _ir_for(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Op, Call]:
+        """The module keeps the facts that it states, if they hold for the call."""
+        fused = {name for name, axis in axes_of(self.ir).items() if axis.fuses}
+        ir, call = super()._ir_for(args, {name: x for name, x in keywords.items() if name not in fused})
+        return ir if any(stated.broken_facts(self.ir, call)) else self.ir, call
 
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
         call = stated.bind(self.ir, args, keywords)

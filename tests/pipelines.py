@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 import cutile as ct
+from cutile.grammar.printer import to_text
 from cutile.lowering.pipeline import lower
-from cutile.simulator.checker import bound
 
 M, N, K = ct.axes("M N K")
 H, Q, S, D, E = ct.axes("H Q S D E")
@@ -58,6 +58,20 @@ def running_sums(x, total):
         x[block] = ct.cumsum(x[block], N)
 
 
+@ct.kernel(
+    x=lambda delivery, staging: ct.read(M, N, delivery=delivery, staging=staging),
+    out=ct.write(M),
+)
+def row_sums(x, out, *, scope=None, spread=None, delivery=None, staging=None, width=64):
+    """Threads read its ring, which each instance of an inner `scope` has to itself."""
+    for block in ct.blocks({M: 32}):
+        for part in getattr(block, f"{scope}s")({M: 8}, spread=spread) if scope else [block]:
+            total = ct.zeros(part.shape(M))
+            for step in part.walk({N: width}):
+                total += x[step].sum(N)
+            out[part] = total
+
+
 def normal(*shape, dtype=ct.bfloat16):
     return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(dtype.numpy)
 
@@ -69,7 +83,7 @@ class Case(NamedTuple):
 
     def bound(self):
         """The first-level IR, the arguments and the extents."""
-        return bound(*self)
+        return self.kernel.bind(*self.arguments, **self.keywords)
 
     def lowered(self):
         return lower(self.bound()[0])
@@ -91,6 +105,12 @@ def softmax_case(height, width, **constants):
     return Case(softmax, (normal(height, width, dtype=ct.float32), np.zeros((height, width), np.float32)), constants)
 
 
+def sums_case(schedule, height=75, **constants):
+    arguments = normal(height, 328, dtype=ct.float32), np.zeros(height, np.float32)
+    defaults = {"delivery": None, "staging": None}
+    return Case(row_sums.with_schedule(ct.Schedule(**schedule)), arguments, defaults | constants)
+
+
 _NARROW = {"bn": 128}
 _CASES = {
     "cluster": lambda: matmul_case(300, 264, 200, cluster={M: 2}, depth=2),
@@ -98,6 +118,11 @@ _CASES = {
     "threads": lambda: matmul_case(300, 264, 200, a="sync", depth=2),
     "cp.async": lambda: matmul_case(300, 264, 200, b="async", depth=2),
     "attention": lambda: attention_case(depth=2),
+    "no producer": lambda: matmul_case(200, 264, 328, producer=False, depth=3, blocks=1),
+    "by syncs": lambda: matmul_case(200, 264, 312, a="sync", b="sync", producer=False, blocks=1),
+    "read by threads": lambda: sums_case({"producer": True, "depth": 2}),
+    "owned by warps": lambda: sums_case({"depth": 2, "blocks": 1}, scope="warp", delivery="bulk"),
+    "split": lambda: matmul_case(130, 264, 328, split=3, depth=2),
     "odd matmul": lambda: matmul_case(127, 255, 65),
     "no depth": lambda: matmul_case(70, 64, 0),
     "fp8": lambda: matmul_case(130, 144, 272, ct.float8_e4m3fn, {"bn": 128, "bk": 128}),
@@ -113,6 +138,19 @@ NAMES = list(_CASES)
 @functools.cache
 def case(name):
     return _CASES[name]()
+
+
+def after_each_pass(kernel):
+    """The name and the IR of each pass that changes the kernel."""
+    forms, texts = [], set()
+
+    def keep(name, ir):
+        if (text := to_text(ir)) not in texts:
+            texts.add(text)
+            forms.append((name, ir.clone()))
+
+    lower(kernel, after=keep)
+    return forms
 
 
 ORDERING = ("wait", "arrive", "fence", "sync", "meet", "wgmma_wait", "store_wait", "store_commit", "depend")

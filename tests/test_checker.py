@@ -6,12 +6,16 @@ import re
 import numpy as np
 import pipelines
 import pytest
+import threadpoolctl
 from pipelines import ordering_ops, without
 from test_cli import MATMUL, cutile
 
 import cutile as ct
+from cutile.grammar.dialects.stage import INDEX
+from cutile.grammar.nodes import Op
 from cutile.lowering.rewrite import find
 from cutile.simulator import Fault, check
+from cutile.simulator.blas import one_blas_thread
 
 
 def edited(name, op_name, position=0, **changes):
@@ -133,3 +137,70 @@ def test_the_command_refuses_bad_input():
     text = cutile("lower", MATMUL)
     assert "multiple of 8" in cutile("check", "-", "K=3", input=text, status=1)
     assert "give it from 1 to 32" in cutile("check", "-", input=text.replace("warps: 12", "warps: 1200"), status=1)
+
+
+def test_a_kernel_and_a_module_check_a_call_as_it_is_written():
+    x, y = pipelines.softmax_case(5, 100).arguments
+    by_kernel = pipelines.softmax.check(x, y=y, rows=2)
+    by_module = pipelines.softmax.trace(x, y, rows=2).check(x, y)
+    np.testing.assert_array_equal(by_kernel.outputs["y"], by_module.outputs["y"])
+    np.testing.assert_allclose(by_kernel.outputs["y"].sum(1), 1, rtol=1e-5)
+    with pytest.raises(ct.TileError, match="lacks y"):
+        pipelines.softmax.check(x)
+
+
+def test_blas_has_one_thread_until_the_last_simulation_ends():
+    def threads():
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before, first, second = threads(), one_blas_thread(), one_blas_thread()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert 1 in threads() or not before
+        second.__exit__(None, None, None)
+        assert threads() == before
+
+
+def split_with(**operands):
+    """The split matmul, with other numbers at its count."""
+    kernel = pipelines.case("split").lowered()
+    (count,), launch = find(kernel, "hopper.count"), kernel.body.ops[-1]
+    for name, number in operands.items():
+        constant = Op("tile.full", attributes={"value": number})
+        count.operands[["slot", "parts"].index(name) + 1] = constant.add_result(INDEX)
+        launch.body.ops.insert(0, constant)
+    return kernel
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_part_may_not_be_read_before_it_is_parked(seed):
+    for kernel in (split_with(parts=2), split_with(slot=0, parts=1)):
+        fault = fault_of(kernel, "split", seed=seed)
+        assert fault.kind == "race" and re.search(r"reads slot \d+ of \S+ before it is parked", fault.message)
+
+
+def test_the_counters_must_end_at_zero():
+    fault = fault_of(split_with(parts=4), "split")
+    assert fault.kind == "wrong count" and "ends at 3, not 0" in fault.message
+
+
+def test_a_part_that_is_never_parked_is_a_fault():
+    kernel = pipelines.case("split").lowered()
+    parking = [op for op in find(kernel, "hopper.store") if op.operands[1].source]
+    assert "no block has stored all of it" in fault_of(without(kernel, *parking), "split").message
+
+
+def test_an_unchecked_access_must_stay_inside():
+    kernel = pipelines.case("softmax").lowered()
+    for op in find(kernel, "hopper.load"):
+        op.attributes["checked"] = False
+    fault = fault_of(kernel, "softmax")
+    assert fault.kind == "out of bounds" and "of x, which has" in fault.message
+
+
+def test_a_bulk_copy_must_stay_inside():
+    kernel = pipelines.case("owned by warps").lowered()
+    for branch in find(kernel, "tile.if"):
+        if any(op.name == "hopper.bulk" for op in branch.body.ops):
+            branch.bodies.reverse()
+    assert "copy a box that crosses an edge by threads" in fault_of(kernel, "owned by warps").fix

@@ -78,6 +78,12 @@ def test_a_large_call_is_drawn_small_with_its_own_schedule():
     assert "M=768" in explanation.timeline.caption and explanation.lowered["cluster"]
 
 
+def test_a_kernel_and_a_module_explain_themselves():
+    x, y = pipelines.softmax_case(5, 1000).arguments
+    assert "M=5" in pipelines.softmax.explain(x, y, rows=2).timeline.caption
+    assert pipelines.softmax.trace(x, y, rows=2).explain().resources.registers > 0
+
+
 def test_trouble_stands_out():
     explanation = explain(*pipelines.case("cluster"), compile=False)
     text = str(replace(explanation, resources=Resources(168, 24, 20, 16, True, False, ("a remark",))))

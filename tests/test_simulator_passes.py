@@ -5,7 +5,6 @@ import pipelines
 import pytest
 
 from cutile.grammar.types import TensorType
-from cutile.lowering.pipeline import lower
 from cutile.simulator import simulate
 
 
@@ -19,16 +18,12 @@ def outputs(kernel, arguments, extents):
 @pytest.mark.parametrize("name", pipelines.NAMES)
 def test_every_pass_keeps_the_result(name):
     kernel, arguments, extents = pipelines.case(name).bound()
-    expected, passes = outputs(kernel, arguments, extents), []
-
-    def compare(step, lowered):
-        passes.append(step)
+    expected, forms = outputs(kernel, arguments, extents), pipelines.after_each_pass(kernel)
+    for step, lowered in forms:
         for found, wanted in zip(outputs(lowered, arguments, extents), expected, strict=True):
             tolerance = 2e-2 if wanted.itemsize == 2 else 1e-5
             scale = float(np.abs(wanted.astype(np.float64)).mean())
             np.testing.assert_allclose(
                 found.astype(np.float64), wanted.astype(np.float64), tolerance, tolerance * scale, err_msg=step
             )
-
-    lower(kernel, after=compare)
-    assert {"windows", "roles", "meetings"} <= set(passes)
+    assert {"windows", "distribute", "meetings"} <= dict(forms).keys()

@@ -96,11 +96,11 @@ def axis_holds(axis: Axis, extent: int) -> bool:
 
 def require_facts(kernel: Op, call: Call, done: str, fix: str) -> None:
     """Refuses a call that the stated facts do not cover, for a kernel that has been `done` relying on them."""
-    if broken := list(_broken_facts(kernel, call)):
+    if broken := list(broken_facts(kernel, call)):
         raise TileError(f"{kernel.symbol} was {done} for calls in which {', and '.join(broken)}", fix)
 
 
-def _broken_facts(kernel: Op, call: Call) -> Iterator[str]:
+def broken_facts(kernel: Op, call: Call) -> Iterator[str]:
     """Each fact that the kernel states and the call's arguments do not bear out."""
     for name, extent in facts.all_extents(kernel, call.extents).items():
         axis = axes_of(kernel)[name]

@@ -16,16 +16,13 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import TensorType, ValueType
 from cutile.grammar.verifier import counted
-from cutile.kernels import Kernel, Module
-from cutile.runtime import facts, stated
-from cutile.runtime.arrays import is_array, to_numpy
+from cutile.kernels import Bound, Module, Program
 from cutile.runtime.frames import user_facing
-from cutile.runtime.overlap import check_outputs, in_place
 from cutile.simulator.faults import Fault
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.running import simulate
 
-Checkable = Op | Kernel | Module
+Checkable = Op | Program
 
 _LEAST_TOLERANCE = 2.0**-12  # sums of float32 in another order
 _ROUNDINGS = 2  # how many units in the last place two right results may differ by
@@ -89,22 +86,8 @@ def check(
     )
 
 
-def bound(
-    kernel: Checkable, arguments: Sequence[Any], keywords: Mapping[str, Any]
-) -> tuple[Op, list[Any], dict[str, int]]:
-    """A call's IR, arguments on the host, and extents. IR keeps the facts that it states if they hold for the call."""
-    ir = kernel if isinstance(kernel, Op) else kernel.ir if isinstance(kernel, Module) else None
-    launcher, keywords = Module(kernel) if isinstance(kernel, Op) else kernel, dict(keywords)
-    for name in [name for name, axis in ir["axes"].items() if axis.fuses] if ir else ():
-        keywords.pop(name, None)
-    arguments = launcher._positional(tuple(arguments), keywords)
-    variant, call = launcher._resolve(arguments, keywords)
-    if ir is None or any(stated._broken_facts(ir, call)):
-        ir = variant.ir
-    if aliases := check_outputs(ir, call)[1]:
-        ir = in_place(ir, aliases)
-    values = [to_numpy(x) if is_array(x) else number for x, number in zip(arguments, call.values, strict=True)]
-    return ir, values, facts.all_extents(ir, call.extents)
+def bound(kernel: Checkable, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Bound:
+    return (Module(kernel) if isinstance(kernel, Op) else kernel).bind(*arguments, **keywords)
 
 
 def lowered(kernel: Op) -> Op:

@@ -11,6 +11,7 @@ from cutile.grammar.dialects.tiles import constant
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import TensorType
 from cutile.simulator import control  # noqa: F401  (it fills the table of handlers)
+from cutile.simulator.blas import one_blas_thread
 from cutile.simulator.interpreter import Interpreter, Machine
 from cutile.simulator.memory import Tensor
 
@@ -30,6 +31,6 @@ def simulate(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], m
         else constant(given, value.dtype)
         for value, given in pairs
     ]
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), one_blas_thread():
         for _ in Interpreter(axes_of(kernel), extents, machine or Machine()).run(kernel.body, inputs):
             pass

@@ -21,7 +21,8 @@ from cutile.simulator.interpreter import Interpreter, Results, Running, handles
 from cutile.simulator.memory import Tensor
 
 _LARGEST_CLUSTER = 16
-_FINAL_OPS = ("hopper.load", "hopper.store", "hopper.barriers")  # a kernel with these is launched to overlap the last
+# A kernel with these is launched to overlap the stream's last one.
+_FINAL_OPS = ("hopper.load", "hopper.store", "hopper.copy", "hopper.barriers")
 
 
 @handles("stage.processors")
