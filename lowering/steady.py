@@ -21,6 +21,7 @@ class Steady:
     start: Index | None
     stop: Index
     settled: dict[Value, bool]
+    guards_fill: bool  # whether the first of those is the test for a later step, whose slot the loop fills
 
     def assumed(self, b: Rewriter) -> dict[Value, Value]:
         """What to put for the comparisons, and for the counts that they show to cover their tiles."""
@@ -32,6 +33,11 @@ class Steady:
             if made_by(place, "tile.iota") and least and constant_of(least.operands[1]) == place.tile.count:
                 known[count] = b.index(place.tile.count).value
         return known
+
+    def denied(self, b: Rewriter) -> dict[Value, Value]:
+        """What is known of the other steps: if only the test for a step ahead set the range, there is none."""
+        test, *others = self.settled
+        return {} if others or not self.guards_fill else {test: b.constant(False, test.tile)}
 
 
 def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
@@ -59,8 +65,10 @@ def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
         start = start.max(low).min(last)
     for high in highs:
         last = last.min(high).max(start)
+    guards = [op.operands[0] for op in loop.body.ops if op.name == "tile.if" and find(op, "stage.put")]
+    guards_fill = next(iter(settled), None) in guards
     first, last = (b.index(b.cast(bound.value, counter.dtype)) for bound in (start, last))
-    return Steady(first.named("steady_start") if lows else None, last.named("steady_stop"), settled)
+    return Steady(first.named("steady_start") if lows else None, last.named("steady_stop"), settled, guards_fill)
 
 
 def _wished_outcomes(loop: Op) -> Iterator[tuple[Value, bool]]:

@@ -75,7 +75,7 @@ def attend(
 
 
 def _quick_tanh(x: ct.Tile) -> ct.Tile:
-    """Within 2e-7 of the truth, which is all that a 16-bit score under a modest cap needs, at a third of the cost of `ct.tanh`."""
+    """Cheaper than `ct.tanh`, and within 2e-7 of it, which is enough for a 16-bit score under a modest cap."""
     return ct.fma(1 / (1 + ct.exp2(x * (2 * math.log2(math.e)))), -2.0, 1.0)
 
 
@@ -177,7 +177,8 @@ def _plan(
         "tanh": None if soft_cap is None else _quick_tanh if q.dtype.size == 2 and soft_cap <= 256 else ct.tanh,
         "windowed": window is not None,
     }
-    kernel = specialise(attend, _specs(group, ragged, return_lse), None, bq=bq, bs=bs, **flags)
+    schedule = ct.Schedule(reverse=[Q]) if ragged and causal else None  # a run's last tiles have the most work
+    kernel = specialise(attend, _specs(group, ragged, return_lse), schedule, bq=bq, bs=bs, **flags)
     return Plan(kernel, operands, views, scalars)
 
 

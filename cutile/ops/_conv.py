@@ -13,13 +13,15 @@ from cutile.runtime.memory import ArrayInfo
 B, H, W, N, R, S, C = ct.axes("B H W N R S C")
 PIXELS, TAPS = ct.fuse(B, H, W), ct.fuse(R, S, C)
 
+Tile = tuple[int, int, int]
 Pair = int | tuple[int, int]
 
 _LARGEST_OPTION = 2**20
+_TILES = [(128, 256), (256, 128), (128, 128), (256, 64), (128, 64), (64, 64)]
 
 
-def convolve(x: ct.Operand, w: ct.Operand, out: ct.Operand, *, tile: tuple[int, int, int], fused: bool) -> None:
-    """A step takes some channels of one tap, or if `fused`, a stretch of all taps' channels."""
+def convolve(x: ct.Operand, w: ct.Operand, out: ct.Operand, *, tile: Tile, fused: bool) -> None:
+    """A step takes some channels of one tap, or if `fused`, as one tap has too few, a stretch of all taps' channels."""
     bm, bn, bk = tile
     for block in ct.blocks({PIXELS: bm, N: bn}):
         acc = ct.zeros(block.shape(PIXELS, N), x.dtype.arithmetic)
@@ -28,15 +30,21 @@ def convolve(x: ct.Operand, w: ct.Operand, out: ct.Operand, *, tile: tuple[int, 
         out[block] = acc
 
 
-def choose(dtype: ct.DType, pixels: int, outputs: int, channels: int, room: int) -> tuple[tuple[int, int, int], bool]:
-    """The pixels, outputs and channels of a tile, and whether taps share a step, as few channels would not fill one."""
-    fused = channels < 16
+def choose(dtype: ct.DType, pixels: int, outputs: int, channels: int, room: int) -> tuple[Tile, ct.Schedule]:
+    """The pixels, outputs and channels of a tile, and the schedule."""
     if dtype.size > 2:
-        return (64, 64, 16), fused
-    bn = next(size for size in (64, 128, 256) if outputs <= size or size == 256)
-    while bn > 64 and math.ceil(pixels / 128) * math.ceil(outputs / bn) < room * 3 / 4:
-        bn //= 2
-    return (128, bn, 32 if channels <= 32 else 64), fused
+        return (64, 64, 16), ct.Schedule()
+
+    def cycles(option: tuple[int, int, bool]) -> float:
+        """Each wave's steps are bound by products or by loads from the L2."""
+        bm, bn, split = option
+        tiles = math.ceil(pixels / bm) * math.ceil(outputs / bn)
+        waves = 1.25 / max(room // max(tiles, 1), 1) * math.ceil(tiles / room) if split else math.ceil(tiles / room)
+        return waves * max(bm * bn / 32, 3.2 * (bm + bn))
+
+    options = [(*tile, False) for tile in _TILES if tile[1] < 2 * max(outputs, 64)]
+    bm, bn, split = min(options + [(128, 128, True)] * (channels >= 256), key=cycles)
+    return (bm, bn, 32 if channels <= 32 else 64), ct.Schedule(split="fill" if split else None)
 
 
 def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
@@ -64,9 +72,9 @@ def _plan(x: ArrayInfo, w: ArrayInfo, stride: Any, padding: Any, dilation: Any) 
         windows.append(step * place + gap * tap - pad)
         sizes.append(slack // step + 1)
     out = new_array(x, (x.shape[0], *sizes, w.shape[0]), x.dtype)
-    tile, fused = choose(x.dtype, math.prod(out.shape[:3]), w.shape[0], x.shape[3], processors(x))
+    tile, schedule = choose(x.dtype, math.prod(out.shape[:3]), w.shape[0], x.shape[3], processors(x))
     specs = {"x": ct.read(B, *windows, C), "w": ct.read(N, R, S, C), "out": ct.write(B, H, W, N)}
-    return Plan(specialise(convolve, specs, tile=tile, fused=fused), [x, w, out], [x, w, out])
+    return Plan(specialise(convolve, specs, schedule, tile=tile, fused=x.shape[3] < 16), [x, w, out], [x, w, out])
 
 
 _CONVOLUTIONS = Planner(_plan, ["x", "w"])

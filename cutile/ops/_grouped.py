@@ -45,7 +45,7 @@ def _plan(a: ArrayInfo, b: ArrayInfo, ends: ArrayInfo) -> Plan:
     out = new_array(a, (a.shape[0], b.shape[2]), ct.bfloat16 if a.dtype in FP8 else a.dtype)
     tile = choose(a.dtype, a.shape[0] / max(b.shape[0], 1), b.shape[2])
     operands = [a, b, ends, out]
-    return Plan(specialise(grouped_product, _SPECS, ct.Schedule(persistent=True), tile=tile), operands, operands)
+    return Plan(specialise(grouped_product, _SPECS, tile=tile), operands, operands)
 
 
 _PRODUCTS = Planner(_plan, ["a", "b", "ends"])

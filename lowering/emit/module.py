@@ -25,7 +25,7 @@ from cutlass import {types}, cute
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync
 from cutlass.cute.nvgpu import warpgroup as wg'''
 
-_TYPES = sorted({dtype.cute for dtype in DTYPES.values()} | {"Uint64"})
+_TYPES = sorted({dtype.cute for dtype in DTYPES.values()} | {"Numeric", "Uint64"})
 _OWN_NAMES = """
 math cutlass cute cpasync wg OperandMajorMode launch arguments processors workspace shortfall stream needed short
 thread warp shared r lane lap rank
@@ -35,6 +35,7 @@ thread warp shared r lane lap rank
 @functools.cache
 def _helpers() -> dict[str, str]:
     source = resources.files("cutile.lowering.emit").joinpath("prelude.py").read_text()
+    source = re.sub(r"  # type: ignore.*", "", source)
     return {text[text.index("def ") + 4 : text.index("(")]: text.rstrip() for text in source.split("\n\n\n")[1:]}
 
 

@@ -220,7 +220,7 @@ def _choose_cluster(kernel: Op, grid: Grid) -> None:
     for axis, count in cluster.items():
         reason = grid.why_no_cluster(axis)
         if reason is None and not grid.shared_along(axis, count):
-            reason = f"no operand that TMA delivers is the same along {axis} and divides among {count} blocks"
+            reason = f"no operand lacks {axis}, goes by TMA, divides among {count} and stops only at its array's edge"
         if reason and is_hollow(kernel):
             kernel.attributes["cluster"] = {}
             return

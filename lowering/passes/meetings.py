@@ -276,7 +276,7 @@ class _Meetings:
 
         def across() -> None:
             fill.by_threads(b, WARP)
-            self.sync(b, WARP, publish=True)
+            self.sync(b, WARP)
             b.op("hopper.arrive", full, slot, by="warp")
 
         b.branch(fill.is_inside(b), inside, across)

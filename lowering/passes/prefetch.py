@@ -10,6 +10,8 @@ next one's tiles first and puts them last. A load that is staged in "lanes" is j
 
 from __future__ import annotations
 
+from functools import partial
+
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import ValueType
@@ -87,14 +89,14 @@ def _through_slots(b: Rewriter, loop: Op, take: Op) -> None:
     late = not any(op.name == "stage.release" and op.operands[0] is ring for op in ops)
     ahead, start, stop = ring.source["depth"] - 1 - late, b.index(loop.operands[0]), b.index(loop.operands[1])
 
-    def put(counter: Index) -> None:
-        b.op("stage.put", ring, *_at_step(b, ops, loop, sources, counter))
+    def put(counter: Index, free: bool | None = None) -> None:
+        b.op("stage.put", ring, *_at_step(b, ops, loop, sources, counter), free=free)
 
     def publish() -> None:
         b.op("stage.publish", ring)
 
-    if ahead:
-        b.loop(start, (start + ahead).min(stop), [], put)
+    if ahead:  # under a meeting by syncs, the last walk's last publish has freed these slots
+        b.loop(start, (start + ahead).min(stop), [], partial(put, free=ring.source["meeting"] != "barrier" or None))
     with b.inside(Block()) as filling:
         wanted = b.index(loop.body.arguments[0]) + ahead
         if ahead:
