@@ -100,10 +100,6 @@ def _stmatrix(w: Writer, op: Op) -> None:
         w.line(f"store_matrices({w[tile]}, r, {shared_address(w, buffer, {rows: row, columns: column})}, {turned})")
 
 
-def _space(access: Access) -> str:
-    return '"global.nc"' if access.tensor.tensor.access == "read" else '"global"'
-
-
 def _extent(w: Writer, tensor: Value, number: int) -> str:
     dim = tensor.tensor.dims[number]
     return w.extents[dim] if isinstance(dim, str) else f"{w[tensor]}.shape[{number}]"
@@ -138,7 +134,7 @@ def _global_access(w: Writer, op: Op) -> None:
             with w.indented(f"if {' & '.join(first)}:") if (first := w.is_first_replica(layout)) else nullcontext():
                 _copy_async(w, op, at, address, enabled)
         elif op.results:
-            w.line(f"load({registers}, r, {vector}, {_space(access)}, {address}, {enabled})")
+            w.line(f"""load({registers}, r, {vector}, "global", {address}, {enabled})""")
             w.names[tile] = registers if tile.tile.shape else f"{registers}[0]"
         elif access.tensor.tensor.access == "accumulate":
             name = _ATOMIC_TYPES.get(tile.dtype.name, tile.dtype.name)
@@ -184,10 +180,10 @@ def _copy(w: Writer, op: Op) -> None:
                 return _copy_async(w, op, at, *locate(at))
             line = w.assign("line", f"cute.make_rmem_tensor({math.prod(piece.values())}, {kind(type.dtype)})")
             if op["by"] == "sync":
-                w.line(f"load({line}, 0, {vector}, {_space(access)}, {', '.join(locate(at))})")
+                w.line(f"""load({line}, 0, {vector}, "global", {", ".join(locate(at))})""")
                 return w.line(f'store({line}, 0, {vector}, "shared", {shared_address(w, buffer, at)})')
             with w.indented(f"for r in cutlass.range({VECTOR_BYTES}, unroll_full=True):"):
-                w.line(f"load({line}, r * 4, 4, {_space(access)}, {', '.join(locate(at | {last: f'{at[last]} + r'}))})")
+                w.line(f"""load({line}, r * 4, 4, "global", {", ".join(locate(at | {last: f"{at[last]} + r"}))})""")
             with w.indented("for r in cutlass.range(4, unroll_full=True):"):  # lanes differ, to use all the banks
                 byte = w.assign("byte", f"(r + ({number} >> 1)) & 3")
                 address = shared_address(w, buffer, at | {unit: f"{at[unit]} + {byte}"})

@@ -176,7 +176,10 @@ def units(tile: cute.Tensor, first: Int32, count: int) -> tuple[cute.Tensor, Int
 def load(
     tile: cute.Tensor, first: Int32, count: int, space: str, place: Numeric, enabled: Boolean | bool = True
 ) -> None:
-    """Fills `count` registers with one access, or with zeros if it is not enabled."""
+    """Fills `count` registers with one access, or with zeros if it is not enabled.
+
+    Global loads are not `.nc`: the kernel before this one may still be writing when this one starts.
+    """
     view, start, n, unit = units(tile, first, count)
     kind, names = Uint32 if unit == "u32" else Uint16, [f"{{$w{i}}}" for i in range(n)]
     code = f"ld.{space}{f'.v{n}' if n > 1 else ''}.{unit} {{ {', '.join(names)} }}, [{{$r0}}];"

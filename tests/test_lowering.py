@@ -1,0 +1,202 @@
+"""What the passes make of kernels by default, the errors that they give, and the module that is emitted."""
+
+import ast
+import importlib.util
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import cutile as ct
+from cutile.lowering.pipeline import lower
+from cutile.lowering.rewrite import find
+
+ROOT = Path(__file__).parent.parent
+M, N, K, Q, S, D, E = ct.axes("M N K Q S D E")
+
+
+def blank(*shape):
+    return np.zeros(shape, bfloat16)
+
+
+@ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.write(M, N))
+def matmul(a, b, c, *, bm=128, bn=256, bk=64, form=lambda acc, product: acc + product):
+    for block in ct.blocks({M: bm, N: bn}):
+        acc = ct.zeros(block.shape(M, N), ct.float32)
+        for step in block.walk({K: bk}):
+            acc = form(acc, ct.dot(a[step], b[step], over=K))
+        c[block] = acc
+
+
+def lowered_matmul(to="hopper", schedule=None, **constants):
+    kernel = matmul.with_schedule(schedule or ct.Schedule())
+    return lower(kernel.trace(blank(2048, 512), blank(512, 2048), blank(2048, 2048), **constants).ir, to)
+
+
+def names(op):
+    return [inner.name for inner in op.body.walk()]
+
+
+@pytest.mark.parametrize("form", [lambda acc, product: acc + product, lambda acc, product: product + acc])
+def test_a_large_matmul_gets_the_whole_pipeline(form):
+    kernel = lowered_matmul(form=form)
+    assert (kernel["persistent"], kernel["producer"], kernel["cluster"], kernel["strip"]) == (True, True, {"M": 2}, 8)
+    assert [op["count"] for op in find(kernel, "hopper.registers")] == [240, 24]
+    assert sorted(op["to"] for op in find(kernel, "hopper.tensor_map")) == ["load", "multicast", "store"]
+    assert {op.result.buffer.swizzle for op in find(kernel, "hopper.shared")} == {128}
+    (steady,) = [loop for loop in find(kernel, "stage.for") if any(op.name == "hopper.wgmma" for op in loop.body.ops)]
+    assert [op["pending"] for op in find(steady, "hopper.wgmma_wait")] == [1]
+    assert not {"hopper.map", "hopper.sync", "hopper.meet"} & set(names(steady))
+    assert len(find(kernel, "hopper.stmatrix")) == len(find(kernel, "hopper.tma_store")) == 4
+
+
+def test_a_tile_that_one_warpgroup_can_hold_gets_pingpong():
+    assert lowered_matmul("stage", bn=128)["pingpong"]
+    assert not lowered_matmul("stage", bn=256)["pingpong"]
+
+
+def test_few_rows_become_the_narrow_side():
+    (mma,) = find(lowered_matmul("stage", bm=16, bn=128), "stage.mma")
+    assert (mma["rows"], mma.result.tile.sizes) == ("N", {"M": 16, "N": 128})
+
+
+def attention(mask, bounds):
+    @ct.kernel(q=ct.read(Q, D), k=ct.read(S, D), v=ct.read(S, E), out=ct.write(Q, E))
+    def kernel(q, k, v, out, scale, window):
+        for block in ct.blocks({Q: 128}):
+            top, total, acc = ct.full(block.shape(Q), -1e30), 0.0, 0.0
+            for step in block.walk({S: 128}, **bounds(block, window)):
+                scores = mask(scale * ct.dot(k[step], q[step], over=D), step.index(Q), step.index(S), window)
+                before, top = top, ct.maximum(scores.max(S), top)
+                weights, decay = ct.exp(scores - top), ct.exp(before - top)
+                acc = ct.dot(v[step], weights.astype(v.dtype), over=S) + decay * acc
+                total = weights.sum(S) + decay * total
+            out[block] = acc / total
+
+    return kernel
+
+
+def up_to_the_diagonal(block, window):
+    return {"stop": block.end(Q)}
+
+
+MASKS = {
+    "kept": (lambda x, q, s, w: ct.where(q >= s, x, -math.inf), up_to_the_diagonal),
+    "dropped": (lambda x, q, s, w: ct.where(s > q, -math.inf, x), up_to_the_diagonal),
+    "negated": (lambda x, q, s, w: ct.where(~(q - s < 0), x, -math.inf), up_to_the_diagonal),
+    "window": (
+        lambda x, q, s, w: ct.where((s <= q) & (q - s < w), x, -math.inf),
+        lambda block, w: {"start": block.start(Q) - w, "stop": block.end(Q)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_attention_written_otherwise_is_overlapped_with_no_mask_in_its_steady_loop(name):
+    arrays = [blank(1024, 64) for _ in "qkvo"]
+    kernel = lower(attention(*MASKS[name]).trace(*arrays, 0.125, 300).ir)
+    loops = [loop for loop in find(kernel, "stage.for") if any(op.name == "hopper.wgmma" for op in loop.body.ops)]
+    (steady,) = [loop for loop in loops if not loop.get("edge")]
+    whole = [op.name for op in steady.body.walk() if op.results and len(getattr(op.result.type, "shape", ())) == 2]
+    assert [op["pending"] for op in find(steady, "hopper.wgmma_wait")] == [0, 1]
+    assert "math.where" not in whole
+    assert whole.count("math.fma") == whole.count("math.exp2") == 1
+    assert [op["by"] for op in find(steady, "hopper.shuffle")] == ["max"]
+    assert len(find(steady, "hopper.meet")) == 2
+
+
+@pytest.mark.parametrize("window", [1, 130, 2**31 - 1])
+def test_a_window_of_any_width_is_right(backend, window):
+    q, k, v = (np.random.default_rng(seed).standard_normal((520, 64)).astype(bfloat16) for seed in range(3))
+    out = backend.array(blank(520, 64))
+    attention(*MASKS["window"])(*map(backend.array, (q, k, v)), out, 0.125, window)
+    behind = np.arange(520)[:, None] - np.arange(520)
+    weights = np.exp(q.astype(float) @ k.astype(float).T / 8) * ((behind >= 0) & (behind < window))
+    expected = weights / weights.sum(1, keepdims=True) @ v.astype(float)
+    np.testing.assert_allclose(backend.numpy(out).astype(float), expected, atol=2**-6)
+
+
+def test_a_row_of_huge_scaled_values_has_a_finite_softmax(backend):
+    """If the product were fused into the subtraction, its rounding error alone would overflow the exponential."""
+
+    @ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
+    def softmax(x, y, scale):
+        for block in ct.blocks({M: 4}):
+            scaled = x[block] * scale
+            weights = ct.exp(scaled - scaled.max(N))
+            y[block] = weights / weights.sum(N)
+
+    x = np.repeat(np.float32([[-1e30], [np.finfo(np.float32).min], [3e25], [-7e12]]), 64, axis=1)
+    y = backend.array(np.zeros_like(x))
+    softmax(backend.array(x), y, 0.3)
+    np.testing.assert_array_equal(backend.numpy(y), 1 / 64)
+
+
+def test_a_conflict_of_layouts_is_converted_and_noted(backend):
+    @ct.kernel(x=ct.read(M, N), y=ct.write(N, M))
+    def transpose(x, y):
+        for block in ct.blocks({M: 64, N: 64}):
+            y[block] = x[block]
+
+    x = np.arange(200 * 136, dtype=np.int32).reshape(200, 136)
+    y = backend.array(np.zeros((136, 200), np.int32))
+    transpose(backend.array(x), y)
+    np.testing.assert_array_equal(backend.numpy(y), x.T)
+    assert any("changes threads" in note for note in lower(transpose.trace(x, x.T.copy()).ir)["notes"])
+
+
+def test_too_deep_a_ring_is_refused_with_the_depth_that_fits():
+    with pytest.raises(ct.TileError) as caught:
+        lowered_matmul(schedule=ct.Schedule(depth=6))
+    error = caught.value
+    assert (
+        error.message == "this needs 295,016 bytes of shared memory and a block has 232,448: 6 slots of 49,168 for a_b"
+    )
+    assert error.fix == "use depth=4, or smaller tiles"
+    assert "block.walk({K: bk})" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"warpgroups": 3}, "128 rows"),
+        ({"pingpong": True, "persistent": False}, "needs a persistent grid"),
+        ({"pingpong": True, "producer": False}, "needs a producer"),
+        ({"cluster": {K: 2}}, "not K"),
+        ({"cluster": {M: 2}, "blocks": 3}, "a cluster has 2"),
+        ({"overlap": True}, "two products"),
+        ({"reverse": [K]}, "not K"),
+        ({"atomic": True}, "no walk is split"),
+        ({"sequential": ["warp"]}, "no level over warps"),
+        ({"producer": True, "prefetch": "slots"}, "their own rings"),
+    ],
+)
+def test_a_field_that_cannot_apply_is_refused(fields, words):
+    with pytest.raises(ct.TileError, match=words):
+        lowered_matmul(schedule=ct.Schedule(**fields))
+
+
+def test_the_emitted_module_imports_nothing_of_ours():
+    tree = ast.parse(matmul.trace(blank(256, 256), blank(256, 256), blank(256, 256)).emit())
+    modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    assert {module.partition(".")[0] for module in modules} == {"cutlass"}
+
+
+def test_lowering_and_emitting_never_import_the_dsl():
+    script = "import sys, cutile as ct; ct.parse(sys.stdin.read()).emit(); print('cutlass' in sys.modules)"
+    text = (ROOT / "examples" / "matmul.tile").read_text()
+    assert (
+        subprocess.run([sys.executable, "-c", script], input=text, text=True, capture_output=True).stdout == "False\n"
+    )
+
+
+def test_the_reference_of_ops_is_up_to_date():
+    spec = importlib.util.spec_from_file_location("generate_ops", ROOT / "docs" / "generate_ops.py")
+    generator = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(generator)
+    assert generator.PAGE.read_text() == generator.render()
