@@ -2,15 +2,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BASELINE ?= baselines/main.json
+SLOWDOWN ?= 10%
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint bench sweep pack check-install install clean
+.PHONY: demo test lint bench baseline regress chart static sweep pack check-install install clean
 
 demo: $(READY)
 	@$(BIN)/cutile demo
 
 # The workers already fill the cores, and BLAS threads that fight over them slow the simulator many times over.
-test pack: export OPENBLAS_NUM_THREADS = 1
+test bench baseline regress pack: export OPENBLAS_NUM_THREADS = 1
 
 test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
@@ -22,6 +24,19 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/pytest benchmarks $(ARGS)
+
+baseline: $(READY)
+	mkdir -p $(dir $(BASELINE))
+	$(BIN)/pytest benchmarks --benchmark-json=$(BASELINE) $(ARGS)
+
+regress: $(READY) $(BASELINE)
+	$(BIN)/pytest benchmarks --benchmark-compare=$(BASELINE) --benchmark-compare-fail=median:$(SLOWDOWN) $(ARGS)
+
+chart: $(READY) $(BASELINE)
+	$(BIN)/python -m benchmarks.chart $(BASELINE)
+
+static: $(READY)
+	$(BIN)/python -m benchmarks.static $(ARGS)
 
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep $(ARGS)

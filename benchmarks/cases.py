@@ -4,9 +4,13 @@ Nothing here imports PyTorch, so that the kernels can be compiled where there is
 functions in `peers.py`.
 """
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 import cutile as ct
 from benchmarks import kernels
@@ -20,6 +24,8 @@ class Operand(NamedTuple):
     dtype: ct.DType = ct.bfloat16
     transposed: bool = False
     scale: float = 1.0
+    indices: Callable | None = None  # makes the contents of an integer operand, from the shapes of all
+    format: str | None = None  # of a quantised weight, which peers get dequantised
 
     @property
     def stored(self):
@@ -32,19 +38,41 @@ class Case:
     operands: tuple[Operand, ...]
     options: dict = field(default_factory=dict)  # keyword arguments for every contender
     flops: float = 0  # for a kernel bound by memory, none
+    settings: dict = field(default_factory=dict)  # keyword arguments for ours alone
+
+    def inputs(self, floats, place):
+        """`floats(operand)` makes an array of an operand's stored shape, and `place` moves NumPy arrays beside it."""
+        for operand in self.operands:
+            if operand.indices:
+                yield place(operand.indices(*(x.shape for x in self.operands)).astype(operand.dtype.numpy))
+            elif operand.format:
+                weight = _quantized(operand)
+                names = [name for name, value in vars(weight).items() if isinstance(value, np.ndarray)]
+                yield replace(weight, **{name: place(getattr(weight, name)) for name in names})
+            else:
+                yield floats(operand).mT if operand.transposed else floats(operand)
+
+    def run(self, function, *inputs):
+        return function(*inputs, **self.options, **self.settings)
+
+
+@functools.cache
+def _quantized(operand):
+    values = np.random.default_rng(0).standard_normal(operand.shape, np.float32) * operand.scale
+    return ct.ops.quantize(values.astype(operand.dtype.numpy), format=operand.format)
 
 
 @dataclass(frozen=True)
 class Group:
-    """Cases that share a target. `bar` and `goal` are speeds relative to the fastest of the `rivals`."""
+    """Cases that share a target, if any. `bar` and `goal` are speeds relative to the fastest of the `rivals`."""
 
     name: str
     ours: Callable
     reference: str
     rivals: tuple[str, ...]
     also: tuple[str, ...]
-    bar: float
-    goal: float
+    bar: float | None
+    goal: float | None
     cases: list[Case]
 
 
@@ -54,6 +82,15 @@ def op(name, **fixed):
 
 def bias_gelu(a, b, bias):
     return ct.ops.matmul(a, b, bias=bias, activation="gelu")
+
+
+def own_matmul(a, b, *, kernel=kernels.matmul, **constants):
+    adds = isinstance(kernel, ct.Kernel) and kernel.specs["c"].access == "accumulate"
+    c = empty_like(a, (a.shape[0], b.shape[1]), ct.float32 if adds else None)
+    if adds:
+        kernels.clear(c)
+    kernel(a, b, c, **constants)
+    return c
 
 
 def own_attention(q, k, v, *, kernel=kernels.attention, causal=True, **constants):
@@ -80,19 +117,61 @@ def product(m, n, k, dtype=ct.bfloat16, *, transposed=True, weights=1, bias=Fals
     return Case(f"{m}x{n}x{k}{'' if transposed else '-nn'}", operands, flops=2 * m * n * k * weights)
 
 
-def heads(length, dim, causal, **options):
-    """16,384 tokens of a model 2,048 wide."""
-    shape = (16384 // length, 2048 // dim, length, dim)
+def heads(length, dim, causal, *, tokens=16384, width=2048, **options):
+    shape = (tokens // length, width // dim, length, dim)
     words = [f"{length}x{dim}", *["causal"] * causal, *(value.__name__ for value in options.values())]
-    flops = 4 * 16384 * length * 2048 / (1 + causal)
+    flops = 4 * tokens * length * width / (1 + causal)
     return Case("-".join(words), (Operand(shape),) * 3, {"causal": causal, **options}, flops)
 
 
-def rows(width, vectors=0, **options):
-    """256 MB of rows."""
-    return Case(
-        f"{2**27 // width}x{width}", (Operand((2**27 // width, width)), *[Operand((width,))] * vectors), options
-    )
+def rows(width, vectors=0, *, elements=2**27, dtype=ct.bfloat16, **options):
+    shape = elements // width, width
+    return Case(f"{shape[0]}x{width}", (Operand(shape, dtype), *[Operand((width,), dtype)] * vectors), options)
+
+
+def _shuffled_pages(q, k, v, table, lengths):
+    return np.resize(np.random.default_rng(0).permutation(k[0]), table)
+
+
+def _full_lengths(q, k, v, table, lengths):
+    return np.full(lengths, table[1] * k[1])
+
+
+def decode(batch, tokens, page=16):
+    """Llama 8B's heads, which read 4 KB a token."""
+    cache = Operand((batch * tokens // page, page, 8, 128))
+    table = Operand((batch, tokens // page), ct.int32, indices=_shuffled_pages)
+    lengths = Operand((batch,), ct.int32, indices=_full_lengths)
+    return Case(f"{batch}x{tokens}-page{page}", (Operand((batch, 32, 128)), cache, cache, table, lengths))
+
+
+def quantized(m, n, k, format="int4"):
+    return Case(f"{m}x{n}x{k}-{format}", (Operand((m, k)), Operand((k, n), scale=k**-0.5, format=format)))
+
+
+def _uneven_ends(a, b, ends):
+    random = np.random.default_rng(0)
+    return random.multinomial(a[0], random.dirichlet([2] * b[0])).cumsum()
+
+
+def experts(groups, tokens, n, k):
+    weights = Operand((groups, k, n), transposed=True, scale=k**-0.5)
+    operands = Operand((tokens, k)), weights, Operand((groups,), ct.int32, indices=_uneven_ends)
+    return Case(f"{groups}x{tokens}x{n}x{k}", operands, flops=2 * tokens * n * k)
+
+
+def layer(batch, side, channels, stride=1):
+    """One of ResNet-50's 3×3 layers."""
+    image, taps = (batch, side, side, channels), (channels, 3, 3, channels)
+    operands = Operand(image), Operand(taps, scale=(9 * channels) ** -0.5)
+    flops = 2 * batch * (side // stride) ** 2 * 9 * channels**2
+    return Case(f"{batch}x{side}x{side}x{channels}-stride{stride}", operands, {"stride": stride, "padding": 1}, flops)
+
+
+def scheduled(case, kernel, tile=None, **fields):
+    label = ",".join(f"{name}={value}" for name, value in fields.items()).replace("'", "").replace(" ", "")
+    settings = {"kernel": kernel.with_schedule(ct.Schedule(**fields)), **(tile or {})}
+    return replace(case, label=f"{case.label}-{label or 'default'}", settings=settings)
 
 
 LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -115,6 +194,45 @@ SOFTMAX = [rows(width) for width in WIDTHS]
 RMS_NORM = [rows(width, 1, eps=1e-5) for width in WIDTHS]
 LAYER_NORM = [rows(width, 2, eps=1e-5) for width in WIDTHS]
 PAIRS = [Case("16384x8192", (Operand((16384, 8192)),) * 2)]
+PAGED = [decode(*size) for size in [(1, 32768), (8, 4096), (32, 1024), (256, 1024), (64, 8192), (8, 32768, 256)]]
+INT4 = [quantized(m, n, k) for n, k in [(8192, 8192), (28672, 8192), (8192, 28672)] for m in (1, 16)]
+FORMATS = [quantized(16, 8192, 8192, format) for format in ("int8", "int2", "nf4", "mxfp4", "fp8")]
+EXPERTS = [experts(*size) for size in [(8, 8192, 14336, 4096), (64, 16384, 1408, 2048), (128, 4096, 1536, 2048)]]
+RESNET = [layer(128, *size) for size in [(56, 64), (28, 128), (14, 256), (7, 512)]]
+RESNET += [layer(128, *size, 2) for size in [(56, 128), (28, 256), (14, 512)]]
+
+_CUBE, _LONG, _NARROW = product(4096, 4096, 4096), product(512, 512, 32768), {"bn": 128}
+_CHANGES = {"depth": [3], "warpgroups": [4], "producer": [False], "cluster": [{}, {"N": 2}], "persistent": [False]}
+_CHANGES |= {"blocks": [128], "spread": ["contiguous"], "strip": [1], "reverse": [["M"]]}
+SCHEDULES = [
+    scheduled(_CUBE, kernels.matmul),
+    *(scheduled(_CUBE, kernels.matmul, **{name: x}) for name, values in _CHANGES.items() for x in values),
+    *(scheduled(_CUBE, kernels.matmul, _NARROW, producer=False, prefetch=x) for x in ("slots", "registers")),
+    scheduled(_CUBE, kernels.matmul, _NARROW, pingpong=True),
+    *(scheduled(_LONG, kernels.matmul, _NARROW, split=split) for split in (4, "fill", "stream")),
+    scheduled(_LONG, kernels.added_matmul, _NARROW, split=8, atomic=True),
+    scheduled(product(512, 512, 512), kernels.matmul, sequential=["block"]),
+]
+OVERLAPS = [scheduled(heads(4096, 128, True), kernels.attention, overlap=overlap) for overlap in (True, False)]
+PARSED = ct.parse((Path(__file__).parent.parent / "examples/matmul.tile").read_text("utf-8"))
+FILES = [replace(product(n, n, n, transposed=False), settings={"kernel": PARSED}) for n in (256, 4096)]
+
+# Each op at a size where latency is all, beside eager PyTorch.
+_FEW = {"elements": 8 * 4096}
+TINY = {
+    "matmul": product(64, 256, 256),
+    "gated_matmul": product(8, 1536, 576, weights=2),
+    "attention": heads(128, 64, True, tokens=128, width=512),
+    "softmax": rows(4096, **_FEW),
+    "rms_norm": rows(4096, 1, eps=1e-5, **_FEW),
+    "layer_norm": rows(4096, 2, eps=1e-5, **_FEW),
+    "paged_attention": decode(1, 256),
+    "quantized_matmul": quantized(1, 1024, 1024),
+    "grouped_matmul": experts(8, 64, 512, 512),
+    "conv2d": layer(1, 14, 64),
+}
+_TINY_PEERS = {"attention": "cudnn", "paged_attention": "copy", "grouped_matmul": "grouped_mm"}
+
 COPIES = ("copy", "negate")
 
 GROUPS = [
@@ -129,4 +247,16 @@ GROUPS = [
     Group("rms_norm", op("rms_norm"), "rms_norm", COPIES, ("compiled",), 0.88, 0.97, RMS_NORM),
     Group("layer_norm", op("layer_norm"), "layer_norm", COPIES, ("compiled",), 0.88, 0.97, LAYER_NORM),
     Group("add", own_add, "add", COPIES, ("eager",), 0.88, 0.97, PAIRS),
+    Group("paged_attention", op("paged_attention"), "paged_attention", COPIES, (), 0.80, 0.95, PAGED),
+    Group("int4", op("quantized_matmul"), "quantized_matmul", ("cublas",), ("int4pack",), 2.5, 3.6, INT4),
+    Group("formats", op("quantized_matmul"), "quantized_matmul", ("cublas",), (), None, None, FORMATS),
+    Group("grouped_matmul", op("grouped_matmul"), "grouped_matmul", ("grouped_mm",), (), 1.0, 1.3, EXPERTS),
+    Group("conv2d", op("conv2d"), "conv2d", ("eager",), (), 0.8, 1.1, RESNET),
+    Group("schedules", own_matmul, "matmul", ("cublas",), (), None, None, SCHEDULES),
+    Group("overlap", own_attention, "attention", ("cudnn",), (), None, None, OVERLAPS),
+    Group("tile_file", own_matmul, "matmul", ("cublas",), (), None, None, FILES),
+    *(
+        Group(f"tiny_{name}", op(name), name, (_TINY_PEERS.get(name, "eager"),), (), None, None, [case])
+        for name, case in TINY.items()
+    ),
 ]

@@ -3,11 +3,24 @@
 import math
 
 import cutile as ct
-from cutile.cli.demo import matmul
+from cutile.cli.demo import matmul as matmul
 
-__all__ = ["add", "attention", "chain", "matmul"]
+B, H, Q, S, D, E, M, N, K = ct.axes("B H Q S D E M N K")
 
-B, H, Q, S, D, E, M, N = ct.axes("B H Q S D E M N")
+
+@ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.accumulate(M, N))
+def added_matmul(a, b, c, *, bm=128, bn=256, bk=64):
+    for block in ct.blocks({M: bm, N: bn}):
+        acc = ct.zeros(block.shape(M, N), ct.float32)
+        for step in block.walk({K: bk}):
+            acc += ct.dot(a[step], b[step], over=K)
+        c[block] += acc
+
+
+@ct.kernel(x=ct.write(M, N))
+def clear(x):
+    for block in ct.blocks({M: 8, N: 512}):
+        x[block] = ct.zeros(block.shape(M, N), x.dtype)
 
 
 @ct.kernel(q=ct.read(B, H, Q, D), k=ct.read(B, H, S, D), v=ct.read(B, H, S, E), out=ct.write(B, H, Q, E))

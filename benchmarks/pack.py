@@ -20,52 +20,60 @@ import pytest
 import cutile as ct
 from benchmarks import test_host
 from benchmarks.cases import GROUPS
+from benchmarks.library import blank_inputs
 from benchmarks.sweep import SWEEPS
-from cutile.runtime import cache, device
+from cutile.runtime import cache
 from tests.pretend import PretendGpu
 
 ROOT = Path(__file__).parent.parent
 MOST_BYTES = 60 * 2**20
-CARRIED = ("lark", "apache-tvm-ffi")  # a machine with PyTorch and pytest has the other dependencies
+CARRIED = ("lark", "apache-tvm-ffi", "threadpoolctl")  # a machine with PyTorch and pytest has the other dependencies
 PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux2014_x86_64")
-
-# Each function that is timed, with its cases. A sweep may hold variants that the compiler refuses.
-JOBS = [(group.name, group.ours, group.cases, False) for group in GROUPS]
-JOBS += [(label, run, cases, True) for _, _, cases, variants in SWEEPS.values() for label, run in variants.items()]
 
 
 def pretend():
     PretendGpu(pytest.MonkeyPatch(), compiles=True, runs=False)
 
 
-def compile_job(index):
-    """Compiles one job's kernels, and returns what went wrong."""
-    name, function, cases, may_be_refused = JOBS[index]
-    failures = []
-    for case in cases:
-        arrays = [device.empty(operand.stored, operand.dtype) for operand in case.operands]
+def compile_group(index):
+    """Compiles one group's kernels, and returns what went wrong."""
+    group, failures = GROUPS[index], []
+    for case in group.cases:
         try:
-            function(*(x.mT if o.transposed else x for x, o in zip(arrays, case.operands, strict=True)), **case.options)
+            inputs = blank_inputs(case)
+            case.run(group.ours, *inputs)
+            for weight in (x for x in inputs if isinstance(x, ct.ops.QuantizedWeight)):
+                weight.dequantize()  # for the peers
         except Exception as error:
-            if not (may_be_refused and isinstance(error, ct.TileError)):
-                failures.append(f"{name} {case.label}: {type(error).__name__}: {str(error)[:200]}")
+            failures.append(f"{group.name} {case.label}: {type(error).__name__}: {str(error)[:200]}")
     return failures
+
+
+def compile_sweep(name):
+    sweep = SWEEPS[name]
+    for case in sweep.cases:
+        sweep.tuned.tuning(*sweep.arguments(blank_inputs(case))).screen()
 
 
 def compile_host_benchmarks():
     exec(test_host.FIRST_LAUNCH, {})
     test_host.kernels.add(*map(ct.to_device, test_host.small_arrays()))
+    kernel, *arrays = test_host.split_call()
+    kernel(*arrays)
 
 
-def compile_everything(tests):
+def compile_everything(tests, only):
     click.echo("compiling the kernels of the GPU tests")
     # A test that needs a real driver may fail here, which matters only if it had kernels left to compile.
     options = ["-m", "gpu", "--fill-cache", "-n", "auto", "--maxprocesses", "8", "-q", "--tb=no"]
     subprocess.run([sys.executable, "-m", "pytest", *options, *tests], cwd=ROOT)
     click.echo("compiling the kernels of the benchmarks and the sweep")
+    groups = [index for index, group in enumerate(GROUPS) if only in group.name]
     with ProcessPoolExecutor(initializer=pretend) as pool:
         pool.submit(compile_host_benchmarks).result()
-        return [failure for failures in pool.map(compile_job, range(len(JOBS))) for failure in failures]
+        for name in (name for name in SWEEPS if only in name):  # each compiles in parallel by itself
+            pool.submit(compile_sweep, name).result()
+        return [failure for failures in pool.map(compile_group, groups) for failure in failures]
 
 
 def write_archives(folder, entries):
@@ -92,10 +100,11 @@ def download_wheels(folder, python):
 @click.command()
 @click.argument("tests", nargs=-1)
 @click.option("--python", default="3.12", show_default=True, help="The Python version of the GPU machine.")
-def main(tests, python):
+@click.option("--only", default="", help="Pack only the groups of benchmarks and the sweeps whose names contain this.")
+def main(tests, python, only):
     """Write pack/, whose script `run` does the rest on the GPU machine. TESTS narrows the GPU tests."""
     started, folder = time.time(), ROOT / "pack"
-    failures = compile_everything(tests)
+    failures = compile_everything(tests, only)
     entries = [entry for entry in cache.entries() if entry.used >= started]
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()

@@ -4,11 +4,16 @@ A peer takes the reference function and one set of inputs, and returns the funct
 """
 
 import functools
+import itertools
 import math
 
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+
+MOST_CALLS = 256
+
+torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms at a first call
 
 
 def _attention(q, k, v, causal, modify=None):
@@ -24,6 +29,24 @@ def _attention(q, k, v, causal, modify=None):
     return out
 
 
+def _paged_attention(q, k_pages, v_pages, table, lengths):
+    out = torch.empty_like(q)
+    for batch, length in enumerate(lengths.tolist()):
+        k, v = (pages[table[batch].long()].flatten(0, 1)[:length].transpose(0, 1) for pages in (k_pages, v_pages))
+        scores = q[batch].unflatten(0, (len(k), -1)) @ k.mT * q.shape[-1] ** -0.5
+        out[batch] = (scores.softmax(-1) @ v).flatten(0, 1)
+    return out
+
+
+def _grouped_matmul(a, b, ends):
+    return torch.cat([rows @ weights for rows, weights in zip(a.tensor_split(ends[:-1].tolist()), b, strict=True)])
+
+
+def _conv2d(x, w, **options):
+    """Both arrays are channels last to PyTorch, and so is the result."""
+    return functional.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), **options).permute(0, 2, 3, 1)
+
+
 REFERENCES = {
     "matmul": lambda a, b: a @ b,
     "bias_gelu": lambda a, b, bias: functional.gelu(torch.addmm(bias, a, b)),
@@ -33,7 +56,16 @@ REFERENCES = {
     "rms_norm": lambda x, weight, eps: functional.rms_norm(x, weight.shape, weight, eps),
     "layer_norm": lambda x, weight, bias, eps: functional.layer_norm(x, weight.shape, weight, bias, eps),
     "add": lambda x, y: x + y,
+    "paged_attention": _paged_attention,
+    "quantized_matmul": lambda a, weight: a @ weight,
+    "grouped_matmul": _grouped_matmul,
+    "conv2d": _conv2d,
 }
+
+
+def rotations(size):
+    """How many sets of arrays of `size` bytes it takes to pass the L2 three times over."""
+    return min(math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / size), MOST_CALLS)
 
 
 def eager(reference, *inputs, **options):
@@ -51,10 +83,12 @@ def compiled(reference, *inputs, **options):
 def _mover(move, reference, *inputs, **options):
     """Moves as many bytes as the kernel must: half of them in and half out."""
     words = sum(tensor.nbytes for tensor in (*inputs, inputs[0])) // 8
-    source, target = (torch.rand(words, device=inputs[0].device) for _ in range(2))
+    pairs = itertools.cycle(
+        [[torch.rand(words, device=inputs[0].device) for _ in range(2)] for _ in range(rotations(8 * words))]
+    )
 
     def run(*inputs):
-        move(source, target)
+        move(*next(pairs))
 
     return run
 
@@ -72,6 +106,21 @@ def triton(reference, a, b):
 def scaled_mm(reference, a, b):
     one = torch.ones((), device=a.device)
     return lambda a, b: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=False)
+
+
+def grouped_mm(reference, a, b, ends):
+    return torch._grouped_mm
+
+
+def int4pack(reference, a, weight, group=128):
+    """The weight's codes in PyTorch's packing, under the scales that they have in cutile's."""
+    grouped = weight.T.float().unflatten(1, (-1, group))
+    least = grouped.abs().masked_fill(grouped == 0, math.inf).amin(-1, keepdim=True)  # a code of 1 or -1
+    codes = ((grouped / least).round().clamp(-8, 7) + 8).flatten(1).to(torch.uint8)
+    packed = torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
+    scales = torch.cat([least, torch.zeros_like(least)], -1).transpose(0, 1).contiguous().to(a.dtype)
+    copies = itertools.cycle([(packed.clone(), group, scales.clone()) for _ in range(rotations(packed.nbytes))])
+    return lambda a, weight: torch._weight_int4pack_mm(a, *next(copies))
 
 
 def _sdpa(backend, reference, *inputs, causal):

@@ -51,7 +51,7 @@ def by_group(results):
             if speeds:
                 mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.get)
                 row += [f"{mean:.3f}", f"{speeds[worst]:.3f}", worst]
-                if peers is group.rivals:
+                if peers is group.rivals and group.bar:
                     row += [f"{group.bar:.2f}", f"{group.goal:.2f}", verdict(mean, group.bar, group.goal)]
             rows.append(row)
     return table(rows)

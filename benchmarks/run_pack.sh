@@ -4,7 +4,7 @@
 #   pack/run                     all three
 #   pack/run tests|bench|sweep   one; further words go to pytest or the sweep, as in: pack/run bench -k attention
 #
-# PYTHON chooses the interpreter, and OUT the folder for the logs and benchmarks.json (by default pack/results).
+# PYTHON chooses the interpreter, and OUT the folder for the logs, benchmarks.json and its chart (by default pack/results).
 set -euo pipefail
 pack=$(cd "$(dirname "$0")" && pwd)
 python=$(command -v "${PYTHON:-python3}")
@@ -26,7 +26,12 @@ cd "$work/source"
 
 "$python" -c 'from cutile.runtime import driver; print("on", driver.hopper(0).name)'
 tests() { "$python" -m pytest -m gpu -q --tb=short "$@"; }
-bench() { "$python" -m pytest benchmarks -q --tb=short --benchmark-quiet --benchmark-json "$out/benchmarks.json" "$@"; }
+bench() {
+  local status=0
+  "$python" -m pytest benchmarks -q --tb=short --benchmark-quiet --benchmark-json "$out/benchmarks.json" "$@" || status=1
+  "$python" -m benchmarks.chart "$out/benchmarks.json" || true # a run of the host's benchmarks alone has no chart
+  return $status
+}
 sweep() { "$python" -m benchmarks.sweep "$@"; }
 
 case "${1:-all}" in

@@ -1,28 +1,27 @@
-"""Times one kernel under many tiles and schedules, to see how near the compiler's own choice comes to the best."""
+"""Autotunes a matmul and an attention, to see how near the compiler's own choice comes to the best."""
 
-import functools
-import itertools
+from typing import NamedTuple
 
 import click
+import numpy as np
 
 import cutile as ct
 from benchmarks import kernels, report
-from benchmarks.cases import heads, own_attention, product
+from benchmarks.cases import Case, heads, product
+from cutile.runtime import driver
 from cutile.runtime.arrays import empty_like
+from cutile.tuning.tuned import Tuned
 
 
-def own_matmul(a, b, *, kernel, **constants):
-    kernel(a, b, c := empty_like(a, (a.shape[0], b.shape[1])), **constants)
-    return c
+class Sweep(NamedTuple):
+    """The first candidate is the default. `scalars` follow the inputs and the output."""
 
+    tuned: Tuned
+    cases: list[Case]
+    scalars: tuple = ()
 
-def variants(call, kernel, tiles, schedules):
-    return {
-        f"{'x'.join(map(str, constants.values()))} {schedule!r}": functools.partial(
-            call, kernel=kernel.with_schedule(schedule), **constants
-        )
-        for constants, schedule in itertools.product(tiles, schedules)
-    }
+    def arguments(self, inputs):
+        return *inputs, empty_like(inputs[0], (*inputs[0].shape[:-1], inputs[-1].shape[-1])), *self.scalars
 
 
 def one_change(**choices):
@@ -30,67 +29,54 @@ def one_change(**choices):
     return [ct.Schedule(), *(ct.Schedule(**{name: x}) for name, values in choices.items() for x in values)]
 
 
-MATMUL = variants(
-    own_matmul,
-    kernels.matmul,
-    [{"bm": 128, "bn": 256, "bk": 64}],
-    one_change(depth=[3], cluster=[{}, {"M": 2}, {"N": 2}], persistent=[False], strip=[1, 4, 8, 16]),
-) | variants(
-    own_matmul,
-    kernels.matmul,
-    [{"bm": bm, "bn": bn, "bk": 64} for bm, bn in [(128, 128), (128, 192), (128, 208), (256, 128), (64, 256)]],
-    one_change(pingpong=[True], cluster=[{}]),
-)
-ATTENTION = variants(
-    own_attention,
-    kernels.attention,
-    [{"bq": bq, "bs": bs} for bq, bs in [(128, 128), (128, 64), (192, 128)]],
-    one_change(depth=[3], overlap=[False], persistent=[False]),
-)
+_ORDERS = one_change(depth=[3], cluster=[{}, {"M": 2}, {"N": 2}], persistent=[False], strip=[1, 4, 8, 16])
+MATMULS = ct.candidates(*_ORDERS, bm=[128], bn=[256]) + [
+    ct.Candidate(schedule, bm=bm, bn=bn)
+    for bm, bn in [(128, 128), (128, 192), (128, 208), (256, 128), (64, 256)]
+    for schedule in one_change(pingpong=[True], cluster=[{}])
+]
+ATTENTIONS = ct.candidates(*one_change(depth=[3], overlap=[False], persistent=[False]), bq=[128, 192], bs=[128, 64])
 
-# Each sweep's reference, peer, cases and variants.
+_SIZES = [(2048, 2048), (4096, 4096), (8192, 1024)]
 SWEEPS = {
-    "matmul": ("matmul", "cublas", [product(n, n, k) for n, k in [(2048, 2048), (4096, 4096), (8192, 1024)]], MATMUL),
-    "attention": ("attention", "cudnn", [heads(2048, 128, True), heads(8192, 128, True)], ATTENTION),
+    "matmul": Sweep(ct.autotune(kernels.matmul, MATMULS), [product(n, n, k) for n, k in _SIZES]),
+    "attention": Sweep(
+        ct.autotune(kernels.attention, ATTENTIONS), [heads(n, 128, True) for n in (2048, 8192)], (0.09,)
+    ),
 }
 
 
-def sweep_case(case, reference, peer, candidates):
-    from benchmarks.timing import ROUNDS, Race
+def _random(operand):
+    values = np.random.default_rng().standard_normal(operand.stored, np.float32) * operand.scale
+    return ct.to_device(values.astype(operand.dtype.numpy))
 
-    race, refused = Race(case, reference), []
-    race.enter_peer(peer)
-    for label, function in candidates.items():
-        try:
-            race.enter_ours(label, function)
-        except ct.TileError as error:
-            refused.append([label, "", "", f"refused: {error.message[:60]}"])
-    for _ in range(ROUNDS):
-        race.round()
-    seconds = race.medians()
-    base = seconds.get(peer, min(seconds.values()))
+
+def sweep_case(sweep, case):
+    trials = sweep.tuned.tune(*sweep.arguments(list(case.inputs(_random, ct.to_device))))
+    timed = [trial for trial in trials if trial.seconds]
+    base = min(timed, key=lambda trial: sweep.tuned.candidates.index(trial.candidate)).seconds
     rows = [
-        [label, f"{seconds[label] * 1e6:.1f} us", race.rate(seconds[label]), f"{base / seconds[label]:.3f}"]
-        for label in sorted(seconds, key=seconds.get)
+        [
+            repr(x.candidate),
+            f"{x.seconds * 1e6:.1f} us",
+            f"{case.flops / x.seconds / 1e12:.0f} TFLOP/s",
+            f"{base / x.seconds:.3f}",
+        ]
+        for x in timed
     ]
-    return report.table(rows + refused)
+    return report.table(rows + [[repr(x.candidate), "", "", x.dropped[:70]] for x in trials if x.dropped])
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(SWEEPS)))
 def main(names):
-    """Sweep the named kernels, or all. Needs a GPU and PyTorch."""
-    try:
-        import torch
-
-        torch.cuda.init()
-    except (ImportError, AssertionError, RuntimeError) as error:
-        raise click.ClickException(f"the sweep needs PyTorch with a GPU: {error}") from None
+    """Sweep the named kernels, or all. Needs a GPU."""
+    if reason := driver.why_no_gpu():
+        raise click.ClickException(reason)
     for name in names or SWEEPS:
-        reference, peer, cases, candidates = SWEEPS[name]
-        for case in cases:
-            click.secho(f"\n{name} {case.label} on {torch.cuda.get_device_name()}, relative to {peer}", bold=True)
-            click.echo("\n".join(sweep_case(case, reference, peer, candidates)))
+        for case in SWEEPS[name].cases:
+            click.secho(f"\n{name} {case.label} on {driver.gpu(0).name}, relative to the default", bold=True)
+            click.echo("\n".join(sweep_case(SWEEPS[name], case)))
 
 
 if __name__ == "__main__":

@@ -35,5 +35,7 @@ def test_device(group, case, torch, benchmark, results):
 
     benchmark.pedantic(one_round, rounds=ROUNDS)
     seconds = race.medians()
-    benchmark.extra_info.update(seconds=seconds, absent=race.absent, gpu=torch.cuda.get_device_name())
+    benchmark.extra_info.update(
+        group=group.name, case=case.label, seconds=seconds, absent=race.absent, gpu=torch.cuda.get_device_name()
+    )
     results.append(Result(group, case.label, seconds, race.rate(seconds["cutile"]), race.absent))

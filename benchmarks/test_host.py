@@ -1,5 +1,6 @@
 """What costs time on the CPU: importing, compiling, calling and simulating. Most of it needs no GPU."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -11,8 +12,10 @@ import pytest
 
 import cutile as ct
 from benchmarks import kernels
+from benchmarks.cases import PARSED, TINY, op
+from benchmarks.library import blank_inputs
 from cutile.runtime import cache, compiler
-from tests.pretend import PretendGpu
+from tests.pretend import ORDINAL, PretendGpu
 
 ROOT = Path(__file__).parent.parent
 SHAPES = {"matmul": [(4096, 4096)] * 3, "attention": [(1, 8, 4096, 128)] * 4}
@@ -39,6 +42,11 @@ def python(script):
     )
 
 
+def split_call():
+    arrays = map(ct.to_device, np.ones((3, 128, 128), ct.bfloat16.numpy))
+    return kernels.matmul.with_schedule(ct.Schedule(split=2)), *arrays
+
+
 def small_arrays():
     return [np.ones((8, 512), np.float32) for _ in range(3)]
 
@@ -47,6 +55,13 @@ def small_arrays():
 def test_import(benchmark, target):
     benchmark.pedantic(python, ["import cutile"], rounds=7, warmup_rounds=1)
     target("s", 0.25, 0.15)
+
+
+@pytest.mark.benchmark(group="new process")
+def test_import_triton(benchmark, target):
+    pytest.importorskip("triton")
+    benchmark.pedantic(python, ["import triton"], rounds=7, warmup_rounds=1)
+    target("s")
 
 
 @pytest.mark.benchmark(group="new process")
@@ -98,6 +113,18 @@ def test_cold_compile(name, benchmark, target, monkeypatch, tmp_path):
 
 
 @pytest.mark.benchmark(group="compile")
+@pytest.mark.parametrize("name", SHAPES)
+def test_cold_compile_triton(name, benchmark, target, monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    from benchmarks.triton_kernels import compile_for_hopper
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+    benchmark.pedantic(compile_for_hopper, [name], rounds=3, warmup_rounds=1)
+    target("s")
+
+
+@pytest.mark.benchmark(group="compile")
 def test_ten_times_the_ops(benchmark, target):
     from cutile.lowering.pipeline import lower
 
@@ -117,6 +144,42 @@ def test_dispatch(benchmark, target, monkeypatch):
     """A warm call on three arrays, up to the compiled function."""
     pretend = PretendGpu(monkeypatch, runs=False)
     time_calls(benchmark, ct.Kernel(kernels.add.function, kernels.add.specs), *map(pretend.array, small_arrays()))
+    target("us")
+
+
+@pytest.mark.benchmark(group="warm call")
+def test_dispatch_tile_file(benchmark, target, monkeypatch):
+    pretend = PretendGpu(monkeypatch, runs=False)
+    time_calls(benchmark, ct.parse(str(PARSED)), *map(pretend.array, np.ones((3, 8, 8), ct.bfloat16.numpy)))
+    target("us")
+
+
+@pytest.mark.benchmark(group="warm call")
+@pytest.mark.parametrize("name", TINY)
+def test_dispatch_op(name, benchmark, target, monkeypatch):
+    """This includes making the result, which for a `DeviceArray` costs more than all the rest."""
+    PretendGpu(monkeypatch, runs=False)
+    time_calls(benchmark, TINY[name].run, op(name), *blank_inputs(TINY[name], ORDINAL))
+    target("us")
+
+
+@pytest.mark.benchmark(group="warm call")
+def test_launch_split(gpu, benchmark, target):
+    """A split walk also finds its stream's workspace."""
+    time_calls(benchmark, *split_call())
+    target("us")
+
+
+@pytest.mark.benchmark(group="warm call")
+@pytest.mark.parametrize("through", ["eager", "torch.compile"])
+@pytest.mark.parametrize("name", TINY)
+def test_launch_op_on_tensors(name, through, torch, benchmark, target):
+    from benchmarks.timing import random_inputs
+
+    function = functools.partial(getattr(ct.ops, name), **TINY[name].options)
+    torch.compiler.reset()
+    function = function if through == "eager" else torch.compile(function, fullgraph=True)
+    time_calls(benchmark, function, *random_inputs(TINY[name], "cuda"))
     target("us")
 
 
@@ -145,3 +208,13 @@ def test_simulate_matmul_1024(benchmark, target):
     a, b, c = np.random.default_rng(0).standard_normal((3, 1024, 1024)).astype(ct.bfloat16.numpy)
     benchmark.pedantic(kernels.matmul, (a, b, c), rounds=5, warmup_rounds=1)
     target("s", 0.36, 0.12)
+
+
+@pytest.mark.benchmark(group="simulator")
+def test_race_check_matmul_512(benchmark, target):
+    """Lowers it, runs its pipeline with late copies, and compares the result with the first level's."""
+    from cutile.simulator.checker import check
+
+    arrays = np.random.default_rng(0).standard_normal((3, 512, 512)).astype(ct.bfloat16.numpy)
+    benchmark.pedantic(check, (kernels.matmul, list(arrays)), rounds=5, warmup_rounds=1)
+    target("s", 0.64, 0.16)

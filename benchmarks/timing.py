@@ -6,20 +6,37 @@ import statistics
 
 import torch
 
+import cutile as ct
 from benchmarks import peers
 
 TOLERANCE = 1e-2  # of the norm of the error, against float32; rounding to bfloat16 alone gives 2e-3
 ROUNDS = 15
 _SECONDS_A_GRAPH = 3e-3
-_MOST_CALLS = 256
 
 
 def random_inputs(case, device):
-    tensors = []
-    for operand in case.operands:
-        values = (torch.randn(operand.stored, device=device) * operand.scale).to(getattr(torch, str(operand.dtype)))
-        tensors.append(values.mT if operand.transposed else values)
-    return tensors
+    def floats(operand):
+        return (torch.randn(operand.stored, device=device) * operand.scale).to(getattr(torch, str(operand.dtype)))
+
+    def place(array):
+        dtype = getattr(torch, array.dtype.name)  # PyTorch does not know ml_dtypes, so the bits cross as integers
+        return torch.tensor(array.view(f"i{array.itemsize}"), device=device).view(dtype)
+
+    return list(case.inputs(floats, place))
+
+
+def dense(inputs):
+    """The inputs as peers take them. A quantised weight is laid out as a linear layer's is."""
+    return [x.dequantize().T.contiguous().T if isinstance(x, ct.ops.QuantizedWeight) else x for x in inputs]
+
+
+def expected_result(case, reference, inputs):
+    return reference(*(x.float() if x.is_floating_point() else x for x in dense(inputs)), **case.options)
+
+
+def _size(value):
+    parts = value.arrays if isinstance(value, ct.ops.QuantizedWeight) else [value]
+    return sum(part.nbytes for part in parts if part is not None)
 
 
 def check(name, result, expected):
@@ -43,35 +60,35 @@ class Race:
         torch.cuda.empty_cache()
         self.case, self.reference = case, peers.REFERENCES[reference]
         self.sets = [random_inputs(case, "cuda")]
-        self.expected = self.reference(*(x.float() for x in self.sets[0]), **case.options)
-        size = sum(x.nbytes for x in self.sets[0])
+        self.expected = expected_result(case, self.reference, self.sets[0])
+        size = sum(map(_size, self.sets[0]))
         self.bytes = size + self.expected.numel() * 2
-        count = math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / size)
-        self.sets += [random_inputs(case, "cuda") for _ in range(min(count, _MOST_CALLS) - 1)]
+        self.sets += [random_inputs(case, "cuda") for _ in range(peers.rotations(size) - 1)]
         self.graphs, self.times, self.absent = {}, {}, {}
 
-    def enter(self, name, function):
-        if (result := function(*self.sets[0])) is not None:  # a copy has none
+    def enter(self, name, function, sets):
+        if (result := function(*sets[0])) is not None:  # a copy has none
             check(name, result, self.expected)
-        once = _seconds(lambda: function(*self.sets[0]))
-        calls = len(self.sets) * math.ceil(min(_SECONDS_A_GRAPH / once, _MOST_CALLS) / len(self.sets))
+        once = _seconds(lambda: function(*sets[0]))
+        calls = len(sets) * math.ceil(min(_SECONDS_A_GRAPH / once, peers.MOST_CALLS) / len(sets))
         graph, outputs = torch.cuda.CUDAGraph(), {}
         with torch.cuda.graph(graph):
             for call in range(calls):
-                which = call % len(self.sets)
-                outputs[which] = function(*self.sets[which])  # kept, so that the outputs rotate too
+                which = call % len(sets)
+                outputs[which] = function(*sets[which])  # kept, so that the outputs rotate too
         graph.replay()
         if outputs[0] is not None:
             check(f"{name}, replayed,", outputs[0], self.expected)
-        self.graphs[name], self.times[name] = (graph, calls, function), []
+        self.graphs[name], self.times[name] = (graph, calls, (function, sets)), []
 
     def enter_ours(self, name, function):
-        self.enter(name, functools.partial(function, **self.case.options))
+        self.enter(name, functools.partial(self.case.run, function), self.sets)
 
     def enter_peer(self, name):
         """A peer that cannot run the case is left out, with its reason."""
+        sets = list(map(dense, self.sets))
         try:
-            self.enter(name, getattr(peers, name)(self.reference, *self.sets[0], **self.case.options))
+            self.enter(name, getattr(peers, name)(self.reference, *sets[0], **self.case.options), sets)
         except Exception as error:
             self.absent[name] = f"{type(error).__name__}: {str(error).strip()[:100]!r}"
 

@@ -1,8 +1,9 @@
-"""Triton's side of the comparison: a persistent TMA matmul that is tuned for each shape, and a small kernel."""
+"""Triton's side of the comparison: a persistent TMA matmul tuned for each shape, an attention and a small kernel."""
 
-import torch
 import triton
 import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
@@ -47,6 +48,8 @@ def _matmul(
 
 
 def matmul(a, b):
+    import torch
+
     (m, k), n, transposed = a.shape, b.shape[1], b.stride(0) == 1
     c = a.new_empty(m, n)
     blocks = torch.cuda.get_device_properties(a.device).multi_processor_count
@@ -60,3 +63,32 @@ def add(x, y, out, count, BLOCK: tl.constexpr):
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = places < count
     tl.store(out + places, tl.load(x + places, inside) + tl.load(y + places, inside), inside)
+
+
+@triton.jit
+def _attention(q, k, v, out, length, scale, BQ: tl.constexpr, BS: tl.constexpr, D: tl.constexpr):
+    first, head = tl.program_id(0) * BQ, tl.program_id(1) * length
+    queries = q.load([head + first, 0])
+    top, total = tl.full((BQ,), -float("inf"), tl.float32), tl.zeros((BQ,), tl.float32)
+    acc = tl.zeros((BQ, D), tl.float32)
+    for key in range(0, first + BQ, BS):
+        scores = tl.dot(queries, k.load([head + key, 0]).T) * scale
+        scores = tl.where(key + tl.arange(0, BS)[None, :] <= first + tl.arange(0, BQ)[:, None], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        total, top = total * decay + tl.sum(weights, 1), new_top
+        acc = tl.dot(weights.to(v.dtype), v.load([head + key, 0]), acc * decay[:, None])
+    out.store([head + first, 0], (acc / total[:, None]).to(out.dtype))
+
+
+def compile_for_hopper(name):
+    """Compiles "matmul" or "attention" to a cubin at the tiles of ours, with no GPU."""
+    if name == "matmul":
+        function, constants = _matmul.fn, {"TRANSPOSED": False, "BLOCKS": 132, "BM": 128, "BN": 256, "BK": 64}
+        boxes, scalars = {"a": [128, 64], "b": [64, 256], "c": [128, 256]}, dict.fromkeys("mnk", "i32")
+    else:
+        function, constants = _attention, {"BQ": 128, "BS": 128, "D": 128}
+        boxes, scalars = {x: [128, 128] for x in ("q", "k", "v", "out")}, {"length": "i32", "scale": "fp32"}
+    types = {x: f"tensordesc<bf16{box}>" for x, box in boxes.items()} | scalars | dict.fromkeys(constants, "constexpr")
+    source = ASTSource(function, types, constants)
+    return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8, "num_stages": 3}).asm["cubin"]

@@ -1,11 +1,14 @@
 """The benchmarks' cases and arithmetic, at sizes that the simulator can run."""
 
 import dataclasses
+from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import report
-from benchmarks.cases import GROUPS
+import cutile as ct
+from benchmarks import chart, report
+from benchmarks.cases import GROUPS, OVERLAPS, SCHEDULES, TINY
+from cutile.grammar.schedule import FIELDS
 
 
 def shrunk(case):
@@ -22,8 +25,14 @@ def test_each_group_computes_what_its_reference_does(group):
     assert all(hasattr(peers, peer) for peer in group.rivals + group.also)
     for case in map(shrunk, (group.cases[0], group.cases[-1])):
         inputs = timing.random_inputs(case, "cpu")
-        expected = peers.REFERENCES[group.reference](*(x.float() for x in inputs), **case.options)
-        timing.check(group.name, group.ours(*inputs, **case.options), expected)
+        expected = timing.expected_result(case, peers.REFERENCES[group.reference], inputs)
+        timing.check(group.name, case.run(group.ours, *inputs), expected)
+
+
+def test_every_op_and_every_field_of_a_schedule_is_timed():
+    assert set(TINY) == set(ct.ops.__all__) - {"QuantizedWeight", "quantize"}
+    schedules = [case.settings["kernel"].schedule for case in SCHEDULES + OVERLAPS]
+    assert {name for schedule in schedules for name in schedule.attributes()} == set(FIELDS)
 
 
 def test_the_table_of_ratios():
@@ -37,3 +46,14 @@ def test_the_table_of_ratios():
     assert rows[1][-3:] == ["4.000", "4.000", "one"] and rows[2][-1].startswith("0/")
     assert "b 0.50, a failed (no such kernel)" in report.by_case(results)[2]
     assert [report.verdict(seconds, 6, 3) for seconds in (2, 4, 7)] == ["goal", "bar", "MISSED"]
+
+
+def test_the_chart_puts_each_case_at_its_ratio():
+    def entry(case, **seconds):
+        return {"extra_info": {"group": "matmul", "case": case, "seconds": seconds, "gpu": "<H100>"}}
+
+    cases = [entry("a<b", cutile=1, cublas=2), entry("even", cutile=3, cublas=3), entry("alone", cutile=1)]
+    picture = ElementTree.fromstring(chart.draw({"benchmarks": [{"extra_info": {}}, *cases]}))
+    ticks = {text.text: text.get("x") for text in picture.findall("{*}text")}
+    dots = {dot[0].text: dot.get("cx") for dot in picture.findall("{*}circle")}
+    assert dots == {"a<b: 2.00": ticks["2×"], "even: 1.00": ticks["1×"]} and "1.41×" in ticks

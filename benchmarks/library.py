@@ -1,0 +1,79 @@
+"""One call of each of the library's kernels at its default schedule, for the checks that need no GPU."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+
+import cutile as ct
+from benchmarks.cases import Case, bias_gelu, decode, experts, heads, layer, op, product, quantized, rows
+from cutile.runtime import device
+
+
+class Call(NamedTuple):
+    """`shares` scales the traffic that is expected of operands which a tile reads only in part, or more than once."""
+
+    function: Callable
+    case: Case
+    shares: Mapping[str, float] = {}
+
+    def simulated(self):
+        """The first-level IR that the call would run on an H100, with its arguments and extents. Nothing runs."""
+        inputs = list(self.case.inputs(lambda x: np.empty(x.stored, x.dtype.numpy), np.asarray))
+        with mock.patch("cutile.simulator.simulate") as simulate:
+            self.case.run(self.function, *inputs)
+        return simulate.call_args.args
+
+    def launch(self):
+        """Runs it on the device, with whatever fresh memory holds for floats."""
+        self.case.run(self.function, *blank_inputs(self.case))
+
+
+def blank_inputs(case, ordinal=0):
+    return list(case.inputs(lambda x: device.empty(x.stored, x.dtype, ordinal), lambda x: ct.to_device(x, ordinal)))
+
+
+def _attention(count, dim, causal=False, seen=1.0, **options):
+    case = heads(4096, dim, causal, tokens=4096, width=count * dim)
+    return Call(op("attention", **options), case, {"k": seen, "v": seen})
+
+
+def _paged(batch, tokens):
+    return Call(op("paged_attention"), decode(batch, tokens), {"k": 1 / batch, "v": 1 / batch})
+
+
+def _rows(name, height, width, vectors=0, rows_in_tile=1, **options):
+    """Each row's threads load the vectors for themselves, through the L1."""
+    shares = dict.fromkeys(["weight", "bias"], rows_in_tile)
+    return Call(op(name), rows(width, vectors, elements=height * width, **options), shares)
+
+
+LIBRARY = {
+    "matmul 4096x4096x4096": Call(op("matmul"), product(4096, 4096, 4096)),
+    "matmul 3000x5000x1000, b row-major": Call(op("matmul"), product(3000, 5000, 1000, transposed=False)),
+    "matmul 16x6144x4096": Call(op("matmul"), product(16, 6144, 4096)),
+    "matmul 256x4096x4096": Call(op("matmul"), product(256, 4096, 4096)),
+    "matmul 512x512x32768": Call(op("matmul"), product(512, 512, 32768)),
+    "matmul fp8 2048x4096x2048": Call(op("matmul"), product(2048, 4096, 2048, ct.float8_e4m3fn)),
+    "matmul int8 2048x4096x2048": Call(op("matmul"), product(2048, 4096, 2048, ct.int8)),
+    "matmul bias gelu 4096x3072x768": Call(bias_gelu, product(4096, 3072, 768, bias=True)),
+    "gated_matmul 2048x2048x1024": Call(op("gated_matmul"), product(2048, 2048, 1024, weights=2)),
+    "attention 8x4096x64": _attention(8, 64),
+    "attention 8x4096x128": _attention(8, 128),
+    "attention 4x4096x256": _attention(4, 256),
+    "attention causal 16x4096x128": _attention(16, 128, True, 33 / 64),
+    "attention window soft cap 8x4096x128": _attention(8, 128, True, 9 / 32, window=1024, soft_cap=30.0),
+    "softmax float32 16384x1024": _rows("softmax", 16384, 1024, dtype=ct.float32),
+    "softmax 32x262144": _rows("softmax", 32, 262144),
+    "rms_norm 1024x4096": _rows("rms_norm", 1024, 4096, 1, eps=1e-5),
+    "rms_norm 1024x5120": _rows("rms_norm", 1024, 5120, 1, eps=1e-5),
+    "layer_norm 4096x768": _rows("layer_norm", 4096, 768, 2, rows_in_tile=4, eps=1e-5),
+    "layer_norm 512x16384": _rows("layer_norm", 512, 16384, 2, eps=1e-5),
+    "paged_attention 1x16384": _paged(1, 16384),
+    "paged_attention 16x1024": _paged(16, 1024),
+    "quantized_matmul int4 16x8192x8192": Call(op("quantized_matmul"), quantized(16, 8192, 8192)),
+    "grouped_matmul 8x4096x2048x1024": Call(op("grouped_matmul"), experts(8, 4096, 2048, 1024), {"b": 1.125 / 8}),
+    "conv2d 32x56x56x64": Call(op("conv2d"), layer(32, 56, 64), {"x": 9}),
+    "conv2d 128x14x14x256": Call(op("conv2d"), layer(128, 14, 256), {"x": 9}),
+}
