@@ -7,6 +7,7 @@ import inspect
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from sys import modules
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cutile.grammar.dtypes import Number
@@ -20,6 +21,7 @@ from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
 from cutile.runtime import facts, stated
 from cutile.runtime.arrays import is_array, to_numpy
+from cutile.runtime.arrays import is_traced
 from cutile.runtime.constants import constant_key
 from cutile.runtime.dispatch import Launcher, Variant, log, outputs_of, remember
 from cutile.runtime.facts import Call
@@ -147,6 +149,10 @@ class Kernel(Program):
     def with_schedule(self, schedule: Schedule) -> Kernel:
         """The same kernel under another schedule."""
         _require_schedule(schedule)
+        if "torch._dynamo" in modules and is_traced(()):
+            from cutile.runtime import pytorch
+
+            return pytorch.Scheduled(self, schedule)  # type: ignore[return-value]
         known = self._scheduled.get(schedule)
         return known or remember(
             self._scheduled, schedule, Kernel(self.function, self.specs, schedule), _MOST_REMEMBERED

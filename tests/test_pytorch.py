@@ -1,5 +1,6 @@
 """Kernels and the library under `torch.compile` and `torch.export`, on CPU tensors, which run in the simulator."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -131,6 +132,50 @@ def test_modules_schedules_and_tuned_kernels_compile_too():
     run = compiled(scaled)
     for kernel in [*kernels, ct.autotune(scale, ct.candidates(ct.Schedule(), ct.Schedule(blocks=2)))]:
         assert_same(run(x, 3.0, kernel=kernel), scaled(x, 3.0, kernel=kernel))
+
+
+@dataclasses.dataclass(frozen=True)
+class Times:
+    factor: float = 1.0
+
+    def __call__(self, value):
+        return value * self.factor
+
+
+def test_constants_that_are_objects():
+    @ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
+    def rounded(x, y, *, to):
+        for block in ct.blocks({M: 8}):
+            y[block] = x[block].astype(to)
+
+    run, x = compiled(scaled), random(9, 40)
+    calls = [{"then": Times(2)}, {"then": Times(3)}, *({"kernel": rounded, "to": to} for to in (ct.bfloat16, ct.int8))]
+    for keywords in calls:
+        assert_same(run(x, **keywords), scaled(x, **keywords))
+
+
+def test_an_object_made_in_the_trace_breaks_the_graph_and_is_not_mistaken():
+    def model(x):
+        return scaled(x, then=Times(3))
+
+    x = random(9, 40)
+    with pytest.raises(Exception, match="outside the compiled function"):
+        compiled(model)(x)
+    torch.compiler.reset()
+    assert_same(torch.compile(model, backend="eager")(x), model(x))
+
+
+def test_a_schedule_may_be_given_in_the_trace():
+    def model(x):
+        first = scaled(x, kernel=scale.with_schedule(ct.Schedule(blocks=2, reverse=[M])), then=lambda value: -value)
+        bump.with_schedule(ct.Schedule(cluster={M: 1}))(first, torch.zeros(40), 1, False)
+        return first
+
+    x = random(9, 40)
+    assert_same(compiled(model)(x), model(x))
+    kept, _ = compiled(lambda x: (scale.with_schedule(ct.Schedule(blocks=2)), x + 1))(x)
+    assert kept.schedule.blocks == 2
+    assert_same(scaled(x, kernel=kept), scaled(x))
 
 
 def test_specs_of_constants_and_extents_by_keyword():

@@ -243,3 +243,22 @@ def test_a_changed_global_on_each_backend(backend):
     for scope["x"] in (1, 2, 1):
         scope["fill"](y)
         assert (backend.numpy(y) == scope["x"]).all()
+
+
+def test_a_loop_does_not_look_inside_a_kernel_that_it_can_reach():
+    """A kernel's tables change as it is used, and hold none of the user's values."""
+    (M,) = ct.axes("M")
+
+    @ct.kernel(y=ct.write(M))
+    def other(y):
+        for block in ct.blocks({M: 8}):
+            y[block] = ct.full(block.shape(M), 0, ct.int32)
+
+    @ct.kernel(y=ct.write(M))
+    def fill(y):
+        for block in ct.blocks({M: 8}):
+            other.with_schedule(ct.Schedule(blocks=2))
+            y[block] = ct.full(block.shape(M), len(other.parameters), ct.int32)
+
+    fill(y := np.zeros(8, np.int32))
+    assert (y == 1).all()

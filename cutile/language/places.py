@@ -133,7 +133,7 @@ def _is_library(thing: object) -> bool:
     """Whether a module, class or function belongs to us, NumPy or Python, and so keeps none of the user's values."""
     name = str(getattr(thing, "__name__" if isinstance(thing, types.ModuleType) else "__module__", ""))
     package = name.partition(".")[0]
-    ours = name == "cutile" or name.startswith(OUR_MODULES)
+    ours = name == "cutile" or name.startswith((*OUR_MODULES, "cutile.kernels", "cutile.runtime.", "cutile.tuning."))
     return ours or package == "numpy" or package in sys.stdlib_module_names
 
 

@@ -31,7 +31,7 @@ class Tuned(Launcher):
 
     def __init__(self, kernel: Kernel | Module, candidates: Sequence[Candidate], tolerance: float | None) -> None:
         super().__init__(kernel.name, kernel.parameters)
-        self.kernel, self.tolerance = kernel, tolerance
+        self.kernel, self.candidates, self.tolerance = kernel, candidates, tolerance
         self._kernels = [(x, kernel if x.schedule is None else kernel.with_schedule(x.schedule)) for x in candidates]
         self._tuned = {name for candidate in candidates for name in candidate.constants}
         self._winners: dict[Hashable, int] = {}
