@@ -13,6 +13,8 @@ from test_cli import MATMUL, cutile
 import cutile as ct
 from cutile.grammar.dialects.stage import INDEX
 from cutile.grammar.nodes import Op
+from cutile.grammar.printer import to_text
+from cutile.lowering.pipeline import lower
 from cutile.lowering.rewrite import find
 from cutile.simulator import Fault, check
 from cutile.simulator.blas import one_blas_thread
@@ -204,3 +206,20 @@ def test_a_bulk_copy_must_stay_inside():
         if any(op.name == "hopper.bulk" for op in branch.body.ops):
             branch.bodies.reverse()
     assert "copy a box that crosses an edge by threads" in fault_of(kernel, "owned by warps").fix
+
+
+@pytest.mark.parametrize(
+    ("level", "name", "changes"),
+    [
+        ("hopper", "hopper.copy", {"vector": 0}),
+        ("stage", "stage.ring", {"owners": 0}),
+        ("stage", "stage.launch", {"team": 0}),
+    ],
+)
+def test_an_edit_that_verifies_is_refused_with_a_message(level, name, changes):
+    case = pipelines.case("threads")
+    kernel = lower(case.bound().ir, level)
+    find(kernel, name)[0].attributes |= changes
+    with pytest.raises(ct.TileError) as caught:
+        ct.parse(to_text(kernel)).check(*case.arguments)
+    assert caught.value.fix and caught.value.location

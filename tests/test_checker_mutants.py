@@ -9,11 +9,20 @@ import pytest
 from pipelines import ordering_ops, without
 
 import cutile as ct
+from cutile.lowering.pipeline import lower
+from cutile.lowering.rewrite import find
 from cutile.runtime import driver
 from cutile.simulator import Fault, check
+from cutile.simulator.checker import outputs_of
+from cutile.simulator.interpreter import Machine
 
-# With one step in each tile, only the wait for Q's slot holds the producer back.
-FURTHER_CALLS = {"attention": [pipelines.attention_case(keys=40).arguments]}
+# With one step in each tile, only the wait for Q's slot holds the producer back, and only the first fill's fence
+# stands before the product.
+FURTHER_CALLS = {
+    "attention": [pipelines.attention_case(keys=40).arguments],
+    "by syncs": [pipelines.matmul_case(200, 264, 56).arguments],
+}
+PIPELINES = ["cluster", "pingpong", "threads", "cp.async", "attention", "no producer", "by syncs", "split"]
 
 
 def fault_in(kernel, calls, seed=0):
@@ -25,28 +34,30 @@ def fault_in(kernel, calls, seed=0):
     return None
 
 
-def steady_overrun_path(kernel):
-    """No steady step's box overruns its stop, so no input reaches the ops that would mend one there."""
-    loops = [op for op in kernel.body.walk() if op.name == "stage.for" and not op.get("edge")]
-    branches = [op for loop in loops for op in loop.body.ops if op.name == "tile.if"]
-    return {
-        op for branch in branches if "hopper.clear" in [op.name for op in branch.body.ops] for op in branch.body.ops
-    }
-
-
-@pytest.mark.parametrize("name", ["cluster", "pingpong", "threads", "cp.async", "attention"])
+@pytest.mark.parametrize("name", [*PIPELINES, "read by threads"])
 def test_each_deletion_is_caught(name):
+    """With no producer, the last steps' loop has a fill for when they need masks, which these kernels never reach."""
     case = pipelines.case(name)
     kernel, calls = case.lowered(), [case.arguments, *FURTHER_CALLS.get(name, ())]
-    assert fault_in(kernel, calls) is None
-    dead = steady_overrun_path(kernel)
-    assert set(check(kernel, case.arguments).unreached) >= dead & set(ordering_ops(kernel))
-    victims = [op for op in ordering_ops(kernel) if op not in dead]
-    assert len(victims) > 25
+    unreached = set.intersection(*(set(check(kernel, arguments, processors=1).unreached) for arguments in calls))
+    victims = [op for op in ordering_ops(kernel) if op not in unreached]
+    assert len(victims) >= max(len(ordering_ops(kernel)) - (0 if kernel["producer"] else 2), 9)
     for seed, victim in enumerate(victims):
         fault = fault_in(without(kernel, victim), calls, seed)
         assert fault is not None, f"op {seed}, {victim.name} {victim.attributes}, can be deleted unnoticed"
         assert fault.location.file == pipelines.__file__
+
+
+@pytest.mark.parametrize(
+    ("name", "victim"),
+    [("by syncs", "stage.publish"), ("read by threads", "stage.release"), ("owned by warps", "stage.put")],
+)
+def test_the_stage_level_has_the_same_faults(name, victim):
+    ir, arguments, extents = pipelines.case(name).bound()
+    kernel = lower(ir, "stage")
+    with pytest.raises(Fault) as caught:
+        outputs_of(without(kernel, *find(kernel, victim)), arguments, extents, Machine())
+    assert caught.value.kind == ("race" if victim == "stage.publish" else "deadlock")
 
 
 def test_the_overrun_path_is_among_the_mutants():
@@ -76,7 +87,7 @@ def test_the_turns_of_pingpong_are_needed(seed):
 
 ON_THE_EMULATOR = """
 import sys, numpy as np, cutile as ct, pipelines
-arguments = [ct.to_device(x) if isinstance(x, np.ndarray) else x for x in pipelines.case("cluster").arguments]
+arguments = [ct.to_device(x) if isinstance(x, np.ndarray) else x for x in pipelines.case(sys.argv[1]).arguments]
 ct.parse(sys.stdin.read())(*arguments)
 arguments[-1].numpy()
 """
@@ -84,24 +95,26 @@ arguments[-1].numpy()
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name, attribute, kind, complaint",
+    "pipeline, name, attribute, kind, complaint",
     [
-        ("hopper.wait", {}, "race", "race on shared byte"),
-        ("hopper.arrive", {"by": "warpgroup"}, "deadlock", "deadlock"),
-        ("hopper.fence", {"of": "proxy"}, "missing fence", "missing proxy fence"),
-        ("hopper.wgmma_wait", {"pending": 0}, "missing wait", "before the wgmma.wait_group"),
+        ("cluster", "hopper.wait", {}, "race", "race on shared byte"),
+        ("cluster", "hopper.arrive", {"by": "warpgroup"}, "deadlock", "deadlock"),
+        ("cluster", "hopper.fence", {"of": "proxy"}, "missing fence", "missing proxy fence"),
+        ("cluster", "hopper.wgmma_wait", {"pending": 0}, "missing wait", "before the wgmma.wait_group"),
+        ("no producer", "hopper.arrive", {"by": "warpgroup"}, "deadlock", "deadlock"),
+        ("read by threads", "hopper.wait", {}, "race", "race on shared byte"),
     ],
 )
-def test_the_emulator_agrees(name, attribute, kind, complaint):
+def test_the_emulator_agrees(pipeline, name, attribute, kind, complaint):
     if "emulator" not in driver.hopper(0).name:
         pytest.skip("a real GPU would hang on these, or not notice")
-    case = pipelines.case("cluster")
+    case = pipelines.case(pipeline)
     kernel = case.lowered()
     victim = next(op for op in ordering_ops(kernel) if op.name == name and attribute.items() <= op.attributes.items())
     mutant = without(kernel, victim)
     assert fault_in(mutant, [case.arguments]).kind == kind
     run = subprocess.run(
-        [sys.executable, "-c", ON_THE_EMULATOR],
+        [sys.executable, "-c", ON_THE_EMULATOR, pipeline],
         input=str(ct.Module(mutant)),
         cwd=Path(__file__).parent,
         capture_output=True,

@@ -64,6 +64,18 @@ def test_a_slot_is_loaded_before_it_is_read_and_not_again_until_after():
     assert all(earlier.end <= later.start for earlier, later in itertools.pairwise(stays))
 
 
+def test_a_ring_that_is_filled_from_registers_is_drawn():
+    explanation = explain(*pipelines.matmul_case(64, 64, 320, tiles={"bn": 64}, prefetch="registers"), compile=False)
+    assert [span.label for span in spans(explanation, "ring of a, b", "slot 1") if span.kind == "load"] == ["1", "3"]
+
+
+def test_a_release_does_not_wait_for_the_copies_of_later_steps():
+    explanation = explain(*pipelines.sums_case({"depth": 4}, delivery="async"), compile=False)
+    rows = (spans(explanation, "ring of x", f"slot {slot}") for slot in (0, 1))
+    loads = {span.label: span for row in rows for span in row if span.kind == "load"}
+    assert loads["5"].start < loads["4"].end
+
+
 def test_the_picture_shows_what_overlaps():
     def hidden_work(**schedule):
         explanation = explain(*pipelines.attention_case(**schedule), compile=False)

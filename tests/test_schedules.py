@@ -98,7 +98,7 @@ class Trial:
 
     def __init__(self, function, delivery=None, cluster=False, sequential=False, **fields):
         self.dtype, self.rows, self.size = (ct.float32, 64, 8) if delivery == "bulk" else (ct.float16, 128, 32)
-        self.function, self.depth = function, fields.get("depth", 1)
+        self.function, self.depth, self.blocks = function, fields.get("depth", 1), 2 if cluster else 1
         self.keywords = {"rows": self.rows, "size": self.size, "whole_steps": cluster}
         operands = {"a": (M, K), "b": (K, N)} if function is matmul else {"q": (Q, D), "k": (S, D), "v": (S, E)}
         rows, columns = (M, N) if function is matmul else (Q, E)
@@ -108,7 +108,7 @@ class Trial:
 
     def calls(self):
         """For each trip count, the arguments and the result. The last step is short, and NaN lies past the stop."""
-        height, length = 2 * self.rows + 11, (2 * self.depth + 1) * self.size - self.size // 2
+        height, length = self.blocks * self.rows + 11, (2 * self.depth + 1) * self.size - self.size // 2
         for trips in range(2 * self.depth + 2):
             stop = min(trips * self.size, length) if self.keywords["whole_steps"] else max(trips * self.size - 5, 0)
             if self.function is matmul:
@@ -140,12 +140,14 @@ COVERING += [(attention, row) for row in covering(CLASHES)]
 
 @pytest.mark.parametrize(("function", "settings"), COVERING, ids=named)
 def test_after_every_pass(function, settings):
+    """There are tiles for two clusters. One takes both, or else three stream through their steps."""
     trial, forms = Trial(function, **settings), None
+    processors = trial.blocks * (3 if settings["split"] == "stream" else 1)
     for trips, arguments, expected in trial.calls():
         ir, values, extents = bound(trial.kernel, arguments, trial.keywords)
         forms = forms or [("tracing", ir), *after_each_pass(ir)]
         for seed, (name, form) in enumerate(forms):
-            (found,) = outputs_of(form, values, extents, Machine(seed, processors=2)).values()
+            (found,) = outputs_of(form, values, extents, Machine(seed, processors)).values()
             trial.require(found, expected, f"{trips} trips, after {name}")
 
 

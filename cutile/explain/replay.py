@@ -13,6 +13,7 @@ from cutile.simulator.device.warps import WARPS_IN_GROUP, Event, Warp
 
 # In cycles, roughly those of an H100's multiprocessor.
 _LATENCY = 600
+_FROM_GLOBAL = ("hopper.load", "hopper.copy", "hopper.gather", "hopper.bulk", "hopper.tma_load")  # these have it
 _BYTES_IN_CYCLE = 96
 _BYTE_PRODUCTS_IN_CYCLE = 4096  # multiply-adds of one-byte operands; wider ones take longer in proportion
 _CYCLES_FOR_REGISTER = {  # of the ops that do not take 1
@@ -49,15 +50,15 @@ def replay(log: Mapping[Warp, Sequence[Event]]) -> list[Timed]:
         if event.kind == "await":
             now[warp] = max(now[warp], done[event.key])
             continue
-        behind = {"work": 0, "signal": done[warp]}.get(event.kind, done[event.kind])
-        start = max(now[warp], behind)
+        after_copies = done[warp] if event.op.get("by") == "copies" else 0
+        start = max(now[warp], {"work": 0, "signal": after_copies}.get(event.kind, done[event.kind]))
         stop = done[event.kind] = start + _length(event)
-        end = stop + _LATENCY * (event.kind == "fill" or event.op.name == "hopper.load")
-        if event.kind == "work" or event.op.get("by") in ("sync", "transpose"):
+        end = stop + _LATENCY * (event.op.name in _FROM_GLOBAL)
+        if event.kind == "work" or event.op.name == "hopper.write" or event.op.get("by") in ("sync", "transpose"):
             now[warp] = end
         elif event.kind == "multiply":
             now[warp] = start
-        elif event.op.get("by") == "async":
+        elif event.op.get("by") == "async" or event.op.name == "hopper.gather":
             done[warp] = end
         done[event.key] = max(done[event.key], end)
         awaited[event.key] -= 1

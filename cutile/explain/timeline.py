@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from cutile.explain.replay import Timed, replay
 from cutile.grammar.nodes import Op
-from cutile.simulator.device.shared import Buffer
+from cutile.simulator.device.shared import RING_SUFFIX, Buffer
 from cutile.simulator.device.warps import WARPS_IN_GROUP, Event, Warp
 
 Kind = Literal["load", "full", "product", "work", "store"]
@@ -141,7 +141,7 @@ def _rings(timed: Sequence[Timed]) -> dict[str, list[_Stay]]:
         for step, stay in enumerate(stays[first]):
             stay.fills += [fill for other in others for fill in stays[other][step].fills]
             stay.label = f"{initial}{step}"
-        rings[", ".join(name.removesuffix("_slots") for name in (first, *others))] = stays[first]
+        rings[", ".join(name.removesuffix(RING_SUFFIX) for name in (first, *others))] = stays[first]
     return rings
 
 

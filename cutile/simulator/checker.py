@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ from cutile.grammar.types import TensorType, ValueType
 from cutile.grammar.verifier import counted
 from cutile.kernels import Bound, Module, Program
 from cutile.runtime.frames import user_facing
-from cutile.simulator.faults import Fault
+from cutile.runtime.stated import is_lowered
+from cutile.simulator.faults import MISFITS, Fault, misfit
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.running import simulate
 
@@ -94,7 +95,21 @@ def lowered(kernel: Op) -> Op:
     """The kernel at the hopper level. One whose shared memory is laid out is taken as it stands."""
     from cutile.lowering.pipeline import lower
 
-    return kernel if kernel.body.ops and "shared" in kernel.body.ops[-1].attributes else lower(kernel)
+    if kernel.body.ops and "shared" in kernel.body.ops[-1].attributes:
+        return kernel
+    with blaming_edits(kernel, "lowered"):
+        return lower(kernel)
+
+
+@contextmanager
+def blaming_edits(kernel: Op, doing: str) -> Iterator[None]:
+    """What goes wrong with a first-level kernel is our fault, but a lowered one may have been edited."""
+    try:
+        yield
+    except MISFITS as error:
+        if not is_lowered(kernel):
+            raise
+        raise misfit(kernel, doing, error) from error
 
 
 def outputs_of(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], machine: Machine) -> dict[int, Array]:
@@ -105,7 +120,8 @@ def outputs_of(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int],
         for position, type in enumerate(types)
         if isinstance(type, TensorType) and type.access != "read"
     }
-    simulate(kernel, [outputs.get(position, given) for position, given in enumerate(arguments)], extents, machine)
+    with blaming_edits(kernel, "simulated"):
+        simulate(kernel, [outputs.get(position, given) for position, given in enumerate(arguments)], extents, machine)
     return outputs
 
 

@@ -8,7 +8,7 @@ import itertools
 from cutile.grammar.errors import TileError
 from cutile.simulator.device import clocks
 from cutile.simulator.device.warps import Block, Cluster, Wait, Warp
-from cutile.simulator.faults import Fault, cited
+from cutile.simulator.faults import MISFITS, Fault, cited, misfit
 from cutile.simulator.interpreter import Running
 
 _CHANCE_TO_RUN, _CHANCE_TO_LAND = 0.75, 0.1  # in each round
@@ -39,6 +39,8 @@ def _step(warp: Warp, task: Running, waits: dict[Warp, Wait | None]) -> None:
         del waits[warp]
         if waits.keys().isdisjoint(warp.block.warps):
             _leave(warp.block)
+    except MISFITS as error:
+        raise misfit(warp.op, "simulated", error) from error
 
 
 def _leave(block: Block) -> None:

@@ -17,6 +17,7 @@ from cutile.simulator.device.places import Part
 from cutile.simulator.faults import Fault, cited
 
 POISON = 0xFF  # a NaN in every float type
+RING_SUFFIX = "_slots"  # of the names that lowering gives a ring's buffers
 
 Means = Literal["threads", "cp.async", "TMA", "wgmma", "mbarrier"]
 _GENERIC_PROXY = ("threads", "cp.async")

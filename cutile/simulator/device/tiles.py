@@ -17,7 +17,7 @@ from cutile.lowering.rewrite import inputs
 from cutile.simulator.control import print_tile
 from cutile.simulator.device import places
 from cutile.simulator.device.parts import Workspace
-from cutile.simulator.device.shared import Buffer
+from cutile.simulator.device.shared import RING_SUFFIX, Buffer
 from cutile.simulator.device.tensors import Reach
 from cutile.simulator.device.warps import Warp, on_device, part_of
 from cutile.simulator.faults import Fault
@@ -165,5 +165,8 @@ def _write(warp: Warp, op: Op, value: Array, buffer: Buffer, *offsets: Array) ->
     for block in [warp.visit(rank) for rank in range(blocks)] if blocks else [warp.block]:
         if part.mask:
             warp.write(buffer, part, mine, block)
-    warp.note("work")
+    if buffer.name.endswith(RING_SUFFIX):
+        warp.note("fill", None, (buffer,), buffer.type.bytes)
+    else:
+        warp.note("work")
     return ()
