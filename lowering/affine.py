@@ -80,6 +80,18 @@ def reaches_edge(count: Value | int, start: Value, size: int, dim: str | Project
     return all(any(form.at_least(goal) for goal in goals) for form in counts)
 
 
+def trend(value: Value, position: Value, depth: int = 0) -> int:
+    """A guess, for scheduling only: 1 if a count grows with a position, -1 if it shrinks, and else 0."""
+    op = value.source
+    if op is None or depth > 2 * _DEEPEST:
+        return int(value is position)
+    if op.name in ("math.add", "math.sub", "math.min"):
+        first, second = (trend(operand, position, depth + 1) for operand in op.operands)
+        return max(min(first - second if op.name == "math.sub" else first + second, 1), -1)
+    scaled = op.name in ("math.max", "math.mul", "math.quot", "math.floordiv", "math.cast")
+    return trend(op.operands[0], position, depth + 1) if scaled else 0
+
+
 def multiple_of(value: Value, axes: Axes, depth: int = 0) -> int:
     """A number that divides every element of `value`; 0 if the value is 0."""
     op, number = value.source, constant_of(value)

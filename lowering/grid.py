@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
+from cutile.lowering.affine import trend
 from cutile.lowering.rewrite import ancestry, enclosing, find, made_by
 
 
@@ -23,13 +24,19 @@ class Grid:
         made = [source.source for take in self.takes for source in take.operands[1:] if source.source]
         self.sources: dict[Op, BufferType] = {source: source["buffer"] for source in made}
         self.bytes = {source: buffer.bytes for source, buffer in self.sources.items()}
-        around = dict.fromkeys(op for take in self.takes for op in self.paths[take][1:])
+        around = dict.fromkeys(op for take in self.takes for op in self.paths[take] if op.name != "stage.level")
         self.control = [bound for op in around for bound in op.operands[:2]]  # decides how often the rings turn
 
     def varying(self, values: Iterable[Value]) -> list[str]:
         """The axes along which some of `values` may differ from block to block."""
         sources = ancestry(values)
         return [axis for axis, position in self.positions.items() if position in sources]
+
+    def trend(self, axis: str) -> int:
+        """Whether blocks take more steps along an axis (1), fewer (-1), or about as many (0)."""
+        loops = {op for take in self.takes for op in self.paths[take] if op.name == "stage.for"}
+        change = sum(trend(loop.operands[1], self.positions[axis]) for loop in loops)
+        return max(min(change, 1), -1)
 
     def is_walked(self, source: Op) -> bool:
         takes = [take for take in self.takes if source.result in take.operands]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 
@@ -16,7 +15,6 @@ from cutile.lowering.registers import fragment_axes, layout_of
 from cutile.lowering.rewrite import constant_of
 
 _ATOMIC_TYPES = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.bf16"}
-_COPIES_IN_FLIGHT = 8
 
 
 def byte_offset(type: BufferType, at: Mapping[str, str]) -> str:
@@ -105,7 +103,9 @@ def _extent(w: Writer, tensor: Value, number: int) -> str:
     return w.extents[dim] if isinstance(dim, str) else f"{w[tensor]}.shape[{number}]"
 
 
-def _conditions(w: Writer, access: Access, index: list[str], at: Mapping[str, str], checked: bool = True) -> list[str]:
+def bounds_checks(
+    w: Writer, access: Access, index: list[str], at: Mapping[str, str], checked: bool = True
+) -> list[str]:
     """That an element lies within the array, and within the limits."""
     inside = [f"below({i}, {_extent(w, access.tensor, number)})" for number, i in enumerate(index) if checked]
     return inside + [f"({at[axis]} < {w[count]})" for axis, count in access.counts.items()]
@@ -125,14 +125,14 @@ def _global_access(w: Writer, op: Op) -> None:
         steps = [total(w.element(index) if index.tile.shape else "", w.register_place(axis)) for index, axis in dims]
         at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in access.counts}
         index = [total(*pair) for pair in zip(mine, steps, strict=True)]
-        conditions = _conditions(w, access, index, at, op.get("checked", True))
+        conditions = bounds_checks(w, access, index, at, op.get("checked", True))
         replica = [] if op.results or op.name == "hopper.gather" else w.is_first_replica(layout)
         enabled = w.assign("enabled", " & ".join(conditions + replica)) if conditions + replica else "True"
         address = f"{base} + offset({', '.join([tensor, *steps])})"
         if op.name == "hopper.gather":
             at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in layout.shape}
             with w.indented(f"if {' & '.join(first)}:") if (first := w.is_first_replica(layout)) else nullcontext():
-                _copy_async(w, op, at, address, enabled)
+                start_copy(w, op, at, address, enabled)
         elif op.results:
             w.line(f"""load({registers}, r, {vector}, "global", {address}, {enabled})""")
             w.names[tile] = registers if tile.tile.shape else f"{registers}[0]"
@@ -143,54 +143,7 @@ def _global_access(w: Writer, op: Op) -> None:
             w.line(f'store({registers}, r, {vector}, "global", {address}, {enabled})')
 
 
-def _deal(w: Writer, type: BufferType, piece: Mapping[str, int], fastest: str, number: str) -> dict[str, str]:
-    """Where in a buffer the piece of that number starts."""
-    at, weight, count = {}, 1, _pieces(type, piece)
-    for axis in sorted(type.sizes, key=lambda axis: axis != fastest):
-        size = type.sizes[axis] // piece.get(axis, 1)
-        at[axis] = w.assign(axis.lower(), times(digit_of(number, weight, size, count), piece.get(axis, 1)))
-        weight *= size
-    return at
-
-
-def _pieces(type: BufferType, piece: Mapping[str, int]) -> int:
-    return math.prod(size // piece.get(axis, 1) for axis, size in type.shape)
-
-
-@translates("hopper.copy")
-def _copy(w: Writer, op: Op) -> None:
-    buffer, access, vector = op.operands[0], Access.of(op), op["vector"]
-    type, tensor, last = buffer.buffer, w[access.tensor], buffer.buffer.shape[-1][0]
-    unit = access.unit_axis or last
-    piece = {unit: vector} | ({last: VECTOR_BYTES} if op["by"] == "transpose" else {})
-    count, number = _pieces(type, piece), w.fresh("piece")
-    laps, unroll = -(-count // (threads := op["threads"])), 2 if op["by"] == "transpose" else _COPIES_IN_FLIGHT
-    base = w.assign("base", f"address({', '.join([tensor, *(w[index] for index in access.indices)])})")
-
-    def locate(at: Mapping[str, str]) -> tuple[str, str]:
-        steps = [at[axis] if axis else "0" for axis in access.axes]
-        index = [total(w[start], step) for start, step in zip(access.indices, steps, strict=True)]
-        return f"{base} + offset({', '.join([tensor, *steps])})", " & ".join(_conditions(w, access, index, at))
-
-    with w.indented(f"for lap in cutlass.range({laps}, unroll={math.gcd(laps, unroll)}):"):
-        w.line(f"{number} = lap * {threads} + {digit_of('thread', 1, threads, w.threads)}")
-        with w.indented(f"if {number} < {count}:") if count % threads else nullcontext():
-            at = _deal(w, type, piece, unit, number)
-            if op["by"] == "async":
-                return _copy_async(w, op, at, *locate(at))
-            line = w.assign("line", f"cute.make_rmem_tensor({math.prod(piece.values())}, {kind(type.dtype)})")
-            if op["by"] == "sync":
-                w.line(f"""load({line}, 0, {vector}, "global", {", ".join(locate(at))})""")
-                return w.line(f'store({line}, 0, {vector}, "shared", {shared_address(w, buffer, at)})')
-            with w.indented(f"for r in cutlass.range({VECTOR_BYTES}, unroll_full=True):"):
-                w.line(f"""load({line}, r * 4, 4, "global", {", ".join(locate(at | {last: f"{at[last]} + r"}))})""")
-            with w.indented("for r in cutlass.range(4, unroll_full=True):"):  # lanes differ, to use all the banks
-                byte = w.assign("byte", f"(r + ({number} >> 1)) & 3")
-                address = shared_address(w, buffer, at | {unit: f"{at[unit]} + {byte}"})
-                w.line(f'store(column_of_bytes({line}, {byte}), 0, 4, "shared", {address})')
-
-
-def _copy_async(w: Writer, op: Op, at: Mapping[str, str], source: str, enabled: str) -> None:
+def start_copy(w: Writer, op: Op, at: Mapping[str, str], source: str, enabled: str) -> None:
     buffer, access, vector = op.operands[0], Access.of(op), op["vector"]
     unit, size = access.unit_axis or "", buffer.dtype.size
     dim = access.axes.index(unit)
@@ -203,19 +156,6 @@ def _copy_async(w: Writer, op: Op, at: Mapping[str, str], source: str, enabled: 
     )
     valid = w.assign("valid", f"where({enabled}, {valid} * {size}, Int32(0))")
     w.line(f"copy_async({shared_address(w, buffer, at)}, {source}, {vector * size}, {valid})")
-
-
-@translates("hopper.bulk")
-def _bulk(w: Writer, op: Op) -> None:
-    (buffer, barriers, slot), access = op.operands[:3], Access.of(op)
-    type, (last, width), row = buffer.buffer, buffer.buffer.shape[-1], w.fresh("row")
-    with w.indented(f"for {row} in cutlass.range(thread & 31, {_pieces(type, {last: width})}, 32, unroll=1):"):
-        at = _deal(w, type, {last: width}, last, row) | {last: "0"}
-        index = [
-            total(w[start], at[axis] if axis else "") for start, axis in zip(access.indices, access.axes, strict=True)
-        ]
-        source, barrier = f"address({', '.join([w[access.tensor], *index])})", total(w[barriers], w.number(slot))
-        w.line(f"copy_bulk({shared_address(w, buffer, at)}, {source}, {width * type.dtype.size}, {barrier})")
 
 
 @translates("stage.workspace")
@@ -231,17 +171,3 @@ def _count(w: Writer, op: Op) -> None:
     number, slot, parts = (w[operand] for operand in op.operands)
     leads = f"{digit_of('thread', 1, op['threads'], w.threads)} == 0"
     w.names[op.result] = w.assign("last", f"count_in(workspace, {slot}, {parts}, {leads}, {number}, {op['threads']})")
-
-
-@translates("hopper.clear")
-def _clear(w: Writer, op: Op) -> None:
-    (buffer, count), axis, threads = op.operands, op["axis"], op["threads"]
-    type, last = buffer.buffer, buffer.buffer.shape[-1][0]
-    piece = {last: 1 if axis == last else VECTOR_BYTES // type.dtype.size}
-    other = next((name for name in type.sizes if name != axis), axis)
-    zeros, number = w.assign("zeros", f"cute.make_rmem_tensor({piece[last]}, {kind(type.dtype)})"), w.fresh("piece")
-    w.line(f"{zeros}.fill({kind(type.dtype)}(0))")
-    first = f"maximum({w[count]}, Int32(0)) * {_pieces(type, piece) // type.sizes[axis]} + (thread & {threads - 1})"
-    with w.indented(f"for {number} in cutlass.range({first}, {_pieces(type, piece)}, {threads}, unroll=1):"):
-        address = shared_address(w, buffer, _deal(w, type, piece, other, number))
-        w.line(f'store({zeros}, 0, {piece[last]}, "shared", {address})')

@@ -10,7 +10,7 @@ from cutile.grammar.dtypes import DTYPES
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of, launch_extents
 from cutile.grammar.types import TensorType
-from cutile.lowering.emit import control, memory, pipeline, values  # noqa: F401  (they fill the table of translations)
+from cutile.lowering.emit import control, fills, memory, pipeline, values  # noqa: F401  (they fill the table of translations)
 from cutile.lowering.emit.writer import Writer, kind, literal
 from cutile.lowering.hardware import WARP
 from cutile.lowering.rewrite import constant_of, find, inputs

@@ -33,7 +33,11 @@ def allocate(kernel: Op) -> Op:
         note(kernel, f"the ring of {ring.result.name} has {ring['depth']} slots of {slot_bytes(ring):,} bytes")
     find(kernel, "stage.launch")[0].attributes["shared"] = end
 
+    needless = _first_sync(kernel)
+
     def rule(b: Rewriter, op: Op) -> Replacement:
+        if op is needless:
+            return []
         if op.name != "stage.scratch":
             return None
         copies, count = op.get("copies", 1), _team_count(kernel, sizes[op])
@@ -41,6 +45,15 @@ def allocate(kernel: Op) -> Op:
         return buffer if count == 1 else b.value("stage.slot", buffer, (team_number(b, sizes[op]) * copies).value)
 
     return rewrite(kernel, rule)
+
+
+def _first_sync(kernel: Op) -> Op | None:
+    """The sync that waits for the last readers of the first scratch buffer's memory, if it can have had none."""
+    first, (launch,) = next(iter(find(kernel, "stage.scratch")), None), find(kernel, "stage.launch")
+    if first is None or first not in launch.body.ops or launch["cluster"] > 1:
+        return None
+    following = launch.body.ops[launch.body.ops.index(first) + 1]
+    return following if following.name == "stage.sync" else None
 
 
 def rounded_up(offset: int, multiple: int) -> int:

@@ -166,7 +166,7 @@ def _choose_threads(kernel: Op) -> None:
         threads = max(threads, min(wanted + -wanted % WARPGROUP, most))
     threads = min(threads, 4 * WARPGROUP) if kernel["producer"] else threads
     if "warpgroups" not in kernel.attributes:
-        note(kernel, f"{threads} threads share a block's {elements} elements")
+        note(kernel, f"a block has {threads} threads" + f", which share {elements} elements" * (elements > 1))
     kernel.attributes.setdefault("warpgroups", threads // WARPGROUP)
     kernel.attributes["pingpong"] = False
 

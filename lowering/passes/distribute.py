@@ -29,7 +29,7 @@ class _Strips:
     rows: tuple[str, ...]
     column: str
     width: Index
-    heavy_first: bool = False
+    trend: int = 0  # of the work along the column; where there is one, the last strip ends with its lightest tiles
 
 
 def distribute(kernel: Op) -> Op:
@@ -173,7 +173,7 @@ class _Blocks:
             me = b.position("cluster")
             if not kernel["persistent"]:
                 run(me)
-            elif self.strips and self.strips.heavy_first and kernel["spread"] == "interleaved":
+            elif self.strips and self.strips.trend and kernel["spread"] == "interleaved":
                 waves = total // clusters
                 share = waves + (_to_and_fro(waves, me, clusters) < total - waves * clusters).where(1, 0)
                 b.loop(0, share, [], lambda wave: run(wave * clusters + _to_and_fro(wave, me, clusters)))
@@ -243,15 +243,15 @@ def _to_and_fro(lap: Index, position: Index, count: Index) -> Index:
 
 
 def _strips(kernel: Op, b: Rewriter, grid: Grid, counts: dict[str, Index]) -> _Strips | None:
-    width, axes, uneven = kernel.get("strip"), grid.axes, grid.varying(grid.control)
+    width, axes, uneven = kernel.get("strip"), grid.axes, [axis for axis in grid.axes if grid.trend(axis)]
     if width and len(axes) < 2:
         raise refusal(kernel, "strip", "the blocks are laid out along fewer than two axes")
     if len(uneven) == 1 and not grid.depends_on_data() and width is None and "reverse" not in kernel.attributes:
-        note(kernel, f"the work grows along {uneven[0]}, so heavy tiles go first and are dealt to and fro")
+        note(kernel, f"the work changes along {uneven[0]}, so heavy tiles go first and are dealt to and fro")
         rows = tuple(axis for axis in axes if axis != uneven[0])
         height = _product(b, [counts[axis] for axis in rows])
         count = (height // ((_WAVES_IN_STRIP * PROCESSORS) // counts[uneven[0]].max(1)).max(1)).max(1)
-        return _Strips(rows, uneven[0], height.ceil_divide(count), heavy_first=True)
+        return _Strips(rows, uneven[0], height.ceil_divide(count), trend=grid.trend(uneven[0]))
     if width is None and len(axes) > 1:
         reused = [sum(n for s, n in grid.bytes.items() if axis not in grid.varying(s.operands)) for axis in axes[-2:]]
         if all(reused):
@@ -276,7 +276,7 @@ def _places(tile: Index, counts: dict[str, Index], strips: _Strips | None) -> di
     tile, narrowed = tile - strip * (width * columns), width.min(height - strip * width)
     column = tile // narrowed
     row = strip * width + _to_and_fro(column, tile - column * narrowed, narrowed)
-    lap = height.ceil_divide(width) - strip if strips.heavy_first else strip
+    lap = height.ceil_divide(width) - strip + int(strips.trend < 0) if strips.trend else strip
     return places | _digits(row, rows) | {strips.column: _to_and_fro(lap, column, columns)}
 
 

@@ -1,35 +1,35 @@
 """Keeps a block's accesses to one array in program order, as different threads may make them.
 
-x = stage.load (t); stage.store (y, t)      ->      x = stage.load (t); stage.sync; stage.store (y, t); stage.sync
+    x = stage.load (t); stage.store (y, t)      ->      x = stage.load (t); stage.sync; stage.store (y, t)
 
-A store that no other access to its array can meet, in this step or another, needs nothing.
+A store needs a sync only on the sides where another access to its array can meet it, in this step or another.
 """
 
 from __future__ import annotations
 
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op
-from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite
+from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, rewrite
 
 
 def order(kernel: Op) -> Op:
-    stores = [Access.of(op).tensor for op in find(kernel, "stage.store")]
-    loaded = [op.operands[0] for op in find(kernel, "stage.load")]
-    updated = any(tensor.tensor.access == "update" and tensor.source is None for tensor in loaded)
-    ordered: set[Op] = set()
-    walked = {store for loop in find(kernel, "stage.for") for store in find(loop, "stage.store")}
+    paths, accesses = enclosing(kernel), find(kernel, "stage.load", "stage.store")
+    before, after = set[Op](), set[Op]()
+    for store in find(kernel, "stage.store"):
+        access = Access.of(store)
+        if access.tensor.tensor.access == "accumulate" or access.tensor.source is not None:
+            continue
+        same = [op for op in accesses if Access.of(op).tensor is access.tensor]
+        again = any(op.name == "stage.for" for op in paths[store]) and (len(same) > 1 or not access.is_box)
+        levels = [op for op in paths[store] if op.name == "stage.level" and op["scope"] != "block"]
+        for side, needs in ((before, again or same[0] is not store), (after, again or same[-1] is not store)):
+            side.update([store, *levels] if needs else ())
 
     def rule(b: Rewriter, op: Op) -> Replacement:
-        if op.name == "stage.store" and (access := Access.of(op)).tensor.tensor.access != "accumulate":
-            scattered = op in walked and not access.is_box
-            needs = access.tensor.source is None and (updated or scattered or stores.count(access.tensor) > 1)
-        else:
-            inner = op.name == "stage.level" and op["scope"] != "block"
-            needs = inner and (updated or not ordered.isdisjoint(op.body.walk()))
-        if not needs:
+        if op in before:
+            b.op("stage.sync")
+        if op not in after:
             return None
-        ordered.add(op)
-        b.op("stage.sync")
         b.block.ops.append(op)
         b.op("stage.sync")
         return []

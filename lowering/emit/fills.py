@@ -1,0 +1,127 @@
+"""Translates the ops in which threads fill a buffer with a box of a tensor, or clear part of one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.nodes import Op
+from cutile.grammar.types import BufferType
+from cutile.lowering.emit.memory import bounds_checks, shared_address, start_copy
+from cutile.lowering.emit.writer import Writer, digit_of, kind, times, total, translates
+from cutile.lowering.hardware import VECTOR_BYTES
+
+_WORDS_IN_FLIGHT = 16
+
+
+def _deal(w: Writer, type: BufferType, piece: Mapping[str, int], fastest: str, number: str) -> dict[str, str]:
+    """Where in a buffer the piece of that number starts."""
+    at, weight, count = {}, 1, _pieces(type, piece)
+    for axis in sorted(type.sizes, key=lambda axis: axis != fastest):
+        size = type.sizes[axis] // piece.get(axis, 1)
+        at[axis] = w.assign(axis.lower(), times(digit_of(number, weight, size, count), piece.get(axis, 1)))
+        weight *= size
+    return at
+
+
+def _pieces(type: BufferType, piece: Mapping[str, int]) -> int:
+    return math.prod(size // piece.get(axis, 1) for axis, size in type.shape)
+
+
+class _Copy:
+    """A box that some threads copy in pieces, one piece each at a time."""
+
+    def __init__(self, w: Writer, op: Op) -> None:
+        self.w, self.op, self.buffer, self.access = w, op, op.operands[0], Access.of(op)
+        self.last = self.buffer.buffer.shape[-1][0]
+        self.unit, self.tensor = self.access.unit_axis or self.last, w[self.access.tensor]
+        self.piece = {self.unit: op["vector"]} | ({self.last: VECTOR_BYTES} if op["by"] == "transpose" else {})
+        self.count = _pieces(self.buffer.buffer, self.piece)
+        self.laps = -(-self.count // op["threads"])
+        self.base = w.assign("base", f"address({', '.join([self.tensor, *(w[i] for i in self.access.indices)])})")
+
+    @contextmanager
+    def at_piece(self, lap: str) -> Iterator[tuple[str, dict[str, str]]]:
+        """The number and the place of this thread's piece in a lap, if it has one."""
+        w, threads = self.w, self.op["threads"]
+        number = w.assign("piece", f"{times(lap, threads)} + {digit_of('thread', 1, threads, w.threads)}")
+        with w.indented(f"if {number} < {self.count}:") if self.count % threads else nullcontext():
+            yield number, _deal(w, self.buffer.buffer, self.piece, self.unit, number)
+
+    def source(self, at: Mapping[str, str]) -> tuple[str, str]:
+        """A place's address, and whether it is to be read."""
+        steps = [at[axis] if axis else "0" for axis in self.access.axes]
+        index = [total(self.w[start], step) for start, step in zip(self.access.indices, steps, strict=True)]
+        enabled = " & ".join(bounds_checks(self.w, self.access, index, at))
+        return f"{self.base} + offset({', '.join([self.tensor, *steps])})", enabled
+
+    def load(self, line: str, first: str, at: Mapping[str, str]) -> None:
+        self.w.line(f'load({line}, {first}, {self.op["vector"]}, "global", {", ".join(self.source(at))})')
+
+    def registers(self, count: int) -> str:
+        return self.w.assign("line", f"cute.make_rmem_tensor({count}, {kind(self.buffer.dtype)})")
+
+    def by_async(self) -> None:
+        with (
+            self.w.indented(f"for lap in cutlass.range({self.laps}, unroll={math.gcd(self.laps, 8)}):"),
+            self.at_piece("lap") as (_, at),
+        ):
+            start_copy(self.w, self.op, at, *self.source(at))
+
+    def by_sync(self) -> None:
+        """All the loads of a batch come before its stores, so that they are in flight together."""
+        w, vector = self.w, self.op["vector"]
+        batch = math.gcd(self.laps, _WORDS_IN_FLIGHT // max(vector * self.buffer.dtype.size // 4, 1))
+        each = f"for r in cutlass.range({batch}, unroll_full=True):"
+        with w.indented(f"for lap in cutlass.range(0, {self.laps}, {batch}, unroll=1):"):
+            line = self.registers(batch * vector)
+            with w.indented(each), self.at_piece("lap + r") as (_, at):
+                self.load(line, times("r", vector), at)
+            with w.indented(each), self.at_piece("lap + r") as (_, at):
+                w.line(f'store({line}, {times("r", vector)}, {vector}, "shared", {shared_address(w, self.buffer, at)})')
+
+    def by_transpose(self) -> None:
+        w, laps = self.w, f"for lap in cutlass.range({self.laps}, unroll={math.gcd(self.laps, 2)}):"
+        with w.indented(laps), self.at_piece("lap") as (number, at):
+            line = self.registers(4 * VECTOR_BYTES)
+            with w.indented(f"for r in cutlass.range({VECTOR_BYTES}, unroll_full=True):"):
+                self.load(line, "r * 4", at | {self.last: f"{at[self.last]} + r"})
+            with w.indented("for r in cutlass.range(4, unroll_full=True):"):  # lanes differ, to use all the banks
+                byte = w.assign("byte", f"(r + ({number} >> 1)) & 3")
+                address = shared_address(w, self.buffer, at | {self.unit: f"{at[self.unit]} + {byte}"})
+                w.line(f'store(column_of_bytes({line}, {byte}), 0, 4, "shared", {address})')
+
+
+@translates("hopper.copy")
+def _copy(w: Writer, op: Op) -> None:
+    copy = _Copy(w, op)
+    {"async": copy.by_async, "sync": copy.by_sync, "transpose": copy.by_transpose}[op["by"]]()
+
+
+@translates("hopper.bulk")
+def _bulk(w: Writer, op: Op) -> None:
+    (buffer, barriers, slot), access = op.operands[:3], Access.of(op)
+    type, (last, width), row = buffer.buffer, buffer.buffer.shape[-1], w.fresh("row")
+    with w.indented(f"for {row} in cutlass.range(thread & 31, {_pieces(type, {last: width})}, 32, unroll=1):"):
+        at = _deal(w, type, {last: width}, last, row) | {last: "0"}
+        index = [
+            total(w[start], at[axis] if axis else "") for start, axis in zip(access.indices, access.axes, strict=True)
+        ]
+        source, barrier = f"address({', '.join([w[access.tensor], *index])})", total(w[barriers], w.number(slot))
+        w.line(f"copy_bulk({shared_address(w, buffer, at)}, {source}, {width * type.dtype.size}, {barrier})")
+
+
+@translates("hopper.clear")
+def _clear(w: Writer, op: Op) -> None:
+    (buffer, count), axis, threads = op.operands, op["axis"], op["threads"]
+    type, last = buffer.buffer, buffer.buffer.shape[-1][0]
+    piece = {last: 1 if axis == last else VECTOR_BYTES // type.dtype.size}
+    other = next((name for name in type.sizes if name != axis), axis)
+    zeros, number = w.assign("zeros", f"cute.make_rmem_tensor({piece[last]}, {kind(type.dtype)})"), w.fresh("piece")
+    w.line(f"{zeros}.fill({kind(type.dtype)}(0))")
+    first = f"maximum({w[count]}, Int32(0)) * {_pieces(type, piece) // type.sizes[axis]} + (thread & {threads - 1})"
+    with w.indented(f"for {number} in cutlass.range({first}, {_pieces(type, piece)}, {threads}, unroll=1):"):
+        address = shared_address(w, buffer, _deal(w, type, piece, other, number))
+        w.line(f'store({zeros}, 0, {piece[last]}, "shared", {address})')
