@@ -202,13 +202,14 @@ RESNET = [layer(128, *size) for size in [(56, 64), (28, 128), (14, 256), (7, 512
 RESNET += [layer(128, *size, 2) for size in [(56, 128), (28, 256), (14, 512)]]
 
 _CUBE, _LONG, _NARROW = product(4096, 4096, 4096), product(512, 512, 32768), {"bn": 128}
-_CHANGES = {"depth": [3], "warpgroups": [4], "producer": [False], "cluster": [{}, {"N": 2}], "persistent": [False]}
+_CHANGES = {"depth": [3], "producer": [False], "cluster": [{}, {"N": 2}], "persistent": [False]}
 _CHANGES |= {"blocks": [128], "spread": ["contiguous"], "strip": [1], "reverse": [["M"]]}
 SCHEDULES = [
     scheduled(_CUBE, kernels.matmul),
     *(scheduled(_CUBE, kernels.matmul, **{name: x}) for name, values in _CHANGES.items() for x in values),
     *(scheduled(_CUBE, kernels.matmul, _NARROW, producer=False, prefetch=x) for x in ("slots", "registers")),
     scheduled(_CUBE, kernels.matmul, _NARROW, pingpong=True),
+    scheduled(_CUBE, kernels.matmul, _NARROW, warpgroups=1),
     *(scheduled(_LONG, kernels.matmul, _NARROW, split=split) for split in (4, "fill", "stream")),
     scheduled(_LONG, kernels.added_matmul, _NARROW, split=8, atomic=True),
     scheduled(product(512, 512, 512), kernels.matmul, sequential=["block"]),

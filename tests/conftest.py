@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from pretend import PretendGpu
 
+from cutile import simulator
+from cutile.runtime import loader
 from cutile.runtime.arrays import to_numpy
 from cutile.runtime.device import to_device
 from cutile.runtime.driver import why_no_gpu
@@ -27,6 +29,19 @@ class Backend(NamedTuple):
 @pytest.fixture(params=["simulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def backend(request):
     return Backend(request.param, to_device if request.param == "gpu" else np.asarray)
+
+
+@pytest.fixture
+def torch_gpu(request, monkeypatch):
+    """The device for PyTorch's tensors. To fill the cache it is the CPU, and what is simulated is compiled too."""
+    torch = pytest.importorskip("torch")
+    if request.config.getoption("--fill-cache"):
+        real = simulator.simulate
+        monkeypatch.setattr(simulator, "simulate", lambda ir, *rest: loader.fetch(ir) and real(ir, *rest))
+        return "cpu"
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    return "cuda"
 
 
 @pytest.fixture

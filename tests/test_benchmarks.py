@@ -7,7 +7,8 @@ import pytest
 
 import cutile as ct
 from benchmarks import chart, report
-from benchmarks.cases import GROUPS, OVERLAPS, SCHEDULES, TINY
+from benchmarks.cases import GROUPS, OVERLAPS, SCHEDULES, TINY, own_matmul
+from benchmarks.library import Call
 from cutile.grammar.schedule import FIELDS
 
 
@@ -57,3 +58,8 @@ def test_the_chart_puts_each_case_at_its_ratio():
     ticks = {text.text: text.get("x") for text in picture.findall("{*}text")}
     dots = {dot[0].text: dot.get("cx") for dot in picture.findall("{*}circle")}
     assert dots == {"a<b: 2.00": ticks["2×"], "even: 1.00": ticks["1×"]} and "1.41×" in ticks
+
+
+@pytest.mark.parametrize("case", SCHEDULES, ids=lambda case: case.label)
+def test_the_compiler_takes_each_schedule(case):
+    assert "@cute.kernel" in ct.Module(Call(own_matmul, case).simulated()[0]).emit()

@@ -33,7 +33,9 @@ def cases():
 
 
 @pytest.mark.parametrize("code", list(cases()))
-def test_page(code, tmp_path):
+def test_page(code, tmp_path, request):
+    if request.config.getoption("--fill-cache"):
+        code = "import pytest, tests.pretend; tests.pretend.PretendGpu(pytest.MonkeyPatch(), compiles=True)" + code
     (tmp_path / "page.py").write_text(code, encoding="utf-8")
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
     done = subprocess.run(

@@ -17,10 +17,8 @@ def tiny(device="cpu"):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_logits_and_greedy_tokens(device, dtype):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("PyTorch has no GPU")
-    model, prompt = tiny(device)
+def test_logits_and_greedy_tokens(device, dtype, request):
+    model, prompt = tiny(request.getfixturevalue("torch_gpu") if device == "cuda" else device)
     tokens, same, _ = llama.compare(model, prompt, 4, dtype)
     assert tokens.shape == (2, 4) and (same == 8 or dtype is torch.bfloat16)
 

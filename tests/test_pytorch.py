@@ -223,10 +223,8 @@ def test_export():
 
 
 @pytest.fixture
-def cuda():
-    if not torch.cuda.is_available():
-        pytest.skip("PyTorch has no GPU")
-    return functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+def cuda(torch_gpu):
+    return functools.partial(torch.randn, device=torch_gpu, dtype=torch.bfloat16)
 
 
 def assert_product(found, a, b):
@@ -240,8 +238,8 @@ PRODUCTS = [pytest.param(2048, 2048, 256, id="whole"), pytest.param(128, 128, 16
 @pytest.mark.gpu
 @pytest.mark.parametrize(("m", "n", "k"), PRODUCTS)
 def test_calls_follow_the_current_stream(m, n, k, cuda):
-    b, streams, results = cuda(k, n), [torch.cuda.Stream() for _ in range(2)], []
-    ops.matmul(cuda(m, k), b)
+    ops.matmul(cuda(m, k), b := cuda(k, n))
+    streams, results = [torch.cuda.Stream() for _ in range(2)], []
     torch.cuda.synchronize()
     for stream in streams * 4:
         with torch.cuda.stream(stream):
@@ -255,9 +253,8 @@ def test_calls_follow_the_current_stream(m, n, k, cuda):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("m", "n", "k"), PRODUCTS)
 def test_a_graph_replays_on_new_contents(m, n, k, cuda):
-    a, b, graph = cuda(m, k), cuda(k, n), torch.cuda.CUDAGraph()
-    ops.matmul(a, b)
-    with torch.cuda.graph(graph):
+    ops.matmul(a := cuda(m, k), b := cuda(k, n))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         found = ops.matmul(a, b)
     for _ in range(3):
         a.normal_()
