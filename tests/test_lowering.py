@@ -200,3 +200,88 @@ def test_the_reference_of_ops_is_up_to_date():
     generator = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(generator)
     assert generator.PAGE.read_text() == generator.render()
+
+
+def test_steps_that_store_to_overlapping_places_keep_their_order(backend):
+    @ct.kernel(x=ct.read(M, N), out=ct.write(K))
+    def slide(x, out):
+        for block in ct.blocks({}):
+            for step in block.walk({M: 1}):
+                out[step.at({K: step.index(N) + step.start(M) * 37})] = x[step]
+
+    x, expected = np.arange(9 * 512, dtype=np.int32).reshape(9, 512), np.zeros(900, np.int32)
+    out = backend.array(expected.copy())
+    slide(backend.array(x), out)
+    for row in range(9):
+        expected[37 * row :][:512] = x[row]
+    np.testing.assert_array_equal(backend.numpy(out), expected)
+    assert find(lower(slide.trace(x, expected).ir, "stage"), "stage.sync")
+
+
+def test_quotients_by_a_smaller_tile_are_exact_and_finite(backend):
+    @ct.kernel(x=ct.read(M, N), wide=ct.write(M, N), narrow=ct.write(M, N))
+    def by_largest(x, wide, narrow):
+        for block in ct.blocks({M: 4}):
+            wide[block] = x[block] / x[block].max(N)
+            narrow[block] = -x[block] / x[block].max(N)
+
+    x = np.float32([41, 47, 1e-39, 3e38])[:, None] * np.linspace(0.5, 1, 64, dtype=np.float32)
+    wide, narrow = backend.array(np.zeros_like(x)), backend.array(blank(4, 64))
+    by_largest(backend.array(x), wide, narrow)
+    expected = x / x.max(1, keepdims=True)
+    np.testing.assert_array_equal(backend.numpy(wide), expected)
+    np.testing.assert_allclose(backend.numpy(narrow).astype(float), -expected, rtol=2**-8)
+
+
+def test_attention_with_huge_scores_picks_one_key(backend):
+    q, k, v = (np.random.default_rng(seed).standard_normal((520, 64)).astype(bfloat16) for seed in range(3))
+    q, out = q * bfloat16(2**36), backend.array(blank(520, 64))
+    attention(*MASKS["window"])(*map(backend.array, (q, k, v)), out, 0.3, 1000)
+    scores = np.where(np.tri(520), q.astype(float) @ k.astype(float).T, -np.inf)
+    np.testing.assert_array_equal(backend.numpy(out), v[scores.argmax(1)])
+
+
+FOLDS = {
+    "difference": (lambda a, x, step: a - x.sum(K), lambda x: 5 - x.sum(1)),
+    "fma": (lambda a, x, step: ct.fma(x.sum(K), 2.0, a), lambda x: 5 + 2 * x.sum(1)),
+    "chosen": (lambda a, x, step: ct.where(step.start(K) < 64, a, a + x.sum(K)), lambda x: 5 + x[:, 64:].sum(1)),
+    "maximum": (lambda a, x, step: ct.maximum(x.max(K), a), lambda x: np.maximum(x.max(1), 5)),
+}
+
+
+def folding(fold, finish=lambda a: a, spec=ct.write):
+    @ct.kernel(x=ct.read(M, K), out=spec(M))
+    def kernel(x, out):
+        for block in ct.blocks({M: 8}):
+            a = ct.full(block.shape(M), 5.0)
+            for step in block.walk({K: 32}):
+                a = fold(a, x[step], step)
+            if spec is ct.write:
+                out[block] = finish(a)
+            else:
+                out[block] += finish(a)
+
+    return kernel
+
+
+@pytest.mark.parametrize("name", FOLDS)
+def test_a_split_walk_merges_any_plain_fold(name):
+    x, (fold, expected) = np.random.default_rng(0).integers(-9, 9, (20, 300)).astype(np.float32), FOLDS[name]
+    report = folding(fold).with_schedule(ct.Schedule(split=3)).check(x, np.zeros(20, np.float32))
+    np.testing.assert_array_equal(report.outputs["out"], expected(x))
+
+
+@pytest.mark.parametrize(
+    ("fold", "finish", "atomic"),
+    [
+        (lambda a, x, step: x.sum(K) - a, lambda a: a, None),
+        (lambda a, x, step: a + (x * a).sum(K), lambda a: a, None),
+        (FOLDS["fma"][0], lambda a: a.astype(ct.bool), True),
+        (FOLDS["fma"][0], lambda a: a + 1, True),
+        (FOLDS["fma"][0], lambda a: 4 / a, True),
+    ],
+)
+def test_a_split_that_would_change_the_result_is_refused(fold, finish, atomic):
+    kernel = folding(fold, finish, ct.accumulate).with_schedule(ct.Schedule(split=3, atomic=atomic))
+    with pytest.raises(ct.TileError, match="atomic=True" if atomic else "not a plain sum"):
+        lower(kernel.trace(np.zeros((20, 300), np.float32), np.zeros(20, np.float32)).ir)

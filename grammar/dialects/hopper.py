@@ -188,7 +188,7 @@ _ARRIVE_ATTRIBUTES = {"by": Literal["thread", "copies", "warp", "warpgroup"], "b
 def arrive(op: Op, axes: Axes) -> list[Type]:
     """One arrival for each thread, warp or warpgroup, or for each thread once its cp.async `copies` have landed.
 
-    A warp may also announce `bytes` that TMA will bring. A warp or warpgroup may arrive in all the `blocks` of its cluster.
+    A warp may also announce `bytes` that TMA will bring. An arrival may go to all the `blocks` of the cluster.
     """
     return _on_barriers(op)
 

@@ -17,7 +17,7 @@ from cutile.grammar.schedule import Scope, Spread
 from cutile.grammar.types import BufferType, Delivery, HandleType, Type, ValueType
 
 INDEX = ValueType(I32)
-ACCESS_ATTRIBUTES = {"axes": tuple[str | None, ...], "limits?": tuple[str, ...], "checked?": bool}
+ACCESS_ATTRIBUTES = {"axes": tuple[str | None, ...], "limits?": tuple[str, ...], "checked?": bool, "again?": bool}
 
 
 class Access(NamedTuple):
@@ -197,7 +197,10 @@ def load(op: Op, axes: Axes) -> list[Type]:
 
 @declare("stage.store", "value tensor indices*", ACCESS_ATTRIBUTES, effect="write")
 def store(op: Op, axes: Axes) -> list[Type]:
-    """Stores or atomically adds a tile, skipping what lies outside the array or past the counts of its `limits`."""
+    """Stores or atomically adds a tile, skipping what lies outside the array or past the counts of its `limits`.
+
+    It is marked `again` if another step of a walk around it may store to the same places.
+    """
     return access_result(op, axes)
 
 
@@ -277,8 +280,9 @@ _RING_ATTRIBUTES = {
 def ring(op: Op, axes: Axes) -> list[Type]:
     """A queue of `depth` slots in shared memory, each with some buffers. Allocation picks from `least` to `most`.
 
-    An `idle` ring's slot may be released with nothing having read it. Each of its `owners` has a queue of its own. Fills and reads meet at mbarriers, or else by syncs of a scope: then a
-    put begins with a sync, which also publishes the puts before it.
+    An `idle` ring's slot may be released with nothing having read it. Each of its `owners` has a queue of its own.
+    Fills and reads meet at mbarriers, or else by syncs of a scope: then a put begins with a sync, which also publishes
+    the puts before it.
     """
     return [HandleType("ring")]
 
@@ -324,6 +328,13 @@ def release(op: Op, axes: Axes) -> list[Type]:
 def skip(op: Op, axes: Axes) -> list[Type]:
     """Passes over slots that another warpgroup reads."""
     _buffers(op)
+    return []
+
+
+@declare("stage.anchor", "x", effect="write")
+def anchor(op: Op, axes: Axes) -> list[Type]:
+    """Does nothing, but needs all of `x` to do it, so that no later compiler can put off computing that."""
+    _ = op.operands[0].tile
     return []
 
 

@@ -1,9 +1,11 @@
 """The helpers that emitted kernels call. This file is never imported: each module gets a copy of those that it uses."""
 
+import functools
 import math
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, Uint8, Uint16, Uint32, Uint64, cute
+from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync
 from cutlass.cute.nvgpu import warpgroup as wg
 
@@ -42,8 +44,8 @@ def and_xor(x: Numeric, y: Numeric, z: Numeric) -> Numeric:
     return ptx("lop3.b32 {$w0}, {$r0}, {$r1}, {$r2}, 0x6a;", type(x), x, y, z)
 
 
-def divide(x: Numeric, y: Numeric) -> Numeric:
-    return ptx("div.full.f32 {$w0}, {$r0}, {$r1};", Float32, x, y) if isinstance(x, Float32) else x / y
+def divide_fast(x: Numeric, y: Numeric) -> Numeric:
+    return ptx("div.full.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
 
 
 def reciprocal(x: Numeric) -> Numeric:
@@ -115,7 +117,8 @@ def from_fp8_pair(bytes: Uint16, format: str) -> Numeric:
 
 def pinned(x: Numeric) -> Numeric:
     """Keeps the compiler from moving what is computed from `x` to an earlier place, such as out of a loop."""
-    return cute.arch.inline_ptx("mov.b32 {$w0}, {$r0};", write_only_types=[type(x)], read_only_args=[x])
+    constraints = "=f,0" if isinstance(x, Float32) else "=r,0"
+    return type(x)(llvm.inline_asm(type(x).mlir_type, [x.ir_value()], "", constraints, has_side_effects=True))
 
 
 def viewed(tile: cute.Tensor, kind: type[Numeric]) -> cute.Tensor:
@@ -133,9 +136,14 @@ def copy_of(tile: cute.Tensor) -> cute.Tensor:
 @cute.jit  # type: ignore[untyped-decorator]
 def settle(tile: cute.Tensor) -> None:
     """Keeps the uses of a product after the wait that has just covered it."""
+    for r in cutlass.range(cute.size(tile), unroll_full=True):
+        tile[r] = pinned(tile[r])
+
+
+def anchor(tile: cute.Tensor) -> None:
+    """A side effect that hangs on every register of a tile. If it ever happens, it is a sleep of no time."""
     words = viewed(tile, Uint32)
-    for r in cutlass.range(cute.size(words), unroll_full=True):
-        words[r] = pinned(words[r])
+    execute("nanosleep.u32 0;", [], functools.reduce(Uint32.__xor__, (words[r] for r in range(cute.size(words)))) == 1)
 
 
 def offset(tensor: cute.Tensor, *index: Numeric) -> Int64:

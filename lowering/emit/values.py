@@ -28,6 +28,17 @@ def _pointwise(w: Writer, op: Op) -> None:
     w.define(op.result, _applied(name, *operands))
 
 
+@translates("math.rescale")
+def _rescale(w: Writer, op: Op) -> None:
+    """It seldom changes anything, so a thread skips it if all that it would subtract is zero."""
+    x, _, minus = op.operands
+    result = w.names[op.result] = w.writable(x)
+    parts = [f"{w[minus]}[{r}]" for r in range(w.layout_of(minus).register_count)] if minus.tile.shape else [w[minus]]
+    unchanged = " & ".join(f"({grouped(part)} == 0)" for part in parts)
+    with w.indented(f"if invert({unchanged}):"), w.each_register(layout_of(x)):
+        w.line(f"{result}[r] = {_applied('rescale', f'{result}[r]', *map(w.element, op.operands[1:]))}")
+
+
 @translates("math.where")
 def _where(w: Writer, op: Op) -> None:
     w.define(op.result, f"where({', '.join(map(w.element, op.operands))})")
@@ -77,6 +88,11 @@ def _extent(w: Writer, op: Op) -> None:
 @translates("tile.rename")
 def _rename(w: Writer, op: Op) -> None:
     w.names[op.result] = w.writable(op.operands[0])
+
+
+@translates("stage.anchor")
+def _anchor(w: Writer, op: Op) -> None:
+    w.line(f"anchor({w.registers(op.operands[0])})")
 
 
 @translates("hopper.map")

@@ -2,11 +2,11 @@
 
     m = max(where(c, s * scale, -inf))       ->      m = max(where(c, s, -inf)) * scale
     exp(s * scale - m)                       ->      exp2(fma(s, scale * log2(e), -m * log2(e)))
-    acc / total                              ->      acc * (1 / total), where total is the smaller tile
+    acc / total                              ->      acc * (1 / total), if the quotient is then rounded to 16 bits
     tile.mask (x, n)                         ->      where(iota < n, x, fill)
 
 A scale moves only if it is known to be positive. It folds into the exponent only for scores that come from a
-contraction: the fused form errs in proportion to the size of m, and other data may hold stand-ins for -inf like -1e30.
+contraction, as only those are short of arithmetic units.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from cutile.grammar.nodes import Op, Value
 from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, made_by, rewrite, users
 
 LOG2_E = math.log2(math.e)
+_MODEST = 256.0
 
 
 def algebra(kernel: Op) -> Op:
@@ -26,6 +27,10 @@ def algebra(kernel: Op) -> Op:
 
     uses = users(kernel)
     shared = {op.result for op in find(kernel, "math.mul") if op.result.dtype is F32 and len(uses[op.result]) > 1}
+
+    rough = {
+        op.result for op in find(kernel, "math.div") if op.result.dtype is F32 and _is_only_rounded(op.result, uses)
+    }
 
     def scaled(value: Value) -> tuple[Value, Value] | None:
         """`value` as a tile and a positive scalar."""
@@ -64,13 +69,13 @@ def algebra(kernel: Op) -> Op:
             difference = made_by(x, "math.sub")
             if difference and difference.operands[1].tile.count < x.tile.count:
                 scores, scale = scaled(difference.operands[0]) or (difference.operands[0], b.constant(1, F32))
-                if _is_product(scores):
-                    return _fused_exponent(b, scores, b.math("mul", scale, base), difference.operands[1], base)
+                if _is_product(scores) and scores.tile.shape == x.tile.shape:
+                    return _fused_exponent(b, scores, scale, difference.operands[1], base)
             return b.math("exp2", b.math("mul", x, base))
         if op.name == "math.div" and x.dtype is F32 and 1 <= abs(constant_of(x) or 0) <= 2 and not x.tile.shape:
             return b.math("mul", b.math("rcp", op.operands[1]), x)
-        if op.name == "math.div" and x.dtype is F32 and op.operands[1].tile.count < op.result.tile.count:
-            return b.math("mul", x, b.math("div", 1.0, op.operands[1]))
+        if op.name == "math.div" and op.result in rough:
+            return _quick_quotient(b, *op.operands)
         return None
 
     rewrite(kernel, rule)
@@ -80,17 +85,35 @@ def algebra(kernel: Op) -> Op:
     return kernel
 
 
+def _is_only_rounded(value: Value, uses: dict[Value, list[Op]], depth: int = 0) -> bool:
+    """Whether a value, or its product with others, is only ever rounded to a float of 16 bits or fewer."""
+    return depth < 4 and all(
+        (op.name == "math.cast" and op.result.dtype.is_float and op.result.dtype.size < 4)
+        or (op.name == "math.mul" and _is_only_rounded(op.result, uses, depth + 1))
+        for op in uses[value]
+    )
+
+
+def _quick_quotient(b: Rewriter, x: Value, y: Value) -> Value:
+    """One reciprocal serves all that share a divisor. Both are first scaled, if it would overflow or underflow."""
+    if y.tile.count == max(x.tile.count, y.tile.count):
+        return b.math("div_fast", x, y)
+    size = b.math("abs", y)
+    large = b.math("where", b.math("lt", 2.0**100, size), b.constant(2.0**-32, F32), 1.0)
+    scale = b.math("where", b.math("lt", size, 2.0**-100), 2.0**64, large)
+    return b.math("mul", b.math("mul", x, scale), b.math("rcp", b.math("mul", y, scale)))
+
+
 def _is_product(value: Value) -> bool:
     """Whether each element is a contraction's result, or infinite."""
     if select := made_by(value, "math.where"):
         return all(_is_product(arm) for arm in select.operands[1:])
-    wait = made_by(value, "stage.wait")
-    mma = wait and made_by(wait.operands[0], "stage.mma")
-    return len(mma.operands) == 2 if mma else math.isinf(constant_of(value) or 0)
+    return made_by(value, "stage.wait") is not None or math.isinf(constant_of(value) or 0)
 
 
-def _fused_exponent(b: Rewriter, scores: Value, factor: Value, top: Value, base: float) -> Value:
-    """A finite top must give a finite offset, or a score of -inf would become NaN."""
-    offset, greatest = b.math("mul", top, -base), F32.limits[1]
-    offset = b.math("where", b.math("eq", top, -math.inf), math.inf, b.math("min", offset, greatest))
-    return b.math("exp2", b.math("fma", scores, factor, offset))
+def _fused_exponent(b: Rewriter, scores: Value, scale: Value, top: Value, base: float) -> Value:
+    """The fused form errs in proportion to `top`, so rows where that is not modest are worked out as written."""
+    modest = b.math("lt", b.math("abs", top), _MODEST)
+    exact = b.math("rescale", scores, b.math("where", modest, 1.0, scale), b.math("where", modest, 0.0, top))
+    factor = b.math("where", modest, b.math("mul", scale, base), base)
+    return b.math("exp2", b.math("fma", exact, factor, b.math("where", modest, b.math("mul", top, -base), 0.0)))

@@ -8,6 +8,9 @@ Scratch buffers come first, and share memory where their lives do not overlap. R
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from typing import NamedTuple
+
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
 from cutile.lowering.hardware import BARRIER_BYTES, SHARED_BYTES, WARPGROUP, alignment, footprint
@@ -15,6 +18,20 @@ from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, note
 from cutile.lowering.teams import team_number, teams
 
 RING_ALIGNMENT = 1024
+
+
+class _Place(NamedTuple):
+    start: int
+    size: int
+    life: range
+    teams: Hashable  # if several teams have a copy each, what must be the same for their copies to line up
+
+    def clashes(self, other: _Place) -> bool:
+        """Teams that run side by side are out of step, so they can reuse only their own copies."""
+        lined_up = self.teams == other.teams and (self.teams is None or self.start == other.start)
+        together = max(self.life.start, other.life.start) < min(self.life.stop, other.life.stop)
+        overlap = self.start < other.start + other.size and other.start < self.start + self.size
+        return overlap and (together or not lined_up)
 
 
 def allocate(kernel: Op) -> Op:
@@ -86,25 +103,25 @@ def _team_count(kernel: Op, team: int) -> int:
 
 
 def _place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
-    """Offsets by first fit, and where they end. Teams that run side by side are out of step, so share nothing."""
+    """Offsets by first fit, and where they end."""
     buffers = find(kernel, "stage.scratch")
     if not buffers:
         return {}, 0
     times = {op: time for time, op in enumerate(within(kernel))}
     paths, uses, sizes = enclosing(kernel), users(kernel), teams(kernel)
-    placed: dict[Op, tuple[int, int, range]] = {}
+    placed: dict[Op, _Place] = {}
     for buffer in buffers:
         outermost = [(*paths[use], use)[len(paths[buffer])] for use in uses[buffer.result]]
         last = max(times[inner] for op in outermost for inner in within(op))
-        count = _team_count(kernel, sizes[buffer])
-        alone = count == 1 and all(op.name != "stage.team" for op in paths[buffer])
-        life = range(times[buffer], last + 1) if alone and not buffer.get("private") else range(len(times))
-        size, offset = footprint(buffer.result.buffer) * buffer.get("copies", 1) * count, 0
-        for start, end, other in sorted(placed.values(), key=lambda place: place[0]):
-            if max(life.start, other.start) < min(life.stop, other.stop) and start < offset + size and offset < end:
-                offset = rounded_up(end, alignment(buffer.result.buffer))
-        placed[buffer] = offset, offset + size, life
-    return {buffer: start for buffer, (start, _, _) in placed.items()}, max(end for _, end, _ in placed.values())
+        count, team = _team_count(kernel, sizes[buffer]), [op for op in paths[buffer] if op.name == "stage.team"]
+        size = footprint(buffer.result.buffer) * buffer.get("copies", 1) * count
+        life = range(len(times)) if buffer.get("private") else range(times[buffer], last + 1)
+        new = _Place(0, size, life, (*team, sizes[buffer], size) if count > 1 or team else None)
+        for old in sorted(placed.values(), key=lambda place: place.start):
+            if new.clashes(old):
+                new = new._replace(start=rounded_up(old.start + old.size, alignment(buffer.result.buffer)))
+        placed[buffer] = new
+    return {op: place.start for op, place in placed.items()}, max(place.start + place.size for place in placed.values())
 
 
 def _too_large(kernel: Op, scratch: int, excess: int) -> TileError:
@@ -118,8 +135,8 @@ def _too_large(kernel: Op, scratch: int, excess: int) -> TileError:
         return sum(max(_least_depth(ring) - depth, 0) * slot_bytes(ring) for ring in rings)
 
     depth = next((n for n in range(max(map(_least_depth, rings), default=0), 0, -1) if saved(n) >= excess), None)
-    largest = max(
-        rings or find(kernel, "stage.scratch"), key=lambda op: slot_bytes(op) if rings else op.result.buffer.bytes
-    )
+    sizes = {ring: _least_depth(ring) * slot_bytes(ring) for ring in rings}
+    sizes |= {buffer: buffer.result.buffer.bytes for buffer in find(kernel, "stage.scratch")}
+    largest = max(sizes, key=sizes.__getitem__)
     fixes = [f"depth={depth}"] * bool(depth) + ["pingpong=False"] * bool(scratch and kernel["pingpong"])
     return TileError(message, f"use {', or '.join([*fixes, 'smaller tiles'])}", largest.location)

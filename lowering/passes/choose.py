@@ -187,6 +187,7 @@ def _choose_consumers(kernel: Op, mmas: list[Op]) -> None:
             and schedule.producer is True
             and schedule.split in (None, 1)
         )
+        free = free and not find(kernel, "stage.scratch", "stage.window")  # each team would need its own buffers
         kernel.attributes["pingpong"] = free and alone <= 128 and len(loops) == 1 and only_accumulates(loops[0], 2)
     if kernel["pingpong"]:
         note(kernel, "two warpgroups take alternate tiles, so that each epilogue runs under the other's products")

@@ -7,6 +7,8 @@ for i: total = total * decay + tile.reduce (x)
 
 from __future__ import annotations
 
+import math
+
 from cutile.grammar.dtypes import BOOL, I32
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
@@ -44,12 +46,18 @@ def _running_sum(loop: Op, position: int) -> tuple[Op, list[Value]] | None:
     while (
         len(uses[path[-1]]) == 1
         and (op := uses[path[-1]][0]) in loop.body.ops
-        and (op.name == "math.mul" or op is total)
+        and (_decays(op, path[-1]) or op is total)
     ):
         path.append(op.result)
     spread = axis in folded(layout_of(reduction.operands[0]), axis).shape
     alone = len(uses[last]) == len(uses[reduction.result]) == 1 and reduction in loop.body.ops
     return (reduction, path) if path[-1] is last and spread and alone else None
+
+
+def _decays(op: Op, total: Value) -> bool:
+    """Whether an op multiplies a sum by a constant or an exponential. An infinite factor would spoil the zero parts."""
+    factor = op.operands[op.operands[0] is total] if op.name == "math.mul" else None
+    return factor is not None and bool(made_by(factor, "math.exp2") or math.isfinite(constant_of(factor) or math.nan))
 
 
 def _carry_parts(b: Rewriter, loop: Op, position: int, reduction: Op, path: list[Value]) -> None:

@@ -25,7 +25,6 @@ from cutile.lowering.rewrite import (
     Operand,
     Replacement,
     Rewriter,
-    ancestry,
     enclosing,
     find,
     is_movable,
@@ -56,7 +55,7 @@ def epilogue(kernel: Op) -> Op:
     teams = 2 if kernel["pingpong"] else 1
     room = min(spare_bytes(kernel), _STAGING_BYTES) // max(len(stores) * teams, 1)
     for store in stores:
-        name, reason = store.operands[1].name, _obstacle(kernel, store, paths[store])
+        name, reason = store.operands[1].name, _obstacle(kernel, store)
         if reason is None and (plan := _staging(store, room)):
             plans[store] = plan
             note(kernel, f"{name} is stored by TMA, {plan.buffer.sizes[plan.columns]} columns at a time")
@@ -72,16 +71,15 @@ def epilogue(kernel: Op) -> Op:
     return prune(rewrite(kernel, rule))
 
 
-def _obstacle(kernel: Op, store: Op, path: tuple[Op, ...]) -> str | None:
+def _obstacle(kernel: Op, store: Op) -> str | None:
     access, axes = Access.of(store), axes_of(kernel)
-    tensor, places = access.tensor.tensor, ancestry(access.indices)
+    tensor = access.tensor.tensor
     if tensor.delivery not in (None, "tma"):
         return f"its spec asks for {tensor.delivery}"
     if tensor.access != "write" or sum(op.operands[1] is access.tensor for op in find(kernel, "stage.store")) > 1:
         return "its other loads or stores must stay in order with this one"
-    walks = [op for op in path if op.name == "stage.for"][kernel["persistent"] :]
-    if any(walk.body.arguments[0] not in places for walk in walks):
-        return "later steps store to the same place"
+    if store.get("again"):
+        return "later steps may store to the same place"
     if not all(isinstance(dim, str) for dim in tensor.dims):
         return "it has a projection"
     if edge_multiple(access, axes) * tensor.dtype.size % VECTOR_BYTES:

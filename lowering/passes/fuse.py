@@ -46,7 +46,7 @@ class _Fusion:
             tiled = bool(op.results) and is_tile(op.result.type)
             if tiled and _packs(op):
                 op.name = "hopper.pack"
-            joins = layout_of(op.result) if tiled and is_pointwise(op) else None
+            joins = layout_of(op.result) if tiled and is_pointwise(op) and op.name != "math.rescale" else None
             if tiled and op.name in ("tile.full", "tile.iota"):
                 self.emit([op])
                 continue

@@ -20,7 +20,7 @@ def order(kernel: Op) -> Op:
         if access.tensor.tensor.access == "accumulate" or access.tensor.source is not None:
             continue
         same = [op for op in accesses if Access.of(op).tensor is access.tensor]
-        again = any(op.name == "stage.for" for op in paths[store]) and (len(same) > 1 or not access.is_box)
+        again = store.get("again") or (len(same) > 1 and any(op.name == "stage.for" for op in paths[store]))
         levels = [op for op in paths[store] if op.name == "stage.level" and op["scope"] != "block"]
         for side, needs in ((before, again or same[0] is not store), (after, again or same[-1] is not store)):
             side.update([store, *levels] if needs else ())

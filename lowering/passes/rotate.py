@@ -192,7 +192,7 @@ class _Rotation:
         return [*self.carried(mapping), self.head_if_any(counter + 1)]
 
     def overlapped_step(self, steady: Steady | None, counter: Index, *state: Value) -> list[Value]:
-        """The next slot is taken before the wait, as that keeps ptxas from hoisting the wait above the early work."""
+        """Left to itself, ptxas would put the early work after the wait. An anchor, then the next take, hold it."""
         b, plan, head, tail = self.b, self.plan, self.plan.head, self.plan.tail
         now, ahead = (
             self.enter(counter, state) | (steady.assumed(b) if steady else {}),
@@ -200,11 +200,17 @@ class _Rotation:
         )
         total = plan.loop.body.arguments[1 + plan.position]
         b.copy(plan.early, now)
+        later = {operand for op in plan.operand + plan.rescale for operand in op.operands}
+        for value in (value for op in plan.early for value in op.results if value in later):
+            if is_tile(value.type) and value.dtype.is_float and value.dtype.size == 4:
+                b.op("stage.anchor", now[value])
         b.copy(plan.feed + head.takes, ahead)
         now[total] = b.value("stage.wait", now[total], pending=0)
         with b.when(self.start < counter):
             b.copy(tail.releases, {})
         b.copy(plan.operand, now)
+        if plan.operand:  # or the old result of the head would live on beside the new
+            b.op("stage.anchor", now[plan.operand[0].result])
         self.turn("take")
         b.copy([head.mma], ahead)
         b.copy([*plan.rescale, *tail.takes, tail.mma], now)

@@ -28,6 +28,9 @@ def select(kernel: Op) -> Op:
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name in ("stage.load", "stage.store"):
             return _global(b, op)
+        if op.name == "stage.anchor":  # a fold of the tile needs all of it too, and is far smaller
+            folds = [fold.result for fold in b.block.ops if fold.name == "hopper.fold" and fold.operands == op.operands]
+            op.operands = folds[-1:] or op.operands
         if op.name == "hopper.tensor_map":
             key = op.operands[0], repr(op.attributes)
             if key not in maps:

@@ -14,11 +14,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.dtypes import BOOL, U8
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.grammar.types import Axis, Projection, TensorType
+from cutile.lowering.folds import adds_linearly, neutral, operators
 from cutile.lowering.rewrite import (
     Index,
     Replacement,
@@ -28,15 +28,14 @@ from cutile.lowering.rewrite import (
     enclosing,
     find,
     inputs,
+    is_hollow,
     is_movable,
     note,
     refusal,
     rewrite,
-    users,
     walk_name,
 )
 
-_COMBINERS = {f"math.{name}": name for name in ("add", "mul", "max", "min")}
 _PARTS_IN_FLIGHT = 4
 _SMALL_STATE = 4096
 
@@ -45,7 +44,7 @@ def share(kernel: Op) -> Op:
     if loop := _split_walk(kernel):
         kernel.attributes["split"] = loop.attributes.pop("split", kernel.get("split"))
         _Sharing(kernel, loop).build()
-    elif kernel.get("atomic"):
+    elif kernel.get("atomic") and not is_hollow(kernel):
         raise refusal(kernel, "atomic", "no walk is split", "set split too")
     return rewrite(kernel, _forget)
 
@@ -61,18 +60,12 @@ def _split_walk(kernel: Op) -> Op | None:
     asked = [loop for loop in loops if loop.get("split", 1) != 1]
     if not asked and kernel.get("split", 1) != 1:
         asked = [loop for loop in outermost if "split" not in loop.attributes]
-        if not loops or all(map(_is_empty, axes_of(kernel).values())):
-            return None
-        if not asked:
+        if not asked and not is_hollow(kernel):
             raise refusal(kernel, "split", "no walk directly in the level over blocks carries a value")
     if len(asked) > 1 or (asked and asked[0] not in outermost):
         reason = "only one walk can be split, which lies directly in the level over blocks and carries a value"
         raise refusal(kernel, "split", reason, "give split= to one such walk alone", asked[-1])
     return next(iter(asked), None)
-
-
-def _is_empty(axis: Axis) -> bool:
-    return axis.extent == 0
 
 
 def _is_outermost(path: tuple[Op, ...]) -> bool:
@@ -88,31 +81,6 @@ def _is_search(loop: Op, kernel: Op) -> bool:
     )
 
 
-def _combiner(loop: Op, position: int) -> str | None:
-    """How a carried value takes in each step's contribution, if it does nothing else."""
-    uses, value, kinds = users(loop), loop.body.arguments[1 + position], set()
-    carried, last = set(loop.body.arguments[1:]), loop.body.yielded[position]
-    while value is not last:
-        steps = [
-            op for op in uses[value] if not (op.name == "math.where" and op.result is last and op.operands[2] is value)
-        ]
-        if len(steps) != 1 or not steps[0].results:
-            return None
-        op, others = steps[0], [operand for operand in steps[0].operands if operand is not value]
-        if op.name == "math.where" and op.result is last and op.operands[2] is loop.body.arguments[1 + position]:
-            others = op.operands[:1]
-        elif op.name == "tile.dot" and op.operands[2:] == [value]:
-            kinds.add("add")
-        else:
-            kinds.add(_COMBINERS.get(op.name, "other"))
-        if (len(others) == len(op.operands) - 2 and op.name != "math.where") or not carried.isdisjoint(
-            ancestry(others)
-        ):
-            return None
-        value = op.result
-    return kinds.pop() if len(kinds) == 1 and "other" not in kinds and len(uses[last]) == 1 else None
-
-
 class _Sharing:
     def __init__(self, kernel: Op, loop: Op) -> None:
         self.kernel, self.loop = kernel, loop
@@ -120,14 +88,15 @@ class _Sharing:
         spot = self.home.ops.index(loop)
         self.before, self.rest = self.home.ops[:spot], self.home.ops[spot + 1 :]
         self.merger = next((op for op in self.rest if op.name == "tile.merge" and op.operands[0] in loop.results), None)
-        self.combiners = [_combiner(loop, i) for i in range(len(loop.results))]
+        self.combiners = operators(loop)
 
     def refusal(self, reason: str, fix: str = "", field: str = "split") -> TileError:
         return refusal(self.kernel, field, reason, fix, self.loop)
 
     def check(self) -> None:
         earlier = find(Op("", bodies=[Block(ops=self.before)]), "stage.store", "tile.print")
-        if earlier or not all(map(is_movable, find(self.kernel, "stage.load")[: self.loads_to_end()])):
+        loads = find(Op("", bodies=[Block(ops=[*self.before, self.loop])]), "stage.load")
+        if earlier or not all(map(is_movable, loads)):
             raise self.refusal("each block would repeat the effects before the walk, or read what another writes")
         if self.kernel.get("atomic"):
             return self.check_atomic()
@@ -137,9 +106,6 @@ class _Sharing:
             name = self.loop.body.arguments[1 + self.combiners.index(None)].name or "a carried value"
             raise self.refusal(f"{name} is not a plain sum, product, max or min", "give the walk a merge= function")
 
-    def loads_to_end(self) -> int:
-        return len(find(Op("", bodies=[Block(ops=[*self.before, self.loop])]), "stage.load"))
-
     def check_atomic(self) -> None:
         fix = "leave atomic unset, so that the last block merges the parts"
         if set(self.combiners) != {"add"}:
@@ -148,20 +114,9 @@ class _Sharing:
                 fix,
                 "atomic",
             )
-        linear = set(self.loop.results)
-        for op in self.rest:
-            parts = [operand in linear for operand in op.operands]
-            if op.name == "stage.store":
-                fits = parts[0] and sum(parts) == 1 and op.operands[1].tensor.access == "accumulate"
-            elif op.name in ("math.cast", "tile.broadcast", "math.add", "math.sub", "tile.merge") and any(parts):
-                fits = all(parts) and all(x.dtype.is_float == op.result.dtype.is_float for x in op.operands)
-            else:
-                fits = is_movable(op) and sum(parts) <= (op.name == "math.mul")
-            if not fits:
-                raise self.refusal(
-                    "what follows the walk is not just adding its sums into ct.accumulate operands", fix, "atomic"
-                )
-            linear.update(op.results if any(parts) else ())
+        if not adds_linearly(self.rest, self.loop.results):
+            reason = "what follows the walk is not just adding multiples of its sums into ct.accumulate operands"
+            raise self.refusal(reason, fix, "atomic")
 
     def build(self) -> None:
         self.check()
@@ -176,9 +131,9 @@ class _Sharing:
         with b.when(part < parts):
             loop.operands[:2] = (first + start).value, (stop + start).value
             for i, combiner in enumerate(self.combiners if self.merger is None else ()):
-                initial, neutral = loop.operands[2 + i], identity(combiner or "", loop.results[i].dtype)
-                if constant_of(initial) != neutral:
-                    loop.operands[2 + i] = b.math("where", part.equals(0), initial, neutral)
+                initial, nothing = loop.operands[2 + i], neutral(combiner or "", loop.results[i].dtype)
+                if constant_of(initial) != nothing:
+                    loop.operands[2 + i] = b.math("where", part.equals(0), initial, nothing)
             b.block.ops.append(loop)
             if self.kernel.get("atomic"):
                 b.block.ops += self.rest

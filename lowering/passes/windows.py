@@ -21,7 +21,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Projection, ValueType
 from cutile.lowering.affine import reaches_edge
-from cutile.lowering.rewrite import Index, Rewriter, constant_of
+from cutile.lowering.rewrite import Index, Rewriter, ancestry, constant_of
 
 _FAR_OUTSIDE = -(2**30)
 
@@ -85,6 +85,7 @@ class _Windows:
         self.b = builder
         self.regions: dict[Value, Region] = {}
         self.values: dict[Value, Value] = {}
+        self.walked: list[tuple[str, Value]] = []  # the axes of the walks now open, with their steps' starts
         self.limited: dict[Value, list[Value]] = {}  # regions whose walks take only some steps
 
     def whole(self, axis: str) -> Window:
@@ -117,10 +118,10 @@ class _Windows:
 
     def inner_level(self, op: Op) -> None:
         b, tiles, region = self.b, op["tiles"], dict(self.regions[op.operands[0]])
-        counts = [self.window(op, axis).count(size).narrowed().value for axis, size in tiles.items()]
+        counts = [self.window(op.operands[0], axis).count(size).narrowed().value for axis, size in tiles.items()]
         with b.inside(Block([Value(INDEX, f"{axis.lower()}_part") for axis in tiles])) as body:
             for (axis, size), position in zip(tiles.items(), body.arguments, strict=True):
-                region[axis] = _named(self.window(op, axis).cut(b.index(position), size), axis)
+                region[axis] = _named(self.window(op.operands[0], axis).cut(b.index(position), size), axis)
             self.regions[op.body.arguments[0]] = region
             self.block(op.body)
         b.location = op.location
@@ -134,7 +135,7 @@ class _Windows:
 
     def most_tiles(self, op: Op) -> int | None:
         """How many tiles a level or a walk has at most, if the sizes that it cuts are fixed."""
-        spans = {axis: self.window(op, axis).size or self.b.axes[axis].extent for axis in op["tiles"]}
+        spans = {axis: self.window(op.operands[0], axis).size or self.b.axes[axis].extent for axis in op["tiles"]}
         if None in spans.values():
             return None
         return max(math.prod(-(-(span or 0) // op["tiles"][axis]) for axis, span in spans.items()), 1)
@@ -184,8 +185,10 @@ class _Windows:
             "tile.route": self.route,
             "tile.load": self.load,
             "tile.store": self.store,
-            "tile.start": lambda op: [self.window(op).start.value],
-            "tile.valid": lambda op: [self.b.cast(self.window(op).length().value, op.result.dtype)],
+            "tile.start": lambda op: [self.window(op.operands[0], op["axis"]).start.value],
+            "tile.valid": lambda op: [
+                self.b.cast(self.window(op.operands[0], op["axis"]).length().value, op.result.dtype)
+            ],
             "tile.extent": lambda op: [self.b.extent(op["axis"]).value],
         }
         for op in block.ops:
@@ -201,13 +204,13 @@ class _Windows:
                     self.block(old_body)
             self.b.block.ops.append(op)
 
-    def window(self, op: Op, axis: str | None = None) -> Window:
-        window = self.regions[op.operands[0]][axis or op["axis"]]
+    def window(self, region: Value, axis: str) -> Window:
+        window = self.regions[region][axis]
         assert isinstance(window, Window)
         return window
 
     def range(self, op: Op) -> None:
-        old = self.window(op)
+        old = self.window(op.operands[0], op["axis"])
         end = old.start + old.length() if old.tiled else old.limit
         start = self.clipped(op.operands[1], old.start, end)
         new = Window(start, self.clipped(op.operands[2], start, end), old.size)
@@ -222,7 +225,7 @@ class _Windows:
     def walk(self, op: Op) -> list[Value]:
         """One loop for all the walk's axes, so that a pipeline runs through it unbroken."""
         b, tiles = self.b, op["tiles"]
-        counts = {axis: self.window(op, axis).count(size) for axis, size in tiles.items()}
+        counts = {axis: self.window(op.operands[0], axis).count(size) for axis, size in tiles.items()}
         total = b.index(1)
         for count in counts.values():
             total *= count
@@ -231,11 +234,13 @@ class _Windows:
             region = dict(self.regions[op.operands[0]])
             for number, axis in reversed(list(enumerate(tiles))):
                 position, counter = (counter % counts[axis], counter // counts[axis]) if number else (counter, counter)
-                region[axis] = _named(self.window(op, axis).cut(position, tiles[axis]), axis)
+                region[axis] = _named(self.window(op.operands[0], axis).cut(position, tiles[axis]), axis)
             self.regions[op.body.arguments[0]] = region
             for old, new in zip(op.body.arguments[1:], carried, strict=True):
                 self.values[old], new.name = new, old.name
+            self.walked += [(axis, self.window(op.body.arguments[0], axis).start.value) for axis in tiles]
             self.block(op.body)
+            del self.walked[-len(tiles) :]
             b.location = op.location
 
         start = b.index(0)
@@ -307,7 +312,11 @@ class _Windows:
                 access = access._replace(indices=tuple(hidden))
         value, type = op.operands[2], accessed_type(op.operands[0], op.operands[1], b.axes)
         value = b.broadcast(b.cast(b.cast(value, tensor.dtype), _stored(tensor.dtype)), type)
-        b.op("stage.store", value, *access.operands, **_attributes(access))
+        own = {axis: place.start.value for axis, place in region.items() if isinstance(place, Window)}
+        apart = all(
+            axis in tensor.dims and axis in own and start in ancestry([own[axis]]) for axis, start in self.walked
+        )
+        b.op("stage.store", value, *access.operands, again=None if apart else True, **_attributes(access))
 
 
 def _attributes(access: Access) -> dict[str, Any]:
