@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from cutile.grammar.declare import Axes
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import I32
@@ -19,7 +21,7 @@ def obstacles(access: Access, buffer: BufferType, axes: Axes) -> dict[str, str |
         turned = f"it must be contiguous along {last}, and is not"
         return {"tma": turned, "async": turned, "bulk": turned, "sync": None}
     line = aligned_elements(access, axes) * size
-    narrow = "its rows may not start at multiples of 4 bytes" if min(line, width * size) < 4 else None
+    narrow = "its rows may not start at multiples of 4 bytes" if math.gcd(line, width * size) < 4 else None
     if access.indices[access.axes.index(last)].tile.shape:
         narrow = f"its rows start at different places along {last}"
     return {

@@ -8,7 +8,7 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering.hardware import swizzled
-from cutile.lowering.rewrite import Rewriter, ancestry, is_movable, is_pointwise, is_tile, made_by, within
+from cutile.lowering.rewrite import Rewriter, ancestry, find, is_movable, is_pointwise, is_tile, made_by, within
 
 _FOR_FILLS = (
     "stage.load",
@@ -52,6 +52,12 @@ def nearest_unit_axis(value: Value) -> str | None:
 
 def hold(b: Rewriter, value: Value, type: BufferType) -> Value:
     return b.value("stage.hold", value, type=type, computed=bool(made_by(unmasked(value)[0], "tile.staged")) or None)
+
+
+def in_fills(kernel: Op) -> set[Value]:
+    """The tiles that fills fetch or compute, and all that they need for it."""
+    holds = [op for op in find(kernel, "stage.hold") if op.get("computed") or loaded(op.operands[0])]
+    return ancestry(op.operands[0] for op in holds)
 
 
 def for_threads(value: Value, fallback: str | None = None) -> BufferType:

@@ -20,6 +20,7 @@ from cutile.lowering.passes.exchange import exchange
 from cutile.lowering.passes.fold import fold
 from cutile.lowering.passes.fuse import fuse
 from cutile.lowering.passes.gathers import gathers, repeats
+from cutile.lowering.passes.halos import halos
 from cutile.lowering.passes.hoist import hoist
 from cutile.lowering.passes.layouts import layouts
 from cutile.lowering.passes.meetings import meetings
@@ -45,7 +46,7 @@ Pass = Callable[[Op], Op]
 # fmt: off
 _TO_STAGE: list[Pass] = [
     windows, fold, gathers, fold, share, contract, shapes, pad, repeats, fold, unmask, hoist,
-    products, multiply, early, fold, hoist, rings, decode, widen, algebra, order, fold, hoist,
+    products, multiply, halos, early, fold, hoist, rings, decode, widen, algebra, order, fold, hoist,
     choose, rotate, chain, prefetch, split, distribute, roles, fold,
 ]
 _TO_HOPPER: list[Pass] = [layouts, defer, exchange, epilogue, allocate, meetings, fold, select, fold, fuse]
@@ -74,7 +75,13 @@ def lower(
     steps = LEVELS[to][len(LEVELS[level_of(kernel)]) :] if passes is None else [PASSES[name] for name in passes]
     kernel = kernel.clone()
     for step in steps:
-        kernel = step(kernel)
+        try:
+            kernel = step(kernel)
+        except (LookupError, ValueError, AssertionError, StopIteration) as error:
+            if passes is None:
+                raise
+            order = ", ".join(step.__name__ for step in LEVELS["hopper"])
+            raise TileError(f"{step.__name__} needs passes before it that have not run", f"keep to {order}") from error
         kernel.attributes.setdefault("notes", ())
         if after:
             after(step.__name__, kernel)

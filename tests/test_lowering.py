@@ -285,3 +285,58 @@ def test_a_split_that_would_change_the_result_is_refused(fold, finish, atomic):
     kernel = folding(fold, finish, ct.accumulate).with_schedule(ct.Schedule(split=3, atomic=atomic))
     with pytest.raises(ct.TileError, match="atomic=True" if atomic else "not a plain sum"):
         lower(kernel.trace(np.zeros((20, 300), np.float32), np.zeros(20, np.float32)).ir)
+
+
+@pytest.mark.parametrize(("stride", "dilation", "rows"), [(1, 1, 10), (2, 1, 17), (2, 2, 10)])
+def test_a_gathered_stage_holds_its_window_once(backend, stride, dilation, rows):
+    @ct.kernel(x=ct.read(stride * M + dilation * S - 1, N), w=ct.read(S, N), out=ct.write(M))
+    def filtered(x, w, out):
+        for block in ct.blocks({M: 8}):
+            total = 0.0
+            for step in block.walk({N: 16}):
+                total += (x[step] * w[step]).sum((S, N))
+            out[block] = total
+
+    x, w = (np.random.default_rng(0).integers(-9, 9, (n, 40)).astype(np.float32) for n in (50, 3))
+    padded, out = np.pad(x, [(1, 9), (0, 0)]), backend.array(np.zeros(27, np.float32))
+    expected = [(padded[stride * m :: dilation][:3] * w).sum() for m in range(27)]
+    filtered(backend.array(x), backend.array(w), out)
+    np.testing.assert_array_equal(backend.numpy(out), expected)
+    report = filtered.check(x, w, np.zeros(27, np.float32))
+    assert {tuple(op.operands[0].buffer.sizes.values()) for op in find(report.lowered, "stage.lookup")} == {(rows, 16)}
+
+
+@pytest.mark.parametrize("dtype", [ct.float16, ct.int8, ct.float32], ids=str)
+@pytest.mark.parametrize("between", [lambda p: p, lambda p: p * 2, lambda p: ct.where(p > 0, p + 1, 0)])
+def test_an_overlapped_operand_is_not_written_while_its_product_runs(dtype, between):
+    precision = "tf32" if dtype is ct.float32 else None
+
+    @ct.kernel(x=ct.read(M, K), w=ct.read(S, K), u=ct.read(N, S), out=ct.write(M, N))
+    def layers(x, w, u, out):
+        for block in ct.blocks({M: 128}):
+            acc = 0
+            for step in block.walk({S: 64}):
+                hidden = between(ct.dot(x[step], w[step], over=K, precision=precision).astype(dtype))
+                acc += ct.dot(hidden, u[step], over=S, precision=precision)
+            out[block] = acc
+
+    x, w, u = (np.random.default_rng(0).integers(-1, 2, shape) for shape in [(128, 32), (320, 32), (64, 320)])
+    report = layers.check(*(array.astype(dtype.numpy) for array in (x, w, u)), np.zeros((128, 64), np.float32))
+    assert set(report.errors.values()) == {0}
+
+
+def test_a_product_stored_at_a_negative_place_is_clipped(backend):
+    @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.write(Q, N))
+    def shifted(a, b, c):
+        for block in ct.blocks({N: 64}):
+            c[block.at({Q: block.index(M) - 5})] = ct.dot(a[block], b[block], over=K)
+
+    a, b = (np.random.default_rng(0).integers(-3, 3, (64, 64)).astype(bfloat16) for _ in "ab")
+    c = backend.array(np.zeros((59, 64), np.float32))
+    shifted(backend.array(a), backend.array(b), c)
+    np.testing.assert_array_equal(backend.numpy(c), (a.astype(float) @ b.astype(float))[5:])
+
+
+def test_a_pass_out_of_order_is_refused():
+    with pytest.raises(ct.TileError, match="meetings needs passes before it"):
+        lower(matmul.trace(blank(8, 8), blank(8, 8), blank(8, 8)).ir, passes=["meetings"])

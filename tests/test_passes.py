@@ -64,6 +64,15 @@ def unpacked(x, y):
         y[block] = x[block]
 
 
+@ct.kernel(x=ct.read(2 * M + S, N), w=ct.read(S, N), y=ct.write(M))
+def taps(x, w, y):
+    for block in ct.blocks({M: 8}):
+        total = 0.0
+        for step in block.walk({N: 16}):
+            total += (x[step] * w[step]).sum((S, N))
+        y[block] = total
+
+
 def matmul(schedule=None, dtype=np.float16, **constants):
     kernel = product.with_schedule(schedule or ct.Schedule())
     return kernel.trace(*(np.zeros((256, 256), dtype) for _ in "abc"), **constants)
@@ -81,6 +90,7 @@ CASES = {
     lambda: matmul(dtype=np.float32): "multiply",
     lambda: two_products.trace(halves(256, 64), halves(256, 64), halves(256, 64)): "gathers hoist rotate",
     lambda: rolled.trace(np.zeros(100, np.float32)): "shapes pad order",
+    lambda: taps.trace(halves(100, 32), halves(3, 32), halves(49)): "halos",
     lambda: unpacked.trace(np.zeros(512, np.int32), halves(4096)): "decode",
 }
 TRACES = {name: trace for trace, names in CASES.items() for name in names.split()}

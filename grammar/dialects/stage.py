@@ -17,7 +17,14 @@ from cutile.grammar.schedule import Scope, Spread
 from cutile.grammar.types import BufferType, Delivery, HandleType, Type, ValueType
 
 INDEX = ValueType(I32)
-ACCESS_ATTRIBUTES = {"axes": tuple[str | None, ...], "limits?": tuple[str, ...], "checked?": bool, "again?": bool}
+ACCESS_ATTRIBUTES = {
+    "axes": tuple[str | None, ...],
+    "limits?": tuple[str, ...],
+    "checked?": bool,
+    "again?": bool,
+    "anywhere?": bool,
+    "sizes?": dict[str, int],
+}
 
 
 class Access(NamedTuple):
@@ -191,7 +198,10 @@ def access_result(op: Op, axes: Axes) -> list[Type]:
 
 @declare("stage.load", "tensor indices*", ACCESS_ATTRIBUTES, effect="read", typed=True)
 def load(op: Op, axes: Axes) -> list[Type]:
-    """A tile from global memory, zero outside the array. A dimension's index grows along its entry in `axes`."""
+    """A tile from global memory, zero outside the array. A dimension's index grows along its entry in `axes`.
+
+    Where it has been padded, `sizes` are the places that matter.
+    """
     return access_result(op, axes)
 
 
@@ -199,7 +209,8 @@ def load(op: Op, axes: Axes) -> list[Type]:
 def store(op: Op, axes: Axes) -> list[Type]:
     """Stores or atomically adds a tile, skipping what lies outside the array or past the counts of its `limits`.
 
-    It is marked `again` if another step of a walk around it may store to the same places.
+    It is marked `again` if another step of a walk around it may store to the same places, and `anywhere` if its
+    indices may be negative.
     """
     return access_result(op, axes)
 
@@ -367,6 +378,14 @@ def write(op: Op, axes: Axes) -> list[Type]:
 def read(op: Op, axes: Axes) -> list[Type]:
     """Reads a tile from a buffer, at an offset along each of the buffer's axes."""
     return shared_result(op, op.operands)
+
+
+@declare("stage.lookup", "buffer offsets*", {"vector?": int}, effect="read", typed=True)
+def lookup(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.read` whose offsets may be tiles. Along an axis that the result lacks, they are the places read."""
+    if len(op.operands) != 1 + len(op.operands[0].buffer.shape) or not all(x.dtype.is_integer for x in op.operands[1:]):
+        raise TileError("stage.lookup needs an integer offset for each axis of its buffer", "check the operands")
+    return [op.result.type]
 
 
 def shared_result(op: Op, place: list[Value]) -> list[Type]:

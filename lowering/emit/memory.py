@@ -60,7 +60,7 @@ def _slot(w: Writer, op: Op) -> None:
     w.define(op.result, pointer(w, buffer, times(w.number(index), footprint(type)), alignment(type)))
 
 
-@translates("hopper.read", "hopper.write")
+@translates("hopper.read", "hopper.write", "stage.lookup")
 def _shared_access(w: Writer, op: Op) -> None:
     tile, buffer, *offsets = op.results + op.operands
     layout, vector = w.layout_of(tile), op["vector"]
@@ -70,7 +70,11 @@ def _shared_access(w: Writer, op: Op) -> None:
     separable = binary and buffer.buffer.swizzle > VECTOR_BYTES
     with w.each_register(layout, vector):
         at = {
-            axis: total(w.number(offset), w.thread_place(layout, axis), w.register_place(axis))
+            axis: total(
+                w.element(offset) if offset.tile.shape else w.number(offset),
+                w.thread_place(layout, axis),
+                w.register_place(axis),
+            )
             for (axis, _), offset in zip(buffer.buffer.shape, offsets, strict=True)
         }
         address = w.assign("place", _by_parts(w, buffer, layout) if separable else shared_address(w, buffer, at))

@@ -9,10 +9,10 @@ a prefetch or a producer stages all the loads of its walks.
 from __future__ import annotations
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.nodes import Op, Value, axes_of
+from cutile.grammar.nodes import Op, axes_of
 from cutile.lowering import scratch
 from cutile.lowering.deliveries import obstacles
-from cutile.lowering.holding import for_threads, hold, is_known_early, loaded, unmasked
+from cutile.lowering.holding import for_threads, hold, in_fills, is_known_early, unmasked
 from cutile.lowering.rewrite import (
     Replacement,
     Rewriter,
@@ -27,10 +27,7 @@ from cutile.lowering.rewrite import (
 
 
 def early(kernel: Op) -> Op:
-    paths, filled = enclosing(kernel), set[Value]()  # what fills work with themselves
-    for op in find(kernel, "stage.hold"):
-        if op.get("computed") or loaded(op.operands[0]):
-            filled |= ancestry(op.operands)
+    paths, filled = enclosing(kernel), in_fills(kernel)
     chosen = set()
     for op in reversed(find(kernel, "stage.load", "tile.staged")):
         if op.result not in filled and is_tile(op.result.type) and _gains(kernel, op, paths[op]):

@@ -115,8 +115,8 @@ def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging) -> list[Value]:
     fits = b.index(b.constant(True, BOOL))
     for axis, count in access.counts.items():
         fits &= b.index(count) >= value.tile.sizes[axis]
-    for index, along in zip(access.indices, access.axes, strict=True):
-        fits = fits if along else fits & (b.index(index) >= 0)
+    for index in access.indices if store.get("anywhere") else ():
+        fits &= b.index(index) >= 0
     for number, start in enumerate(range(0, value.tile.sizes[plan.columns], width)):
         chunk, part = _Chunks(b, local, plan.columns, start, width).of(value), _shifted(b, access, plan.columns, start)
         b.location = store.location
@@ -130,7 +130,7 @@ def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging) -> list[Value]:
         def directly(chunk: Value = chunk, part: Access = part) -> None:
             b.op("stage.store", chunk, *part.operands, **part.attributes)
 
-        b.branch(fits, by_tma, directly if access.counts else lambda: None)
+        b.branch(fits, by_tma, directly)
     return []
 
 

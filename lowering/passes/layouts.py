@@ -88,6 +88,10 @@ class _Inference:
             self.accesses[whole] += [] if is_pointwise(op) else [op]
             for part in tiles:
                 self.cover(whole, part)
+        elif op.name == "stage.lookup":
+            self.units[op.result] = next(
+                a for a in (*reversed(op.operands[0].buffer.sizes), *op.result.tile.axes) if a in op.result.tile.axes
+            )
         elif op.name in ("stage.read", "stage.write", "stage.computed"):
             buffer = op.get("buffer") or op.operands[op.name == "stage.write"].buffer
             tile = op.result if op.name == "stage.read" else op.operands[0]
@@ -227,7 +231,7 @@ class _Assignment:
             layout = self.inference.for_access(op, value, self.inference.chosen.get(value) or self.natural(value))
             adapt(op.operands, [layout] * len(op.operands))
         else:
-            same = is_pointwise(op) or op.name == "stage.load"
+            same = is_pointwise(op) or op.name in ("stage.load", "stage.lookup")
             adapt(op.operands, [results[0] if same else None] * len(op.operands))
 
     def version(self, value: Value, layout: Layout) -> Value:

@@ -40,6 +40,8 @@ def pad(kernel: Op) -> Op:
             op.operands[1] = _masked(b, op.operands[1], op["over"], 0, padded)
         elif op.name == "tile.print":
             op.attributes["sizes"] = op.operands[0].tile.sizes | op.get("sizes", {})
+        elif op.name == "stage.load" and not Access.of(op).is_box:
+            op.attributes["sizes"] = {axis: size for axis, size in op.result.tile.shape if (axis, size) in padded}
         elif op.name == "stage.store":
             _limit_store(b, op, padded)
         elif op.name == "tile.regroup":

@@ -17,6 +17,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
+from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Op, Value, schedule_of
 from cutile.lowering.passes.choose import consumer_registers, registers_of
 from cutile.lowering.rewrite import (
@@ -38,6 +39,15 @@ from cutile.lowering.rewrite import (
 from cutile.lowering.steady import Steady, steady_range
 
 _SPARE_REGISTERS = 28
+_MAY_BE_FREE = {
+    "math.where",
+    "math.cast",
+    "math.bitcast",
+    "tile.broadcast",
+    "tile.rename",
+    "tile.regroup",
+    "stage.window",
+}
 
 
 @dataclass
@@ -112,7 +122,9 @@ def _plan(loop: Op) -> _Plan | None:
     head, tail = products[0], products[1]
     rest = [op for op in ops if op not in head.ops + tail.ops and op.name != "tile.yield"]
     fed, total = ancestry(head.mma.operands), tail.wait.result
-    beside = [op for op in rest if op.name in ("stage.take", "stage.read", "stage.release")]  # of other rings
+    beside = [
+        op for op in rest if op.name in ("stage.take", "stage.read", "stage.lookup", "stage.release")
+    ]  # of other rings
     if any(op.results and op.result in fed for op in beside) or any(
         op in beside for op in _dependents(rest, [r for t in head.takes + tail.takes for r in t.results])
     ):
@@ -130,15 +142,24 @@ def _plan(loop: Op) -> _Plan | None:
     scaled = {loop.body.arguments[1 + position], *(op.result for op in rescale)}
     if not all(map(is_pointwise, rescale)) or not scaled.isdisjoint(yielded + tail.mma.operands[:2]):
         return None
-    written = tail.mma.operands[0].source
-    if written in beside:
+    writers = _writers(tail.mma.operands[0], loop)
+    if not all(op in rest and op not in beside for op in writers):
         return None
-    operand = [written, *_dependents(rest, written.results)] if written in rest and written else []
-    operand = [op for op in operand if op not in rescale]
+    late = {*writers, *_dependents(rest, [op.result for op in writers if op])}
+    operand = [op for op in rest if op in late and op not in rescale]
     early = [op for op in rest if op not in rescale + operand]
     return _Plan(
         loop, head, tail, [op for op in rest if not fed.isdisjoint(op.results)], early, operand, rescale, position
     )
+
+
+def _writers(value: Value, loop: Op) -> list[Op | None]:
+    """The loop's ops that may write a tile's registers: its maker, and those behind any that may come to nothing."""
+    op = value.source
+    if not is_tile(value.type) or (op not in loop.body.ops and value not in loop.body.arguments):
+        return []
+    passed = [x for x in op.operands if x.dtype.size == value.dtype.size] if op and op.name in _MAY_BE_FREE else []
+    return [op, *(writer for x in passed if x.dtype is not BOOL for writer in _writers(x, loop))]
 
 
 def _dependents(ops: list[Op], values: list[Value]) -> list[Op]:
@@ -209,8 +230,8 @@ class _Rotation:
         with b.when(self.start < counter):
             b.copy(tail.releases, {})
         b.copy(plan.operand, now)
-        if plan.operand:  # or the old result of the head would live on beside the new
-            b.op("stage.anchor", now[plan.operand[0].result])
+        if tail.mma.operands[0].source in plan.operand:  # or the old result of the head would live on beside the new
+            b.op("stage.anchor", now[tail.mma.operands[0]])
         self.turn("take")
         b.copy([head.mma], ahead)
         b.copy([*plan.rescale, *tail.takes, tail.mma], now)

@@ -37,6 +37,8 @@ def select(kernel: Op) -> Op:
                 maps[key] = host.value(op.name, *op.operands, **op.attributes)
                 maps[key].name = f"{op.operands[0].name}_map"
             return maps[key]
+        if op.name == "stage.lookup":
+            op.attributes["vector"] = _shared_vector(b, op)
         if op.name in ("stage.read", "stage.write"):
             op.attributes["vector"] = _shared_vector(b, op)
             op.attributes |= {"blocks": blocks} if op.name == "stage.write" and blocks > 1 else {}

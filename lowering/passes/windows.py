@@ -297,6 +297,7 @@ class _Windows:
         if (access := self.access(op)) is None:
             return
         b, tensor, region = self.b, op.operands[0].tensor, self.regions[op.operands[1]]
+        hides = False
         for axis in tensor.axes:
             if isinstance(window := region[axis], Value):
                 continue
@@ -309,14 +310,22 @@ class _Windows:
             else:
                 dims = zip(tensor.projections, access.indices, strict=True)
                 hidden = [(count > 0).where(i, _FAR_OUTSIDE).value if axis in dict(d.terms) else i for d, i in dims]
-                access = access._replace(indices=tuple(hidden))
+                access, hides = access._replace(indices=tuple(hidden)), True
         value, type = op.operands[2], accessed_type(op.operands[0], op.operands[1], b.axes)
         value = b.broadcast(b.cast(b.cast(value, tensor.dtype), _stored(tensor.dtype)), type)
         own = {axis: place.start.value for axis, place in region.items() if isinstance(place, Window)}
         apart = all(
             axis in tensor.dims and axis in own and start in ancestry([own[axis]]) for axis, start in self.walked
         )
-        b.op("stage.store", value, *access.operands, again=None if apart else True, **_attributes(access))
+        anywhere = hides or not own.keys() >= set(tensor.axes)
+        b.op(
+            "stage.store",
+            value,
+            *access.operands,
+            again=not apart or None,
+            anywhere=anywhere or None,
+            **_attributes(access),
+        )
 
 
 def _attributes(access: Access) -> dict[str, Any]:

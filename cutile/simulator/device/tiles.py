@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from cutile.grammar.dialects.pointwise import POINTWISE
+from cutile.grammar.dialects.shapes import aligned
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op, Value
-from cutile.grammar.types import Shape
+from cutile.grammar.types import Shape, ValueType
 from cutile.lowering.hardware import alignment, footprint
 from cutile.lowering.registers import by_warp, layout_of
 from cutile.lowering.rewrite import inputs
@@ -152,6 +153,21 @@ def _read(warp: Warp, op: Op, buffer: Buffer, *offsets: Array) -> Results:
     tile, at = op.result.tile, tuple(map(int, offsets))
     warp.touch(buffer, places.share(buffer.type, tile, at, warp.in_team, warp.team_size, False), writes=False)
     value = warp.block.memory(buffer).get(buffer, places.window(buffer.type, tile, at))
+    warp.note("work", buffers=(buffer,))
+    return warp.once([value.tobytes()], lambda: [value])
+
+
+@on_device("stage.lookup")
+def _lookup(warp: Warp, op: Op, buffer: Buffer, *offsets: Array) -> Results:
+    """Which places a warp reads hangs on the offsets, so it counts as reading them all."""
+    tile, whole, origin = op.result.tile, ValueType(buffer.type.dtype, buffer.type.shape), (0,) * len(offsets)
+    warp.touch(buffer, places.share(buffer.type, whole, origin, 0, 1, False), writes=False)
+    held = warp.block.memory(buffer).get(buffer, places.window(buffer.type, whole, origin))
+    at: dict[str, Any] = {}
+    for axis, operand, offset in zip(buffer.type.sizes, op.operands[1:], offsets, strict=True):
+        along = aligned(np.arange(tile.sizes[axis]), (axis,), tile.axes) if axis in tile.axes else 0
+        at[axis] = aligned(np.asarray(offset), operand.tile.axes, tile.axes) + along
+    value = np.broadcast_to(held[tuple(at[axis] for axis in whole.axes)], [size for _, size in tile.shape])
     warp.note("work", buffers=(buffer,))
     return warp.once([value.tobytes()], lambda: [value])
 
