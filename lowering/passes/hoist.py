@@ -19,6 +19,7 @@ def _rule(b: Rewriter, loop: Op) -> None:
     varying, kept = set(loop.body.arguments), []
     for op in loop.body.ops:
         if is_movable(op) and varying.isdisjoint(op.operands):
+            op.attributes.pop("checked", None)  # the walk may have no steps, of which nothing was promised
             b.block.ops.append(op)
         else:
             varying.update(op.results)

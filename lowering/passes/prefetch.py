@@ -45,8 +45,13 @@ def prefetch(kernel: Op) -> Op:
             return b.op("stage.acquire", op.operands[0]).results
         if op.name != "stage.for":
             return None
-        for load in [inner for inner in op.body.ops if _is_in_lanes(inner) and is_known_early(inner.operands, (op,))]:
-            _carry_ahead(b, op, load)
+        loads = [inner for inner in op.body.ops if _is_in_lanes(inner) and is_known_early(inner.operands, (op,))]
+        ahead = ancestry(
+            x for inner in op.body.ops if inner in loads or inner.name == "stage.take" for x in inner.operands
+        )
+        for load in loads:
+            if load.result not in ahead:
+                _carry_ahead(b, op, load)
         takes = [] if kernel["producer"] else [inner for inner in op.body.ops if inner.name == "stage.take"]
         if takes and _in_registers(kernel, op, takes, scope_threads(kernel, paths[op])):
             for take in takes:
@@ -64,14 +69,17 @@ def _is_in_lanes(op: Op) -> bool:
 
 
 def _at_step(b: Rewriter, ops: list[Op], loop: Op, values: list[Value], counter: Index) -> list[Value]:
-    """The values as another step would compute them."""
+    """The values as another step would compute them. It may be no step of the walk, so its loads check bounds."""
     needed, mapping = ancestry(values), {loop.body.arguments[0]: counter.value}
+    first = len(b.block.ops)
     b.copy([op for op in ops if not needed.isdisjoint(op.results)], mapping)
+    for op in b.block.ops[first:]:
+        if op.name == "stage.load":
+            op.attributes.pop("checked", None)
     return [mapping.get(value, value) for value in values]
 
 
 def _carry_ahead(b: Rewriter, loop: Op, load: Op) -> None:
-    load.attributes.pop("checked", None)
     ops, results = loop.body.ops, len(loop.results)
     loop.operands += _at_step(b, ops, loop, load.results, b.index(loop.operands[0]))
     with b.inside(Block()) as ahead:

@@ -12,7 +12,7 @@ from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.nodes import Block, Op
 from cutile.lowering.hardware import WARP, WARPGROUP
 from cutile.lowering.passes.prune import prune
-from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite
+from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, rewrite
 
 
 def roles(kernel: Op) -> Op:
@@ -65,6 +65,9 @@ def _skip_at_once(b: Rewriter, loop: Op) -> Replacement:
     skips = find(loop, "stage.skip") if loop.name == "stage.for" else []
     if not skips or not set(skips) <= set(loop.body.ops) or len(find(loop, "stage.for")) > 1:
         return None
-    for skip in skips:
-        b.op("stage.skip", skip.operands[0], (b.index(loop.operands[1]) - loop.operands[0]).narrowed().value)
+    counts = [int(constant_of(skip.operands[1]) or 0) for skip in skips]
+    if not all(counts):
+        return None
+    for skip, count in zip(skips, counts, strict=True):
+        b.op("stage.skip", skip.operands[0], ((b.index(loop.operands[1]) - loop.operands[0]).narrowed() * count).value)
     return loop.results

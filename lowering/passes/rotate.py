@@ -19,6 +19,7 @@ from functools import partial
 
 from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Op, Value, schedule_of
+from cutile.grammar.types import Type
 from cutile.lowering.passes.choose import consumer_registers, registers_of
 from cutile.lowering.rewrite import (
     Index,
@@ -142,10 +143,11 @@ def _plan(loop: Op) -> _Plan | None:
     scaled = {loop.body.arguments[1 + position], *(op.result for op in rescale)}
     if not all(map(is_pointwise, rescale)) or not scaled.isdisjoint(yielded + tail.mma.operands[:2]):
         return None
-    writers = _writers(tail.mma.operands[0], loop)
-    if not all(op in rest and op not in beside for op in writers):
+    types = _alias_types(tail.mma.operands[0], loop)
+    aliases = [value for value in (*loop.body.arguments, *(r for op in ops for r in op.results)) if value.type in types]
+    if not all(value.source in rest and value.source not in beside for value in aliases):
         return None
-    late = {*writers, *_dependents(rest, [op.result for op in writers if op])}
+    late = {*(value.source for value in aliases), *_dependents(rest, aliases)}
     operand = [op for op in rest if op in late and op not in rescale]
     early = [op for op in rest if op not in rescale + operand]
     return _Plan(
@@ -153,13 +155,13 @@ def _plan(loop: Op) -> _Plan | None:
     )
 
 
-def _writers(value: Value, loop: Op) -> list[Op | None]:
-    """The loop's ops that may write a tile's registers: its maker, and those behind any that may come to nothing."""
+def _alias_types(value: Value, loop: Op) -> list[Type]:
+    """Once masks fold away and twins merge, any of the loop's values of these types may share a tile's registers."""
     op = value.source
     if not is_tile(value.type) or (op not in loop.body.ops and value not in loop.body.arguments):
         return []
     passed = [x for x in op.operands if x.dtype.size == value.dtype.size] if op and op.name in _MAY_BE_FREE else []
-    return [op, *(writer for x in passed if x.dtype is not BOOL for writer in _writers(x, loop))]
+    return [value.type, *(type for x in passed if x.dtype is not BOOL for type in _alias_types(x, loop))]
 
 
 def _dependents(ops: list[Op], values: list[Value]) -> list[Op]:

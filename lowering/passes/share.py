@@ -98,6 +98,12 @@ class _Sharing:
         loads = find(Op("", bodies=[Block(ops=[*self.before, self.loop])]), "stage.load")
         if earlier or not all(map(is_movable, loads)):
             raise self.refusal("each block would repeat the effects before the walk, or read what another writes")
+        for op in self.loop.body.ops:
+            effects = find(op, "stage.store", "tile.print")
+            if effects and not ancestry(inputs(op)).isdisjoint(self.loop.body.arguments[1:]):
+                raise self.refusal("a step stores or prints what depends on the steps before it")
+            if any(effect.get("again") and effect.operands[1].tensor.access != "accumulate" for effect in effects):
+                raise self.refusal("steps may store to the same place, and the blocks keep no order")
         if self.kernel.get("atomic"):
             return self.check_atomic()
         if self.merger and set(self.merger.operands) != set(self.loop.results):

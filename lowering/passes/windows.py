@@ -21,7 +21,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Projection, ValueType
 from cutile.lowering.affine import reaches_edge
-from cutile.lowering.rewrite import Index, Rewriter, ancestry, constant_of
+from cutile.lowering.rewrite import Index, Rewriter, constant_of
 
 _FAR_OUTSIDE = -(2**30)
 
@@ -35,6 +35,7 @@ class Window:
     size: int | None = None  # of the tile, if the axis is cut
     tiled: bool = False  # whether the end of the tile can come first
     multiple: int = 1  # divides the window's length
+    steps: tuple[Value, ...] = ()  # the counters of the walks whose steps it lies in
 
     @property
     def full(self) -> bool:
@@ -55,7 +56,8 @@ class Window:
             position = position.builder.index(position.builder.cast(position.value, I64))
         overruns = self.tiled and self.size is not None and self.size % size != 0
         limit = self.start + self.length() if overruns else self.limit
-        return Window(self.start + position * size, limit, size, True, size if self.multiple % size == 0 else 1)
+        multiple = size if self.multiple % size == 0 else 1
+        return Window(self.start + position * size, limit, size, True, multiple, self.steps)
 
 
 Region = dict[str, Window | Value]  # a value is the index that an axis is routed to
@@ -85,7 +87,7 @@ class _Windows:
         self.b = builder
         self.regions: dict[Value, Region] = {}
         self.values: dict[Value, Value] = {}
-        self.walked: list[tuple[str, Value]] = []  # the axes of the walks now open, with their steps' starts
+        self.walked: list[tuple[str, Value]] = []  # the axes of the walks now open, with their counters
         self.limited: dict[Value, list[Value]] = {}  # regions whose walks take only some steps
 
     def whole(self, axis: str) -> Window:
@@ -213,7 +215,7 @@ class _Windows:
         old = self.window(op.operands[0], op["axis"])
         end = old.start + old.length() if old.tiled else old.limit
         start = self.clipped(op.operands[1], old.start, end)
-        new = Window(start, self.clipped(op.operands[2], start, end), old.size)
+        new = Window(start, self.clipped(op.operands[2], start, end), old.size, steps=old.steps)
         self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: new}
 
     def route(self, op: Op) -> None:
@@ -231,14 +233,15 @@ class _Windows:
             total *= count
 
         def step(counter: Index, *carried: Value) -> None:
-            region = dict(self.regions[op.operands[0]])
+            region, whole = dict(self.regions[op.operands[0]]), counter.value
             for number, axis in reversed(list(enumerate(tiles))):
                 position, counter = (counter % counts[axis], counter // counts[axis]) if number else (counter, counter)
-                region[axis] = _named(self.window(op.operands[0], axis).cut(position, tiles[axis]), axis)
+                window = self.window(op.operands[0], axis).cut(position, tiles[axis])
+                region[axis] = _named(replace(window, steps=(*window.steps, whole)), axis)
             self.regions[op.body.arguments[0]] = region
             for old, new in zip(op.body.arguments[1:], carried, strict=True):
                 self.values[old], new.name = new, old.name
-            self.walked += [(axis, self.window(op.body.arguments[0], axis).start.value) for axis in tiles]
+            self.walked += [(axis, whole) for axis in tiles]
             self.block(op.body)
             del self.walked[-len(tiles) :]
             b.location = op.location
@@ -313,10 +316,8 @@ class _Windows:
                 access, hides = access._replace(indices=tuple(hidden)), True
         value, type = op.operands[2], accessed_type(op.operands[0], op.operands[1], b.axes)
         value = b.broadcast(b.cast(b.cast(value, tensor.dtype), _stored(tensor.dtype)), type)
-        own = {axis: place.start.value for axis, place in region.items() if isinstance(place, Window)}
-        apart = all(
-            axis in tensor.dims and axis in own and start in ancestry([own[axis]]) for axis, start in self.walked
-        )
+        own = {axis: place.steps for axis, place in region.items() if isinstance(place, Window)}
+        apart = all(axis in tensor.dims and step in own.get(axis, ()) for axis, step in self.walked)
         anywhere = hides or not own.keys() >= set(tensor.axes)
         b.op(
             "stage.store",
