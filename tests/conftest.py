@@ -65,6 +65,13 @@ def pytest_configure(config):
         PretendGpu(pytest.MonkeyPatch(), compiles=True)
 
 
+def pytest_collection_modifyitems(config, items):
+    """A default `-m` in the configuration would not do, as `-m gpu` replaces it."""
+    if "exhaustive" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
         pytest.skip(reason)

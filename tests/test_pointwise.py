@@ -227,7 +227,16 @@ def same_size(dtype):
     return [other for other in INTEGERS + FLOATS if other.size == dtype.size and dtype is not ct.bool]
 
 
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def cases():
+    """A compile takes seconds, so a type with a near twin is compiled only in the exhaustive run. All cast to it."""
+    twins = ct.int16, ct.uint8, ct.uint16, ct.float8_e5m2, ct.float16
+    for dtype in TYPES:
+        yield "simulator", dtype
+        marks = [pytest.mark.exhaustive] if dtype in twins else []
+        yield pytest.param("gpu", dtype, marks=[pytest.mark.gpu, *marks])
+
+
+@pytest.mark.parametrize(("backend", "dtype"), list(cases()), ids=str, indirect=["backend"])
 def test_every_op_and_cast(backend, dtype):
     values, rows = edge_values(dtype), rows_for(dtype)
     first, second = np.array(list(itertools.product(range(len(values)), repeat=2))).T

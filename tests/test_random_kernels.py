@@ -17,9 +17,11 @@ from cutile.lowering.emit import emit
 from cutile.lowering.pipeline import lower
 
 
-def seeds(count):
-    first, _, stop = os.environ.get("CUTILE_SEEDS", f"0:{count}").partition(":")
-    return range(int(first), int(stop or int(first) + 1))
+def seeds(usual, exhaustive):
+    if chosen := os.environ.get("CUTILE_SEEDS"):
+        first, _, stop = chosen.partition(":")
+        return range(int(first), int(stop or int(first) + 1))
+    return [*range(usual), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(usual, exhaustive))]
 
 
 def shown(seed):
@@ -64,13 +66,13 @@ def round_trip(kernel):
     return parsed
 
 
-@pytest.mark.parametrize("seed", seeds(150))
+@pytest.mark.parametrize("seed", seeds(150, 300))
 def test_simulated(seed):
     case = shown(seed)
     check(case, case.kernel(), np.asarray, np.asarray)
 
 
-@pytest.mark.parametrize("seed", seeds(150))
+@pytest.mark.parametrize("seed", seeds(60, 300))
 def test_lowered(seed):
     def attempt(kernel):
         staged = lower(kernel.trace(*case.arguments(case.buffers())).ir, "stage", after=verify_after)
@@ -81,7 +83,7 @@ def test_lowered(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", seeds(25))
+@pytest.mark.parametrize("seed", seeds(15, 50))
 def test_compiled(seed):
     case = shown(seed)
     with_accepted_schedule(case, lambda kernel: check(case, kernel, ct.to_device, lambda array: array.numpy()))

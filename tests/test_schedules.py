@@ -138,15 +138,20 @@ COVERING = [(matmul, row) for row in covering(CLASHES + REGISTER_CLASHES)]
 COVERING += [(attention, row) for row in covering(CLASHES)]
 
 
+@pytest.mark.parametrize("sweep", ["sampled", pytest.param("whole", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(("function", "settings"), COVERING, ids=named)
-def test_after_every_pass(function, settings):
-    """There are tiles for two clusters. One takes both, or else three stream through their steps."""
+def test_after_every_pass(function, settings, sweep):
+    """There are tiles for two clusters. One takes both, or else three stream through their steps.
+
+    When sampled, the last form runs at every trip count, and the others at the least that goes round the ring.
+    """
     trial, forms = Trial(function, **settings), None
     processors = trial.blocks * (3 if settings["split"] == "stream" else 1)
     for trips, arguments, expected in trial.calls():
         ir, values, extents = bound(trial.kernel, arguments, trial.keywords)
         forms = forms or [("tracing", ir), *after_each_pass(ir)]
-        for seed, (name, form) in enumerate(forms):
+        every_form = sweep == "whole" or trips == trial.depth + 1
+        for seed, (name, form) in list(enumerate(forms))[0 if every_form else -1 :]:
             (found,) = outputs_of(form, values, extents, Machine(seed, processors)).values()
             trial.require(found, expected, f"{trips} trips, after {name}")
 
