@@ -202,7 +202,9 @@ def test_gated(backend, m, dtype, tile, force):
 def chosen(m, n, k):
     problem = Problem(1, m, n, k, ct.bfloat16, None, 132)
     tile, schedule = choose(problem)
-    return tile, schedule, math.ceil(m / tile.m) * math.ceil(n / tile.n)
+    tiles = math.ceil(m / tile.m) * math.ceil(n / tile.n)
+    parts = max(problem.processors // tiles, 1) if schedule.split == "fill" else 1
+    return tile, schedule, tiles * parts
 
 
 @pytest.mark.parametrize("shape", [(1024, 1024, 1024), (256, 4096, 4096), (2048, 2048, 2048), (16, 8192, 4096)])
