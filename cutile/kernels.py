@@ -20,8 +20,7 @@ from cutile.language.procedural import Procedural
 from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
 from cutile.runtime import facts, stated
-from cutile.runtime.arrays import is_array, to_numpy
-from cutile.runtime.arrays import is_traced
+from cutile.runtime.arrays import is_array, is_traced, to_numpy
 from cutile.runtime.constants import constant_key
 from cutile.runtime.dispatch import Launcher, Variant, log, outputs_of, remember
 from cutile.runtime.facts import Call

@@ -340,3 +340,97 @@ def test_a_product_stored_at_a_negative_place_is_clipped(backend):
 def test_a_pass_out_of_order_is_refused():
     with pytest.raises(ct.TileError, match="meetings needs passes before it"):
         lower(matmul.trace(blank(8, 8), blank(8, 8), blank(8, 8)).ir, passes=["meetings"])
+
+
+def small_integers(*shape, dtype=np.float32):
+    return np.random.default_rng(0).integers(-2, 3, shape).astype(dtype)
+
+
+def assert_exact(kernel, *arrays):
+    assert set(kernel.check(*arrays).errors.values()) == {0}
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_overlapped_operand_may_have_other_uses(whole):
+    @ct.kernel(x=ct.read(M, K), w=ct.read(S, K), u=ct.read(N, S), out=ct.write(M, N))
+    def layers(x, w, u, out):
+        for block in ct.blocks({M: 128}):
+            acc, kept = 0, 0
+            for step in block.walk({S: 64}):
+                hidden = ct.dot(x[step], w[step], over=K).astype(ct.float16)
+                acc, kept = acc + ct.dot(hidden, u[step], over=S), hidden if whole else kept + hidden.sum(S)
+            out[block] = acc + (kept.sum(S) if whole else kept)
+
+    arrays = [small_integers(*shape, dtype=np.float16) for shape in [(128, 32), (330, 32), (64, 330)]]
+    assert_exact(layers, *arrays, np.zeros((128, 64), np.float32))
+
+
+def test_the_last_of_nested_walks_over_one_place_wins(backend):
+    @ct.kernel(x=ct.read(N), out=ct.write(N))
+    def suffixes(x, out):
+        for block in ct.blocks({}):
+            for step in block.walk({N: 100}):
+                for rest in block.walk({N: 1024}, start=step.start(N)):
+                    out[rest] = x[rest] + step.start(N)
+
+    out = backend.array(np.zeros(2000, np.float32))
+    suffixes(backend.array(np.ones(2000, np.float32)), out)
+    np.testing.assert_array_equal(backend.numpy(out), np.arange(2000) // 100 * 100 + 1)
+
+
+def test_pingpong_skips_every_slot_of_nested_walks():
+    @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.write(M, N))
+    def nested(a, b, c):
+        for block in ct.blocks({M: 64, N: 32}):
+            acc = 0
+            for outer in block.walk({K: 64}):
+                for step in outer.walk({K: 32}):
+                    acc += ct.dot(a[step], b[step], over=K)
+            c[block] = acc
+
+    a, b = small_integers(130, 320, dtype=np.float16), small_integers(320, 64, dtype=np.float16)
+    assert_exact(nested.with_schedule(ct.Schedule(pingpong=True, blocks=1)), a, b, np.zeros((130, 64), np.float32))
+
+
+@pytest.mark.parametrize(("running", "message"), [(True, "depends on the steps before"), (False, "the same place")])
+def test_a_split_walk_refuses_stores_that_need_its_order(running, message):
+    @ct.kernel(x=ct.read(N), y=ct.write(M, N), out=ct.write(M))
+    def sums(x, y, out):
+        for block in ct.blocks({M: 1}):
+            total = 0.0
+            for step in block.walk({N: 32}, split=3):
+                y[step if running else block.at({N: 0})] = x[step] + total if running else x[step].max(N)
+                total += x[step].sum(N)
+            out[block] = total
+
+    with pytest.raises(ct.TileError, match=message):
+        lower(sums.trace(blank(100), blank(1, 100), blank(1)).ir)
+
+
+@pytest.mark.parametrize("staging", [None, "lanes"])
+@pytest.mark.parametrize("depth", [None, 2])
+def test_indices_in_lanes_feed_other_loads(staging, depth):
+    specs = {"x": ct.read(M, N, staging=staging), "ids": ct.read(N, staging="lanes", checks="unchecked")}
+
+    @ct.kernel(**specs, y=ct.read(M, N), out=ct.write(M))
+    def gathered(x, ids, y, out):
+        for block in ct.blocks({M: 8}):
+            total = 0.0
+            for step in block.walk({N: 32}, depth=depth):
+                total += (x[step.at({N: ids[step]})] * y[step]).sum(N)
+            out[block] = total
+
+    x, ids = small_integers(8, 96), np.arange(96, dtype=np.int32)[::-1].copy()
+    assert_exact(gathered, x, ids, x.copy(), np.zeros(8, np.float32))
+
+
+def test_an_unchecked_load_does_not_leave_a_walk_of_no_steps():
+    @ct.kernel(x=ct.read(K, checks="unchecked"), ids=ct.read(M), out=ct.write(M), y=ct.read(N))
+    def optional(x, ids, out, y):
+        for block in ct.blocks({M: 1}):
+            total = 0.0
+            for step in block.walk({N: 32}, stop=ids[block] * 32):
+                total += (x[block.at({K: ids[block]})] * y[step]).sum(N)
+            out[block] = total
+
+    assert_exact(optional, small_integers(4), np.int32([2, -1]), np.zeros(2, np.float32), small_integers(64))

@@ -45,7 +45,12 @@ POINTWISE = {
     "mul_rn": Pointwise(2, FLOATS, np.multiply, "multiply_rounded({0}, {1})"),  # never fused into an addition
     "div": Pointwise(2, FLOATS, np.divide, "{0} / {1}"),
     "div_fast": Pointwise(2, FLOATS, np.divide, "divide_fast({0}, {1})"),  # for f32, within 2 ulp
-    "rescale": Pointwise(3, FLOATS, lambda x, y, z: x * y - z, "multiply_rounded({0}, {1}) - {2}"),  # y is 1 if z is 0
+    "rescale": Pointwise(  # x - z / y, which is exactly 0 if z is the rounded product
+        3,
+        FLOATS,
+        lambda x, y, z: np.where(z == 0, x, (x * y - z) / y),
+        "(multiply_rounded({0}, {1}) - {2}) * reciprocal({1})",
+    ),
     "rcp": Pointwise(1, FLOATS, np.reciprocal, "reciprocal({0})"),  # for f32, and flushes denormals
     "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})"),
     "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})"),

@@ -1,6 +1,5 @@
 """The helpers that emitted kernels call. This file is never imported: each module gets a copy of those that it uses."""
 
-import functools
 import math
 
 import cutlass
@@ -92,12 +91,12 @@ def floor_modulo(x: Numeric, y: Numeric) -> Numeric:
 
 
 def shift_left(x: Numeric, count: Numeric) -> Numeric:
-    return where(unsigned(count) < x.width, x << count, type(x)(0))
+    return where(unsigned(count) < x.width, x << (count & (x.width - 1)), type(x)(0))
 
 
 def shift_right(x: Numeric, count: Numeric) -> Numeric:
     last = type(x)(x.width - 1)
-    return where(unsigned(count) < x.width, x >> count, x >> last >> type(x)(1))
+    return where(unsigned(count) < x.width, x >> (count & last), x >> last >> type(x)(1))
 
 
 def to_integer(x: Numeric, kind: type[Numeric], least: int, greatest: int) -> Numeric:
@@ -142,8 +141,15 @@ def settle(tile: cute.Tensor) -> None:
 
 def anchor(tile: cute.Tensor) -> None:
     """A side effect that hangs on every register of a tile. If it ever happens, it is a sleep of no time."""
-    words = viewed(tile, Uint32)
-    execute("nanosleep.u32 0;", [], functools.reduce(Uint32.__xor__, (words[r] for r in range(cute.size(words)))) == 1)
+    view = viewed(tile, Uint32)
+    words = [view[r] for r in range(cute.size(view))]
+    while len(words) > 1:
+        three = [word.ir_value() for word in (*words, Uint32(0))[:3]]
+        words = [
+            *words[3:],
+            Uint32(llvm.inline_asm(Uint32.mlir_type, three, "lop3.b32 $0, $1, $2, $3, 0x96;", "=r,r,r,r")),
+        ]
+    execute("nanosleep.u32 0;", [], words[0] == 1)
 
 
 def offset(tensor: cute.Tensor, *index: Numeric) -> Int64:

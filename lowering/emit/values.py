@@ -30,12 +30,14 @@ def _pointwise(w: Writer, op: Op) -> None:
 
 @translates("math.rescale")
 def _rescale(w: Writer, op: Op) -> None:
-    """It seldom changes anything, so a thread skips it if all that it would subtract is zero."""
+    """It seldom changes anything, so a thread skips it if all that it would subtract is zero or NaN."""
     x, _, minus = op.operands
     result = w.names[op.result] = w.writable(x)
+    if minus.tile.shape:  # or it would be worked out again on each side of the branch
+        w.line(f"settle({w[minus]})")
     parts = [f"{w[minus]}[{r}]" for r in range(w.layout_of(minus).register_count)] if minus.tile.shape else [w[minus]]
-    unchanged = " & ".join(f"({grouped(part)} == 0)" for part in parts)
-    with w.indented(f"if invert({unchanged}):"), w.each_register(layout_of(x)):
+    changes = " | ".join(f"({_applied('abs', part)} > 0)" for part in parts)
+    with w.indented(f"if {changes}:"), w.each_register(layout_of(x)):
         w.line(f"{result}[r] = {_applied('rescale', f'{result}[r]', *map(w.element, op.operands[1:]))}")
 
 

@@ -112,8 +112,7 @@ def _is_product(value: Value) -> bool:
 
 
 def _fused_exponent(b: Rewriter, scores: Value, scale: Value, top: Value, base: float) -> Value:
-    """The fused form errs in proportion to `top`, so rows where that is not modest are worked out as written."""
-    modest = b.math("lt", b.math("abs", top), _MODEST)
-    exact = b.math("rescale", scores, b.math("where", modest, 1.0, scale), b.math("where", modest, 0.0, top))
-    factor = b.math("where", modest, b.math("mul", scale, base), base)
-    return b.math("exp2", b.math("fma", exact, factor, b.math("where", modest, b.math("mul", top, -base), 0.0)))
+    """The fused form errs in proportion to `top`, so rows where that is not modest subtract it first."""
+    fused = b.math("where", b.math("lt", _MODEST, b.math("abs", top)), 0.0, top)
+    shifted = b.math("rescale", scores, scale, b.math("sub", top, fused))
+    return b.math("exp2", b.math("fma", shifted, b.math("mul", scale, base), b.math("mul", fused, -base)))

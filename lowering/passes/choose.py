@@ -160,6 +160,8 @@ def _choose_threads(kernel: Op) -> None:
         raise refusal(kernel, "pingpong", "the kernel has no product that a whole block does on the tensor cores")
     elements = largest_tile(kernel) // blocks_per_tile(kernel)
     threads = max(WARPGROUP, min(_power_of_two(elements / 32), 256), min(_power_of_two(elements / 64), MOST_THREADS))
+    while threads > WARPGROUP and elements % (threads * 8) and elements <= threads * 32:
+        threads //= 2  # or some would repeat the work of others, as a thread's share comes in whole vectors
     for level in find(kernel, "stage.level")[1:2]:
         wanted = level.get("most", MOST_THREADS) * SCOPE_THREADS[level["scope"]]
         most = MOST_THREADS if level.get("spread") == "one_each" else 2 * WARPGROUP

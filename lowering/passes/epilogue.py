@@ -73,7 +73,7 @@ def epilogue(kernel: Op) -> Op:
 
 def _obstacle(kernel: Op, store: Op) -> str | None:
     access, axes = Access.of(store), axes_of(kernel)
-    tensor = access.tensor.tensor
+    tensor, layout_axes = access.tensor.tensor, fragment_axes(layout_of(store.operands[0])) or ()
     if tensor.delivery not in (None, "tma"):
         return f"its spec asks for {tensor.delivery}"
     if tensor.access != "write" or sum(op.operands[1] is access.tensor for op in find(kernel, "stage.store")) > 1:
@@ -86,6 +86,8 @@ def _obstacle(kernel: Op, store: Op) -> str | None:
         return "its rows may not end at multiples of 16 bytes, and TMA would write on past them"
     if layout_of(store.operands[0]).threads[-1].axis is None:
         return "several warpgroups hold the same rows"
+    if tensor.dtype.size == 4 and tensor.delivery is None and access.unit_axis in layout_axes[1:]:
+        return "each quad of lanes fills a sector as it is, and would meet bank conflicts in shared memory"
     return why_not_tma(access, axes) if access.is_box else "it is a scatter"
 
 
