@@ -15,6 +15,7 @@ from cutile.ops._plans import (
     merge,
     new_array,
     numbered_axes,
+    processors,
     require_dtype,
     specialise,
     view,
@@ -45,12 +46,16 @@ def quantized_product(
         out[block] = acc
 
 
-def choose(dtype: ct.DType, rows: int) -> tuple[tuple[int, int, int], ct.Schedule]:
+def choose(dtype: ct.DType, rows: int, columns: int, room: int) -> tuple[tuple[int, int, int], ct.Schedule]:
     """The tile's M, N and K, and the schedule."""
     if dtype.size > 2:
         return (16, 32, 32), ct.Schedule()
     bm = next(size for size in (8, 16, 32, 64, 128) if rows <= size or size == 128)
-    return (bm, STORED_TILE, STORED_TILE), ct.Schedule(split="stream" if rows <= 128 else None)
+    tile = bm, STORED_TILE, STORED_TILE
+    if rows > 16:
+        return tile, ct.Schedule(split="stream" if rows <= 128 else None)
+    few = 2 * columns <= room * STORED_TILE
+    return tile, ct.Schedule(split="fill" if few else "stream", persistent=not few, cluster={})
 
 
 def _plan(a: ArrayInfo, *rest: Any) -> Plan:
@@ -72,7 +77,7 @@ def _plan(a: ArrayInfo, *rest: Any) -> Plan:
     )
     every = specs(format, group, zeros is not None, a.dtype)
     every |= {"a": ct.read(*rows, K), "order": order and ct.read(K), "out": ct.write(*rows, N)}
-    tile, schedule = choose(a.dtype, dims[-1].extent)
+    tile, schedule = choose(a.dtype, dims[-1].extent, shape[1], processors(a))
     kernel = specialise(quantized_product, every, schedule, batches=len(dims) - 1, tile=tile)
     return Plan(kernel, [a, *arrays, out], [a_view, *arrays, out_view])
 

@@ -26,6 +26,7 @@ from cutile.lowering.teams import teams
 
 Derive = Callable[[Layout], Layout | None]
 _CARRIED, _SAME, _FEWER_AXES = range(3)
+_LARGEST_RESHUFFLED = 16384
 
 
 def layouts(kernel: Op) -> Op:
@@ -169,7 +170,13 @@ class _Inference:
         """`layout`, unless a warp would stride through memory in it, which is worse than a conversion."""
         access, sizes = Access.of(op), value.tile.sizes
         unit, lanes = access.unit_axis, layout.threads[0].axis if layout.threads else None
-        if unit is None or lanes in (unit, None) or min(sizes[unit], sizes[lanes]) < 8 or fragment_axes(layout):
+        if unit is None or lanes is None or min(sizes[unit], sizes[lanes]) < 8:
+            return layout
+        if fragment_axes(layout):  # a scatter cannot go by TMA, and from here would write half of each sector
+            narrow = value.dtype.size == 2 and value.tile.count <= _LARGEST_RESHUFFLED
+            if op.results or access.is_box or not narrow:
+                return layout
+        elif lanes == unit:
             return layout
         return coalesced(sizes, unit, aligned_elements(access, self.axes), layout.thread_count)
 
