@@ -60,11 +60,13 @@ def decode_attention(
         out[block] = acc * (v_scale / ct.where(total == 0, 1, total))
 
 
-def choose(dtype: ct.DType, group: int, width: int) -> tuple[int, int, ct.Schedule]:
+def choose(dtype: ct.DType, cache: ct.DType, group: int, width: int) -> tuple[int, int, ct.Schedule]:
     """The query heads and the keys in a tile, and the schedule."""
     if dtype.size > 2:
         return 8, 32, ct.Schedule(split="fill")
     bg = next(size for size in (8, 16, 32, 64) if group <= size or size == 64)
+    if cache.size == 2 and 64 < width <= 128:  # short steps leave less to do after the last load
+        return bg, 64, ct.Schedule(split="fill", depth=4)
     return bg, 128 if width <= 128 else 64, ct.Schedule(split="fill")
 
 
@@ -114,7 +116,7 @@ def _plan(
         "lengths": ct.read(B),
         "out": ct.write(B, H, G, E),
     }
-    bg, bs, schedule = choose(q.dtype, group, max(q.shape[-1], v.shape[-1]))
+    bg, bs, schedule = choose(q.dtype, k.dtype, group, max(q.shape[-1], v.shape[-1]))
     kernel, cache = specialise(decode_attention, specs, schedule, bg=bg, bs=bs), [k, v, table, lengths]
     views = [_by_kv_head(q, heads, group), *cache, _by_kv_head(out, heads, group)]
     return Plan(kernel, [q, *cache, out], views, [scalar(scale * k_scale, q.dtype), scalar(v_scale, q.dtype)])

@@ -14,6 +14,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import BOOL, U8
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
@@ -36,7 +37,7 @@ from cutile.lowering.rewrite import (
     walk_name,
 )
 
-_PARTS_IN_FLIGHT = 4
+_PARTS_IN_FLIGHT = 5
 _SMALL_STATE = 4096
 
 
@@ -153,7 +154,7 @@ class _Sharing:
         spaces = [self.workspace(value) for value in state]
 
         def place(i: int, number: Index) -> tuple[list[Value], tuple[str | None, ...]]:
-            axes = (None, *state[i].tile.axes)
+            axes = (None, *(axis for axis, _ in self.parked_shape(state[i])))
             return [spaces[i], (slot + number * stride).value, *(b.index(0).value for _ in axes[1:])], axes
 
         def park() -> list[Value]:
@@ -192,12 +193,18 @@ class _Sharing:
         results = [mapping.get(value, value) for value in body.yielded]
         return [results[order.index(i)] for i in range(len(order))]
 
+    def parked_shape(self, value: Value) -> list[tuple[str, int]]:
+        """The axis that is contiguous in the result comes last, as threads are likely to hold runs along it."""
+        units = [Access.of(store).unit_axis for op in self.rest for store in find(op, "stage.store")]
+        return sorted(value.tile.shape, key=lambda side: side[0] in units[:1])
+
     def workspace(self, value: Value) -> Value:
         """Each tile's axes get fixed twins, so that any padding lies outside the workspace and is not moved."""
-        sides = {f"{axis}.part{size}": Axis(extent=size) for axis, size in value.tile.shape}
+        shape = self.parked_shape(value)
+        sides = {f"{axis}.part{size}": Axis(extent=size) for axis, size in shape}
         self.kernel.attributes["axes"] = axes_of(self.kernel) | sides | {"part.slot": Axis(extent=1)}
         dtype = U8 if value.dtype is BOOL else value.dtype
-        row = math.gcd(16, value.tile.shape[-1][1] * dtype.size if sides else dtype.size)
+        row = math.gcd(16, shape[-1][1] * dtype.size if sides else dtype.size)
         type = TensorType(dtype, (Projection((("part.slot", 1),)), *sides), "update", len(sides), row)
         space = Op("stage.workspace", location=self.loop.location)
         self.kernel.body.ops.insert(0, space)
