@@ -100,7 +100,7 @@ def _pointwise(b: Rewriter, op: Op) -> Value | None:
     if name == "cast":
         return _cast(b, op)
     if x.dtype.is_float:
-        return x if name in ("mul", "div") and numbers[1] == 1 else None
+        return x if name in ("mul", "div") and numbers[1] == 1 and x.dtype.size > 1 else None  # fp8 saturates
     if x.dtype is BOOL and name in ("and", "or") and numbers[1] is not None:
         return x if bool(numbers[1]) == (name == "and") else y
     if len(numbers) != 2:
