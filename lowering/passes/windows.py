@@ -255,7 +255,7 @@ class _Windows:
             "unroll": self.most_tiles(op) if op.get("unroll") else None
         }
         if op.get("unroll") and attributes["unroll"] is None:
-            message = "this walk cannot be unrolled, as its number of steps is known only at run time"
+            message = "this walk cannot be unrolled, as the extent that it walks is known only at run time"
             raise TileError(message, "walk within a tile of a level or of another walk, or drop unroll", op.location)
         return b.loop(start, total.named("steps"), op.operands[1:], step, **attributes)
 
