@@ -28,7 +28,7 @@ from cutlass.cute.nvgpu import warpgroup as wg'''
 
 _TYPES = sorted({dtype.cute for dtype in DTYPES.values()} | {"Numeric", "Uint64"})
 _OWN_NAMES = """
-functools math llvm cutlass cute cpasync wg OperandMajorMode launch arguments processors workspace shortfall stream
+math llvm cutlass cute cpasync wg OperandMajorMode launch arguments processors workspace shortfall stream
 needed short thread warp shared r lane lap rank
 """
 
@@ -73,7 +73,7 @@ def emit(kernel: Op) -> str:
     code = ["\n".join(w.lines), host, _arguments(w)]
     code[:0] = _used_helpers("\n".join(code))
     words = set(re.findall(r"\w+", text := "\n".join(code)))
-    imports = "".join(f"import {name}\n" for name in ("functools", "math") if re.search(rf"(?<![\w.]){name}\.", text))
+    imports = "import math\n" if re.search(r"(?<![\w.])math\.", text) else ""
     return (
         "\n\n\n".join(
             [
