@@ -31,7 +31,7 @@ class Builder:
     ) -> Op:
         """Appends an op. `types` are needed only where it is `typed`. Attributes that are None are left out."""
         given = {key: value for key, value in attributes.items() if value is not None}
-        op = Op(name, list(operands), given, bodies=list(bodies), location=self.location)
+        op = Op(name, list(operands), given, bodies=tuple(bodies), location=self.location)
         for type in types:
             op.add_result(type)
         try:

@@ -18,7 +18,7 @@ def _source_line(file: str, line: int) -> str:
     return ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Location:
     """A place in the user's source. Lines and columns count from 1; column 0 means the whole line."""
 

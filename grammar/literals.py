@@ -64,7 +64,7 @@ def unquote(token: str) -> str:
             raise TileError(f"{match[0]} is not an escape", r"use \\, \", \n, \r, \t, or a code point as in \u{1f600}")
         return _UNESCAPES[letter]
 
-    return _ESCAPE.sub(unescaped, token[1:-1]) if token.startswith('"') else str(token)
+    return _ESCAPE.sub(unescaped, token[1:-1]) if token.startswith('"') else token
 
 
 def spell_name(name: str) -> str:

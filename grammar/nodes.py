@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,7 +86,7 @@ class Op:
     operands: list[Value] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)
     results: list[Value] = field(default_factory=list)
-    bodies: list[Block] = field(default_factory=list)
+    bodies: Sequence[Block] = ()  # most ops have none, and a list for each would be more for the collector to sweep
     location: Location | None = None
     symbol: str | None = None
 
@@ -116,7 +116,7 @@ class Op:
         for body in self.bodies:
             arguments = [Value(argument.type, argument.name) for argument in body.arguments]
             values.update(zip(body.arguments, arguments, strict=True))
-            copy.bodies.append(Block(arguments, [op.clone(values) for op in body.ops]))
+            copy.bodies = [*copy.bodies, Block(arguments, [op.clone(values) for op in body.ops])]
         for result in self.results:
             values[result] = copy.add_result(result.type, result.name)
         return copy

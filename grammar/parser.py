@@ -2,40 +2,23 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
-
-from lark import Token
 
 from cutile.grammar import verifier
 from cutile.grammar.errors import Location, TileError
 from cutile.grammar.levels import check_level
-from cutile.grammar.literals import shorten
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.grammar.reader import Reader
-from cutile.grammar.syntax import Source
+from cutile.grammar.syntax import Node, Source, Token, parts_of
 from cutile.grammar.types import Axis, RegionType, TensorType, Type
+from cutile.grammar.validity import check_value
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Parsing makes many objects and little garbage. Python's sweeps of them cost more per op the longer the text."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def parse(text: str, file: str = "<string>") -> Op:
     """The kernel in `text`, at any level. A `TileError` points into the text, under the name `file`."""
     source = Source(text, file)
-    root, *tables = source.tree().children
+    _, root, *tables = source.tree()
     parser = _Parser(Reader(source, tables))
     kernel = parser.op(root, 0)
     check_level(kernel)
@@ -45,8 +28,8 @@ def parse(text: str, file: str = "<string>") -> Op:
     return kernel
 
 
-def _children(node: Any) -> list[Any]:
-    return [] if node is None else list(node.children)
+def _children(node: Node | None) -> Node:
+    return () if node is None else node[1:]
 
 
 class _Parser:
@@ -55,23 +38,23 @@ class _Parser:
     """
 
     def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+        self.reader, self.source = reader, reader.source
         self.axes: dict[str, Axis] = {}
         self.scope: dict[str, Value] = {}
         self.origins: dict[Op, Location | None] = {}
 
-    def op(self, node: Any, depth: int) -> Op:
-        results, name, symbol, operands, attributes, types, bodies, place = node.children
-        op = Op(str(name), location=self.reader.source.at(name))
+    def op(self, node: bytes, depth: int) -> Op:
+        results, name, symbol, operands, attributes, types, bodies, place = parts_of(node)
+        op = Op(self.source.words[name], location=self.source.at(name))
         try:
             labels = verifier.declaration_of(op.name).bodies
-            op.symbol = self.reader.name(symbol.children[0]) if symbol else None
+            op.symbol = self.reader.name(*_children(symbol)) if symbol else None
             op.operands = [self.use(token) for token in _children(operands)]
             op.attributes = self.reader.mapping(_children(attributes))
             if op.name == "tile.kernel":
                 op.attributes.setdefault("axes", {})
             verifier.check_head(op, depth)
-            written = [body.children for body in bodies.children]
+            written = [_children(body) for body in _children(bodies)]
             omitted = [(None, None)] * (len(labels) - len(written)) if written else []
             verifier.check_body_count(op, len(written + omitted))
             for label, (head, ops) in zip(labels, written + omitted, strict=True):
@@ -79,7 +62,7 @@ class _Parser:
             self.results(op, _children(results), _children(types))
         except TileError as error:
             raise error.at(op.location) from None
-        if place:
+        if place is not None:
             self.origins[op] = self.reader.entry(place)
         return op
 
@@ -87,21 +70,23 @@ class _Parser:
         name = self.reader.name(token)
         if name not in self.scope:
             fix = verifier.suggestion(name, self.scope, "define it earlier, in this body or one that encloses it")
-            raise self.reader.error(token, f"{shorten(token)} is not defined here", fix)
+            raise self.source.error(token, f"{self.reader.shown(token)} is not defined here", fix)
         return self.scope[name]
 
     def define(self, tokens: Sequence[Token], values: Sequence[Value]) -> None:
         for token, value in zip(tokens, values, strict=True):
             value.name = self.reader.name(token)
             if self.scope.setdefault(value.name, value) is not value:
-                raise self.reader.error(token, f"{shorten(token)} is already defined", "give each value its own name")
+                message = f"{self.reader.shown(token)} is already defined"
+                raise self.source.error(token, message, "give each value its own name")
 
-    def body(self, op: Op, label: str, head: list[Any], ops: list[Any], depth: int) -> None:
+    def body(self, op: Op, label: str, head: Node, ops: Node, depth: int) -> None:
         block, outer = Block(), len(self.scope)
-        op.bodies.append(block)
-        if head and head[0] != f"^{label}":
-            raise self.reader.error(head[0], f"this body of {op.name} is not {shorten(head[0])}", f"label it ^{label}")
-        block.arguments = self.arguments(op, [argument.children for argument in head[1:]])
+        op.bodies = [*op.bodies, block]
+        if head and self.source.words[head[0]] != f"^{label}":
+            message = f"this body of {op.name} is not {self.reader.shown(head[0])}"
+            raise self.source.error(head[0], message, f"label it ^{label}")
+        block.arguments = self.arguments(op, [_children(argument) for argument in head[1:]])
         if depth == 0:
             self.complete_axes(op)
         verifier.check_arguments(op, block, self.axes)
@@ -109,7 +94,7 @@ class _Parser:
         while len(self.scope) > outer:
             self.scope.popitem()
 
-    def arguments(self, op: Op, nodes: list[list[Any]]) -> list[Value]:
+    def arguments(self, op: Op, nodes: list[Node]) -> list[Value]:
         rule = verifier.declaration_of(op.name).arguments
         implied: Sequence[Type | None] = [None] * len(nodes)
         if rule is not None:
@@ -119,13 +104,17 @@ class _Parser:
         for (name, *stated), fallback in zip(nodes, implied, strict=True):
             type = self.type(stated[0], fallback) if stated else fallback
             if type is None:
-                raise self.reader.error(name, f"{shorten(name)} has no type", f"write {shorten(name)}: its type")
+                shown = self.reader.shown(name)
+                raise self.source.error(name, f"{shown} has no type", f"write {shown}: its type")
             values.append(Value(type))
         self.define([name for name, *_ in nodes], values)
         return values
 
     def type(self, node: Any, implied: Type | None) -> Type:
-        return self.reader.type(node) or (implied if isinstance(implied, RegionType) else RegionType())
+        if stated := self.reader.type(node):
+            return stated
+        check_value(region := implied if isinstance(implied, RegionType) else RegionType())
+        return region
 
     def complete_axes(self, kernel: Op) -> None:
         self.axes = axes_of(kernel)
@@ -133,7 +122,7 @@ class _Parser:
             for axis in argument.type.axes if isinstance(argument.type, TensorType) else ():
                 self.axes.setdefault(axis, Axis())
 
-    def results(self, op: Op, names: list[Token], nodes: list[Any]) -> None:
+    def results(self, op: Op, names: Sequence[Token], nodes: Node) -> None:
         declaration = verifier.declaration_of(op.name)
         if nodes and len(nodes) != len(names):
             raise TileError(
@@ -148,5 +137,7 @@ class _Parser:
             types = [self.type(*pair) for pair in zip(nodes, types, strict=True)] if nodes else types
         for name, type in zip(names, types, strict=False):
             op.add_result(type, self.reader.name(name))
+        if not nodes:  # the reader has checked those that are stated
+            verifier.check_types(op.results)
         verifier.check_results(op, self.axes)
         self.define(names, op.results)

@@ -6,109 +6,114 @@ from collections.abc import Iterable
 from dataclasses import MISSING, fields
 from typing import Any
 
-from lark import Token
-
 from cutile.grammar.dtypes import DTYPES
 from cutile.grammar.errors import Location, TileError
 from cutile.grammar.layout import Digit, Layout
 from cutile.grammar.literals import KEYWORDS, RECORDS, default_unit, shorten, spell_name, unquote
-from cutile.grammar.syntax import Source, number
+from cutile.grammar.syntax import Node, Source, Token
 from cutile.grammar.types import RegionType, TensorType, Type, ValueType
 from cutile.grammar.validity import check_fields, check_value
 from cutile.grammar.verifier import suggestion
 
 _CLASSES = {record.name: cls for cls, record in RECORDS.items()}
+_SCALARS = {name: ValueType(dtype) for name, dtype in DTYPES.items()}
 
 
 class Reader:
     """Its methods take nodes of the syntax tree, and place each error at the token at fault."""
 
-    def __init__(self, source: Source, tables: Iterable[Any]) -> None:
-        self.source = source
+    def __init__(self, source: Source, tables: Iterable[Node]) -> None:
+        self.source, self.words = source, source.words
         self.tables: dict[str, Any] = {}
-        for entry in tables:
-            key, *rest = entry.children
-            if key.value in self.tables:
-                raise self.error(key, f"{key} is defined twice", "remove or rename one")
-            self.tables[key.value] = self.value(rest[0]) if entry.data == "alias" else self._location(*rest)
+        self.records: dict[str, Any] = {}  # by their text: most are types, which recur
+        for rule, key, *rest in tables:
+            if self.words[key] in self.tables:
+                raise source.error(key, f"{self.words[key]} is defined twice", "remove or rename one")
+            self.tables[self.words[key]] = self.value(rest[0]) if rule == "alias" else self._location(*rest)
 
-    def error(self, token: Token, message: str, fix: str) -> TileError:
-        return TileError(message, fix, self.source.at(token))
+    def shown(self, token: Token) -> str:
+        return shorten(self.words[token])
 
     def entry(self, key: Token) -> Any:
         """What an `#alias` or a `!location` stands for."""
-        if key.value not in self.tables:
-            example = '"file.py":12' if key.type == "PLACE" else "tile.value<...>, above any alias that uses it"
-            raise self.error(key, f"{shorten(key)} is not defined", f"after the kernel, add {shorten(key)} = {example}")
-        return self.tables[key.value]
+        if self.words[key] not in self.tables:
+            name = self.shown(key)
+            example = '"file.py":12' if name[0] == "!" else "tile.value<...>, above any alias that uses it"
+            raise self.source.error(key, f"{name} is not defined", f"after the kernel, add {name} = {example}")
+        return self.tables[self.words[key]]
 
     def _location(self, file: Token, *numbers: Token) -> Location | None:
-        if file == "none":
+        if self.words[file] == "none":
             return None
         values = [self.value(token) for token in numbers]
         if not values or not all(type(value) is int and value >= 0 for value in values):
-            raise self.error(file, "this is not a location", 'write "file":line, "file":line:column or none')
+            raise self.source.error(file, "this is not a location", 'write "file":line, "file":line:column or none')
         return Location(self.name(file), *values)
 
     def name(self, token: Token) -> str:
         try:
-            return unquote(token)
+            return unquote(self.words[token])
         except TileError as error:
             raise error.at(self.source.at(token)) from None
 
-    def value(self, node: Any) -> Any:
+    def value(self, node: Node | Token) -> Any:
         if isinstance(node, Token):
             return self._atom(node)
-        if node.data == "pair":
-            return self.name(node.children[0]), self.value(node.children[1])
-        if node.data == "list":
-            return tuple(map(self.value, node.children))
-        return self._record(*node.children) if node.data == "record" else self.mapping(node.children)
+        rule, *children = node
+        if rule == "pair":
+            return self.name(children[0]), self.value(children[1])
+        if rule == "list":
+            return tuple(map(self.value, children))
+        if rule == "dict":
+            return self.mapping(children)
+        if (text := self.source.record_text(children[0])) not in self.records:
+            self.records[text] = self._record(*children)
+        return self.records[text]
 
     def _atom(self, token: Token) -> Any:
-        if token.type == "ALIAS":
+        terminal, word = self.source.terminals[token], self.words[token]
+        if terminal == "ALIAS":
             return self.entry(token)
-        if token.type != "NUMBER":
-            return KEYWORDS[token] if token in KEYWORDS else self.name(token)
-        try:
-            return number(token)
-        except TileError as error:
-            raise error.at(self.source.at(token)) from None
+        if terminal == "NUMBER":
+            return self.source.number(token)
+        return KEYWORDS[word] if word in KEYWORDS else self.name(token)
 
-    def mapping(self, pairs: Iterable[Any]) -> dict[str, Any]:
+    def mapping(self, pairs: Iterable[Node]) -> dict[str, Any]:
         items: dict[str, Any] = {}
         for pair in pairs:
             key, value = self.value(pair)
             if key in items:
-                raise self.error(pair.children[0], f"{shorten(spell_name(key))} is given twice", "remove one")
+                raise self.source.error(pair[1], f"{shorten(spell_name(key))} is given twice", "remove one")
             items[key] = value
         return items
 
-    def type(self, node: Any) -> Type | None:
+    def type(self, node: Node | Token) -> Type | None:
         """The type of a value, or None for a bare `tile.region`, which its place implies."""
-        token = node if isinstance(node, Token) else node.children[0]
-        if token == RECORDS[RegionType].name and len(node.children) == 1:
+        token, *items = (node,) if isinstance(node, Token) else node[1:]
+        word = self.words[token]
+        if word == RECORDS[RegionType].name and not items:
             return None
-        if token in DTYPES:
-            return ValueType(DTYPES[token])
+        if word in _SCALARS:
+            return _SCALARS[word]
         found = self.value(node)
         if not isinstance(found, Type):
             otherwise = f"write a scalar type ({', '.join(DTYPES)}) or one such as tile.value<f32, [M: 64]>"
             names = {dtype.long_name: name for name, dtype in DTYPES.items()}
-            fix = f"write {names[token]}" if token in names else otherwise
-            raise self.error(token, f"{shorten(token)} is not the type of a value", fix)
+            fix = f"write {names[word]}" if word in names else otherwise
+            raise self.source.error(token, f"{shorten(word)} is not the type of a value", fix)
         return found
 
-    def _record(self, name: Token, *items: Any) -> Any:
+    def _record(self, token: Token, *items: Any) -> Any:
+        name = self.words[token]
         if name not in _CLASSES:
             fix = suggestion(name, _CLASSES, f"use one of {', '.join(_CLASSES)}")
-            raise self.error(name, f"there is no type or record {shorten(name)}", fix)
-        named = [item for item in items if not isinstance(item, Token) and item.data == "pair"]
-        positional = [self.value(item) for item in items if isinstance(item, Token) or item.data != "pair"]
+            raise self.source.error(token, f"there is no type or record {shorten(name)}", fix)
+        named = [item for item in items if not isinstance(item, Token) and item[0] == "pair"]
+        positional = [self.value(item) for item in items if isinstance(item, Token) or item[0] != "pair"]
         try:
             return _build(_CLASSES[name], positional, self.mapping(named))
         except TileError as error:
-            raise error.at(self.source.at(name)) from None
+            raise error.at(self.source.at(token)) from None
 
 
 def _build(cls: type, positional: list[Any], named: dict[str, Any]) -> Any:

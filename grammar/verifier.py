@@ -42,6 +42,7 @@ def _verify_op(op: Op, axes: Axes, visible: set[Value], defined: set[Value], dep
             for inner in body.ops:
                 _verify_op(inner, axes, visible, defined, depth + 1)
             visible.difference_update(body.arguments, *(inner.results for inner in body.ops))
+        check_types(op.results)
         check_results(op, axes)
         _define(op.results, op, visible, defined)
     except TileError as error:
@@ -140,9 +141,8 @@ def check_types(values: Iterable[Value]) -> None:
 
 
 def check_results(op: Op, axes: Axes) -> None:
-    """Applies an op's rule, once its bodies are checked."""
+    """Applies an op's rule, once its bodies and the types of its results are checked."""
     declaration = DECLARATIONS[op.name]
-    check_types(op.results)
     if declaration.typed and not op.results:
         raise TileError(f"{op.name} must state its result and that result's type", f"write x = {op.name} ... : f32")
     _require_types(op.results, declaration.rule(op, axes), f"{op.name} gives")

@@ -204,7 +204,7 @@ def test_a_bulk_copy_must_stay_inside():
     kernel = pipelines.case("owned by warps").lowered()
     for branch in find(kernel, "tile.if"):
         if any(op.name == "hopper.bulk" for op in branch.body.ops):
-            branch.bodies.reverse()
+            branch.bodies = branch.bodies[::-1]
     assert "copy a box that crosses an edge by threads" in fault_of(kernel, "owned by warps").fix
 
 

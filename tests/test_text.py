@@ -1,6 +1,5 @@
 """The printer and the parser: canonical text, what a person may leave out, and strings of every kind."""
 
-import gc
 import math
 
 import pytest
@@ -110,10 +109,9 @@ def test_axes_default_after_those_listed():
     assert parse(kernel_text().replace("[axes: {}, ]", ""))["axes"] == {"M": Axis()}
 
 
-def test_parsing_leaves_the_garbage_collector_on():
-    parse(MATMUL)
-    refusal("not a kernel")
-    assert gc.isenabled()
+def test_a_type_that_recurs_is_read_once():
+    types = [op.result.type for op in parse(to_text(parse(MATMUL))).body.walk() if op.results]
+    assert len(set(map(id, types))) == len(set(types)) < len(types)
 
 
 def test_the_documented_text_parses():

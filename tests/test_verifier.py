@@ -213,7 +213,7 @@ def extra_argument(block):
 
 
 def extra_body(block):
-    block.ops[1].bodies.append(Block())
+    block.ops[1].bodies = [*block.ops[1].bodies, Block()]
 
 
 def unknown_op(block):
