@@ -242,3 +242,16 @@ def test_mistakes(mistake, message):
     with pytest.raises(ct.TileError, match=message) as caught:
         kernel(normal(8, 8), normal(8), normal(8))
     assert caught.value.location.file == __file__
+
+
+def test_a_bool_prints_as_a_word(backend, capfd):
+    @ct.kernel(x=ct.read(M), out=ct.write(M))
+    def kernel(x, out):
+        for block in ct.blocks({M: 2}):
+            ct.print("positive", x[block] > 0)
+            out[block] = x[block]
+
+    x, out = (backend.array(np.float32([1, -1])) for _ in range(2))
+    kernel(x, out)
+    backend.numpy(out)
+    assert sorted(capfd.readouterr().out.splitlines()) == ["positive[M=0] = True", "positive[M=1] = False"]

@@ -22,7 +22,7 @@ def _update(w: Writer, variables: list[Value], values: list[Value]) -> None:
     if scalars := [(w[variable], new) for variable, new in pairs if not variable.tile.shape]:
         w.line(f"{', '.join(name for name, _ in scalars)} = {', '.join(new for _, new in scalars)}")
     for name, new in tiles:
-        w.line(f"{name}.store({new}.load())")
+        w.line(f"move({name}, {new})")
 
 
 @translates("stage.for")

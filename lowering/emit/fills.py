@@ -61,7 +61,7 @@ class _Copy:
         self.w.line(f'load({line}, {first}, {self.op["vector"]}, "global", {", ".join(self.source(at))})')
 
     def registers(self, count: int) -> str:
-        return self.w.assign("line", f"cute.make_rmem_tensor({count}, {kind(self.buffer.dtype)})")
+        return self.w.assign("line", f"registers({count}, {kind(self.buffer.dtype)})")
 
     def by_async(self) -> None:
         with (
@@ -74,21 +74,20 @@ class _Copy:
         """All the loads of a batch come before its stores, so that they are in flight together."""
         w, vector = self.w, self.op["vector"]
         batch = math.gcd(self.laps, _WORDS_IN_FLIGHT // max(vector * self.buffer.dtype.size // 4, 1))
-        each = f"for r in cutlass.range({batch}, unroll_full=True):"
         with w.indented(f"for lap in cutlass.range(0, {self.laps}, {batch}, unroll=1):"):
             line = self.registers(batch * vector)
-            with w.indented(each), self.at_piece("lap + r") as (_, at):
+            with w.unrolled(batch), self.at_piece("lap + r") as (_, at):
                 self.load(line, times("r", vector), at)
-            with w.indented(each), self.at_piece("lap + r") as (_, at):
+            with w.unrolled(batch), self.at_piece("lap + r") as (_, at):
                 w.line(f'store({line}, {times("r", vector)}, {vector}, "shared", {shared_address(w, self.buffer, at)})')
 
     def by_transpose(self) -> None:
         w, laps = self.w, f"for lap in cutlass.range({self.laps}, unroll={math.gcd(self.laps, 2)}):"
         with w.indented(laps), self.at_piece("lap") as (number, at):
             line = self.registers(4 * VECTOR_BYTES)
-            with w.indented(f"for r in cutlass.range({VECTOR_BYTES}, unroll_full=True):"):
+            with w.unrolled(VECTOR_BYTES):
                 self.load(line, "r * 4", at | {self.last: f"{at[self.last]} + r"})
-            with w.indented("for r in cutlass.range(4, unroll_full=True):"):  # lanes differ, to use all the banks
+            with w.unrolled(4):  # lanes differ, to use all the banks
                 byte = w.assign("byte", f"(r + ({number} >> 1)) & 3")
                 address = shared_address(w, self.buffer, at | {self.unit: f"{at[self.unit]} + {byte}"})
                 w.line(f'store(column_of_bytes({line}, {byte}), 0, 4, "shared", {address})')
@@ -119,8 +118,7 @@ def _clear(w: Writer, op: Op) -> None:
     type, last = buffer.buffer, buffer.buffer.shape[-1][0]
     piece = {last: 1 if axis == last else VECTOR_BYTES // type.dtype.size}
     other = next((name for name in type.sizes if name != axis), axis)
-    zeros, number = w.assign("zeros", f"cute.make_rmem_tensor({piece[last]}, {kind(type.dtype)})"), w.fresh("piece")
-    w.line(f"{zeros}.fill({kind(type.dtype)}(0))")
+    zeros, number = w.assign("zeros", f"filled({piece[last]}, {kind(type.dtype)}(0))"), w.fresh("piece")
     first = f"maximum({w[count]}, Int32(0)) * {_pieces(type, piece) // type.sizes[axis]} + (thread & {threads - 1})"
     with w.indented(f"for {number} in cutlass.range({first}, {_pieces(type, piece)}, {threads}, unroll=1):"):
         address = shared_address(w, buffer, _deal(w, type, piece, other, number))

@@ -46,7 +46,7 @@ def _by_parts(w: Writer, buffer: Value, layout: Layout) -> str:
 
 
 def pointer(w: Writer, buffer: Value, offset: str, multiple: int) -> str:
-    return total(w[buffer], offset if offset.isdigit() else f"cute.assume({offset}, divby={multiple})")
+    return total(w[buffer], offset) if offset.isdigit() else f"aligned({w[buffer]}, {offset}, {multiple})"
 
 
 @translates("hopper.shared")
@@ -83,7 +83,7 @@ def _shared_access(w: Writer, op: Op) -> None:
             w.line(f'load({registers}, r, {vector}, "shared", {address})')
             w.names[tile] = registers if tile.tile.shape else f"{registers}[0]"
         elif "blocks" in op.attributes:
-            with w.indented(f"for rank in cutlass.range({op['blocks']}, unroll_full=True):"):
+            with w.unrolled(op["blocks"], counter="rank"):
                 w.line(f'store({registers}, r, {vector}, "shared::cluster", in_block({address}, rank), {first})')
         else:
             w.line(f'store({registers}, r, {vector}, "shared", {address}, {first})')

@@ -28,7 +28,7 @@ from cutlass.cute.nvgpu import warpgroup as wg'''
 
 _TYPES = sorted({dtype.cute for dtype in DTYPES.values()} | {"Numeric", "Uint64"})
 _OWN_NAMES = """
-math llvm cutlass cute cpasync wg OperandMajorMode launch arguments processors workspace shortfall stream
+math Callable llvm cutlass cute cpasync wg OperandMajorMode launch arguments processors workspace shortfall stream
 needed short thread warp shared r lane lap rank
 """
 
@@ -74,6 +74,7 @@ def emit(kernel: Op) -> str:
     code[:0] = _used_helpers("\n".join(code))
     words = set(re.findall(r"\w+", text := "\n".join(code)))
     imports = "import math\n" if re.search(r"(?<![\w.])math\.", text) else ""
+    imports += "from collections.abc import Callable\n" if "Callable" in words else ""
     return (
         "\n\n\n".join(
             [

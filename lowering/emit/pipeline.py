@@ -48,9 +48,8 @@ def _meet(w: Writer, op: Op) -> None:
 
 @translates("hopper.barriers")
 def _barriers(w: Writer, op: Op) -> None:
-    name = w.names[op.result] = w.assign(op.result.name, f"cute.recast_ptr(shared + {op['offset']}, dtype=Int64)")
-    with w.indented("if thread == 0:"), w.indented(f"for r in cutlass.range_constexpr({op['count']}):"):
-        w.line(f"cute.arch.mbarrier_init({name} + r, {op['arrivals']})")
+    made = f"barriers(shared + {op['offset']}, {op['count']}, {op['arrivals']}, thread)"
+    w.names[op.result] = w.assign(op.result.name, made)
 
 
 @translates("hopper.cursor")
@@ -85,8 +84,7 @@ def _arrive(w: Writer, op: Op) -> None:
     if op["by"] == "copies":
         w.line(f"cute.arch.cp_async_mbarrier_arrive_noinc({barrier})")
     elif "bytes" in op.attributes:
-        with w.indented("with cute.arch.elect_one():"):
-            w.line(f"cute.arch.mbarrier_arrive_and_expect_tx({barrier}, {op['bytes']})")
+        w.line(f"expect({barrier}, {op['bytes']})")
     else:
         size = {"thread": 1, "warp": WARP, "warpgroup": WARPGROUP}[op["by"]]
         if "blocks" in op.attributes:

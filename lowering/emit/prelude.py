@@ -1,6 +1,7 @@
 """The helpers that emitted kernels call. This file is never imported: each module gets a copy of those that it uses."""
 
 import math
+from collections.abc import Callable
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, Uint8, Uint16, Uint32, Uint64, cute
@@ -27,12 +28,16 @@ def absolute(x: Numeric) -> Numeric:
 
 def maximum(x: Numeric, y: Numeric) -> Numeric:
     """NaN if either is."""
-    return cute.arch.fmax(x, y, nan=True) if isinstance(x, Float32) else where((x > y) | invert(x == x), x, y)
+    if isinstance(x, Float32):
+        return cute.arch.fmax(x, y, nan=True)
+    return where((x > y) | invert(x == x) if type(x).is_float else x > y, x, y)
 
 
 def minimum(x: Numeric, y: Numeric) -> Numeric:
     """NaN if either is."""
-    return cute.arch.fmin(x, y, nan=True) if isinstance(x, Float32) else where((x < y) | invert(x == x), x, y)
+    if isinstance(x, Float32):
+        return cute.arch.fmin(x, y, nan=True)
+    return where((x < y) | invert(x == x) if type(x).is_float else x < y, x, y)
 
 
 def multiply_rounded(x: Numeric, y: Numeric) -> Numeric:
@@ -120,6 +125,34 @@ def pinned(x: Numeric) -> Numeric:
     return type(x)(llvm.inline_asm(type(x).mlir_type, [x.ir_value()], "", constraints, has_side_effects=True))
 
 
+def unrolled(*bounds: int) -> Callable[[Callable[[Int32], None]], None]:
+    """Runs a function over a range. It is traced once and unrolled by LLVM, like a `for` with `unroll_full`.
+
+    A `for` costs the DSL several times as much to trace, as it carries every tile that its body touches.
+    """
+
+    def run(body: Callable[[Int32], None]) -> None:
+        for counter in cutlass.for_generate(*bounds, unroll=cutlass.LoopUnroll(full=True)):
+            body(counter)
+            cutlass.yield_out()
+
+    return run
+
+
+def registers(count: int, kind: type[Numeric]) -> cute.Tensor:
+    return cute.make_rmem_tensor(count, kind)
+
+
+def filled(count: int, value: Numeric) -> cute.Tensor:
+    tile = registers(count, type(value))
+    tile.fill(value)
+    return tile
+
+
+def move(to: cute.Tensor, tile: cute.Tensor) -> None:
+    to.store(tile.load().to(to.element_type))
+
+
 def viewed(tile: cute.Tensor, kind: type[Numeric]) -> cute.Tensor:
     """The same registers as another type."""
     count = cute.size(tile) * tile.element_type.width // kind.width
@@ -127,15 +160,16 @@ def viewed(tile: cute.Tensor, kind: type[Numeric]) -> cute.Tensor:
 
 
 def copy_of(tile: cute.Tensor) -> cute.Tensor:
-    copy = cute.make_rmem_tensor(cute.size(tile), tile.element_type)
-    copy.store(tile.load())
+    copy = registers(cute.size(tile), tile.element_type)
+    move(copy, tile)
     return copy
 
 
-@cute.jit  # type: ignore[untyped-decorator]
 def settle(tile: cute.Tensor) -> None:
     """Keeps the uses of a product after the wait that has just covered it."""
-    for r in cutlass.range(cute.size(tile), unroll_full=True):
+
+    @unrolled(cute.size(tile))
+    def _(r: Int32) -> None:
         tile[r] = pinned(tile[r])
 
 
@@ -166,6 +200,10 @@ def shared_memory() -> cute.Pointer:
     """The detour through a register keeps ptxas from working the address out again at each use."""
     start = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(Uint8, 1024).toint())
     return cute.make_ptr(Uint8, start, cutlass.AddressSpace.smem, assumed_align=1024)
+
+
+def aligned(start: cute.Pointer, offset: Int32, multiple: int) -> cute.Pointer:
+    return start + cute.assume(offset, divby=multiple)
 
 
 def swizzle(place: Numeric, span: int) -> Numeric:
@@ -279,12 +317,24 @@ def count_in(
 
 def column_of_bytes(rows: cute.Tensor, column: Int32) -> cute.Tensor:
     """One byte of each of 16 words, as four words."""
-    words, line = viewed(rows, Uint32), cute.make_rmem_tensor(4, Uint32)
+    words, line = viewed(rows, Uint32), registers(4, Uint32)
     pick, code = Uint32(column * 0x11 + 0x40), "prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};"
     for i in range(4):
         low, high = (ptx(code, Uint32, words[4 * i + j], words[4 * i + j + 1], pick) for j in (0, 2))
         line[i] = ptx(code, Uint32, low, high, Uint32(0x5410))
     return line
+
+
+def barriers(start: cute.Pointer, count: int, arrivals: int, thread: Int32) -> cute.Pointer:
+    """The first thread sets them up."""
+    first = cute.recast_ptr(start, dtype=Int64)
+
+    def set_up() -> None:
+        for number in range(count):
+            cute.arch.mbarrier_init(first + number, arrivals)
+
+    cutlass.if_generate(thread == 0, set_up)
+    return first
 
 
 def advance(slot: Int32, parity: Int32, depth: int) -> tuple[Int32, Int32]:
@@ -299,6 +349,11 @@ def skip(slot: Int32, parity: Int32, depth: int, count: Int32) -> tuple[Int32, I
 
 def arrive(barrier: cute.Pointer, enabled: Boolean | bool = True) -> None:
     execute("mbarrier.arrive.shared::cta.b64 _, [{$r0}];", [barrier.toint()], enabled)
+
+
+def expect(barrier: cute.Pointer, bytes: int) -> None:
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier, bytes)
 
 
 def arrive_in_cluster(barrier: cute.Pointer, thread: Int32, blocks: int) -> None:
@@ -405,8 +460,16 @@ def wgmma(
         left = mma.make_fragment_A(mine.partition_A(a))
     right = mma.make_fragment_B(mine.partition_B(b))
     total = cute.make_tensor(result.iterator, mma.partition_shape_C((rows, columns)))
-    wg.fence()
-    for k in range(cute.size(right, [2])):
+    steps = cute.size(right, [2])
+
+    def step(k: Int32) -> None:
         mma.set(wg.Field.ACCUMULATE, adds or k > 0)
         cute.gemm(mma, total, left[None, None, k], right[None, None, k], total)
+
+    wg.fence()
+    if steps > 4 and columns >= 64:  # quicker to compile, but it can leave a move or two beside each instruction
+        unrolled(steps)(step)
+    else:
+        for k in range(steps):
+            step(k)
     wg.commit_group()

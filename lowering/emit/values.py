@@ -99,10 +99,11 @@ def _anchor(w: Writer, op: Op) -> None:
 
 @translates("hopper.map")
 def _map(w: Writer, op: Op) -> None:
+    if len(op.body.ops) == 2 and op.body.ops[0].name == "tile.full":
+        w.names[op.result] = w.allocate(op.result, op.body.ops[0]["value"])
+        return
     for result in op.results:
         w.names[result] = w.allocate(result)
-    if len(op.body.ops) == 2 and op.body.ops[0].name == "tile.full":
-        return w.line(f"{w[op.result]}.fill({literal(op.body.ops[0]['value'], op.result.dtype)})")
     for iota in (inner.result for inner in op.body.ops if inner.name == "tile.iota"):
         own = w.thread_place(layout_of(iota), iota.tile.axes[0])
         w.names[iota] = own if own == "0" else w.assign("own", f"pinned({own})")
@@ -121,7 +122,7 @@ def _pack(w: Writer, op: Op) -> None:
                 pair = f'viewed({x}, Uint16)[r >> 1], "{op.operands[0].dtype.name}"'
                 return w.line(f"viewed({result}, Uint32)[r >> 1] = from_fp8_pair({pair})")
         if dtype.size == 2:
-            return w.line(f"{result}.store({x}.load().to({dtype.cute}))")
+            return w.line(f"move({result}, {x})")
         with w.each_register(layout_of(op.result), 2):
             w.line(f'viewed({result}, Uint16)[r >> 1] = to_fp8_pair({x}[r], {x}[r + 1], "{dtype.name}")')
 
@@ -147,18 +148,17 @@ def _move(w: Writer, op: Op) -> None:
     if sources == list(range(w.layout_of(x).register_count)) and op.result.tile.shape and x.tile.shape:
         w.names[op.result] = w.writable(x)
         return
-    registers = w.registers(x)
-    with w.producing(op.result) as result:
-        if (index := _as_digits(sources)) is not None:
+    registers, index = w.registers(x), _as_digits(sources)
+    with w.producing(op.result, 0 if index is None else None) as result:
+        if index is not None:
             with w.each_register(layout):
                 return w.line(f"{result}[r] = {registers}[{index}]")
-        w.line(f"{result}.fill({literal(0, x.dtype)})")
         for shift, run in itertools.groupby(
             range(len(sources)), lambda r: None if (s := sources[r]) is None else s - r
         ):
             first, *rest = run
             if shift is not None:
-                with w.indented(f"for r in cutlass.range({first}, {first + 1 + len(rest)}, unroll_full=True):"):
+                with w.unrolled(first, first + 1 + len(rest)):
                     w.line(f"{result}[r] = {registers}[{total('r', str(shift))}]")
 
 
@@ -178,11 +178,9 @@ def _as_digits(sources: Sequence[int | None]) -> str | None:
 @translates("hopper.fold")
 def _fold(w: Writer, op: Op) -> None:
     x = op.operands[0]
-    with w.producing(op.result) as result:
-        w.line(f"{result}.fill({literal(identity(op['by'], x.dtype), x.dtype)})")
-        with w.each_register(layout_of(x)):
-            part = f"{result}[{w.register_for(set(x.tile.axes) - {op['over']})}]"
-            w.line(f"{part} = {_applied(op['by'], part, f'{w[x]}[r]')}")
+    with w.producing(op.result, identity(op["by"], x.dtype)) as result, w.each_register(layout_of(x)):
+        part = f"{result}[{w.register_for(set(x.tile.axes) - {op['over']})}]"
+        w.line(f"{part} = {_applied(op['by'], part, f'{w[x]}[r]')}")
 
 
 @translates("hopper.shuffle")
@@ -205,15 +203,18 @@ def _print(w: Writer, op: Op) -> None:
     def text(name: str) -> str:
         return name.replace("\0", " ").replace("%", "%%").replace("{", "%c").replace("}", "%c")
 
-    formats = {"i64": "%lld", "u32": "%u", "i32": "%d", "bool": "%d"}
+    formats = {"i64": "%lld", "u32": "%u", "i32": "%d"}
     places = ", ".join(f"{text(axis)}=%d" for axis in x.tile.axes)
-    pattern = f"{text(op['label'])}{f'[{places}]' if places else ''} = {formats.get(x.dtype.name, '%g')}"
+    pattern = f"{text(op['label'])}{f'[{places}]' if places else ''} = "
     with w.each_register(layout):
         at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in x.tile.axes}
         arguments = [str(ord(c)) for c in op["label"] if c in "{}"]
         for axis in at:
             arguments += [*(str(ord(c)) for c in axis if c in "{}"), at[axis]]
-        arguments.append(f"Int32({w.element(x)})" if x.dtype.name == "bool" else w.element(x))
+        cases = [(formats.get(x.dtype.name, "%g"), [w.element(x)], list[str]())]
+        if x.dtype.name == "bool":
+            cases = [("True", [], [grouped(w.element(x))]), ("False", [], [f"invert({w.element(x)})"])]
         shown = w.is_first_replica(layout) + [f"({at[axis]} < {size})" for axis, size in op.get("sizes", {}).items()]
-        with w.indented(f"if {' & '.join(shown) or 'True'}:"):
-            w.line(f"cute.printf({pattern!a}, {', '.join(arguments)})")
+        for ending, value, when in cases:
+            with w.indented(f"if {' & '.join(shown + when) or 'True'}:"):
+                w.line(f"cute.printf({', '.join([ascii(pattern + ending), *arguments, *value])})")

@@ -23,6 +23,7 @@ Translation = Callable[["Writer", Op], None]
 TRANSLATIONS: dict[str, Translation] = {}
 
 _LONGEST_INLINED = 60
+_BRANCH = re.compile(r" *(if |for \w+ in cutlass\.)")
 
 
 def translates(*names: str) -> Callable[[Translation], Translation]:
@@ -156,24 +157,22 @@ class Writer:
     def layout_of(self, value: Value) -> Layout:
         return value.tile.layout or Layout((Digit(self.team),), ())
 
-    def allocate(self, value: Value) -> str:
+    def allocate(self, value: Value, fill: Number | None = None) -> str:
         count = self.layout_of(value).register_count
-        return self.assign(value.name, f"cute.make_rmem_tensor({count}, {kind(value.dtype)})")
+        if fill is None:
+            return self.assign(value.name, f"registers({count}, {kind(value.dtype)})")
+        return self.assign(value.name, f"filled({count}, {literal(fill, value.dtype)})")
 
     @contextmanager
-    def producing(self, value: Value) -> Iterator[str]:
+    def producing(self, value: Value, fill: Number | None = None) -> Iterator[str]:
         """Registers for an op to fill, which then stand for its result."""
-        registers = self.allocate(value)
+        registers = self.allocate(value, fill)
         yield registers
         self.names[value] = registers if value.tile.shape else f"{registers}[0]"
 
     def registers(self, value: Value) -> str:
         """A tile's registers, or one that holds a scalar."""
-        if value.tile.shape:
-            return self[value]
-        registers = self.allocate(value)
-        self.line(f"{registers}[0] = {self[value]}")
-        return registers
+        return self[value] if value.tile.shape else self.assign(value.name, f"filled(1, {self[value]})")
 
     def writable(self, value: Value) -> str:
         """A tile's registers to overwrite: its own if this is their last use."""
@@ -182,11 +181,18 @@ class Writer:
         return self.assign(value.name, f"copy_of({self[value]})")
 
     @contextmanager
+    def unrolled(self, *bounds: int, counter: str = "r") -> Iterator[None]:
+        """A body with branches stays a `for`: within a nested function, the DSL loses the variables that they use."""
+        start, steps, margin = len(self.lines), ", ".join(map(str, bounds)), "    " * self.depth
+        with self.indented(f"for {counter} in cutlass.range({steps}, unroll_full=True):"):
+            yield
+        if not any(_BRANCH.match(line) for line in self.lines[start + 1 :]):
+            self.lines[start : start + 1] = f"{margin}@unrolled({steps})", f"{margin}def _({counter}):"
+
+    @contextmanager
     def each_register(self, layout: Layout, step: int = 1) -> Iterator[None]:
         count, self.layout = layout.register_count, layout
-        with self.indented(
-            f"for r in cutlass.range({count if step == 1 else f'0, {count}, {step}'}, unroll_full=True):"
-        ):
+        with self.unrolled(count) if step == 1 else self.unrolled(0, count, step):
             yield
         self.layout = None
 
