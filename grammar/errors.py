@@ -1,4 +1,4 @@
-"""Source locations, and the one error that a user's mistake raises."""
+"""Source locations, the one error that a user's mistake raises, and the wording that messages share."""
 
 from __future__ import annotations
 
@@ -56,3 +56,12 @@ class TileError(Exception):
     def __str__(self) -> str:
         text = f"{self.location}: {self.message}{self.location.excerpt()}" if self.location else self.message
         return f"{text}\nfix: {self.fix}" if self.fix else text
+
+
+def shorten(text: str, most: int = 160) -> str:
+    """`text`, cut to fit in a message."""
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

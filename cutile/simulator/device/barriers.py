@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from cutile.grammar.dtypes import Array
+from cutile.grammar.errors import counted
 from cutile.grammar.nodes import Op
-from cutile.grammar.verifier import counted
 from cutile.lowering.hardware import WARP
 from cutile.simulator.device import clocks
 from cutile.simulator.device.clocks import Clock
@@ -29,6 +31,8 @@ class Barrier:
         self.announced = self.landed = self.copies = 0
         self.gathered = self.completed = clocks.START
         self.waiters: list[tuple[Warp, int, Op]] = []  # those that have seen the last phase end
+        # For the last two phases and this one, the agents and ticks that imply its end to one who knows them all.
+        self.causes: deque[list[tuple[int, int]]] = deque([[]], maxlen=3)
 
     def __str__(self) -> str:
         return f"{self.name} of block {self.block.rank}" if len(self.block.cluster.blocks) > 1 else self.name
@@ -43,6 +47,9 @@ class Barrier:
             )
         self.lacking -= count
         self.announced += bytes
+        at_once = who.block is self.block and not bytes and op.get("by") != "copies"
+        agent = who.agent + clocks.PROGRESS
+        self.causes[-1].append((agent, int(clock[agent])) if at_once else (self.agent, self.phase + 1))
         self.gathered = clocks.joined(self.gathered, clock)
         self._settle(op)
 
@@ -82,6 +89,7 @@ class Barrier:
                     wait.location,
                 )
         self.phase += 1
+        self.causes.append([])
         self.completed = self.gathered = clocks.raised(self.gathered, {self.agent: self.phase})
         self.lacking, self.announced, self.landed, self.waiters = self.arrivals, 0, 0, []
 
@@ -98,7 +106,7 @@ class Barrier:
             yield Wait(
                 lambda: self.phase & 1 != parity, lambda: f"phase {self.phase} of {self}, which lacks {self._lack()}"
             )
-        if self.phase > 1 and not clocks.knows(warp.known, self.agent, self.phase - 1):
+        if self.phase > 1 and not all(clocks.knows(warp.known, *cause) for cause in self.causes[0]):
             raise Fault(
                 "race",
                 f"{warp} waits for phase {self.phase - 1} of {self} without knowing that phase {self.phase - 2} has "
