@@ -39,7 +39,12 @@ def weighted(digits: Iterable[Digit]) -> list[tuple[int, Digit]]:
 
 def coordinate(digits: Iterable[Digit], index: int, axis: str) -> int:
     """How far along `axis` a thread or register index leads."""
-    return sum(index // weight % d.size * d.stride for weight, d in weighted(digits) if d.axis == axis)
+    place = 0
+    for size, along, stride in digits:
+        if along == axis:
+            place += index % size * stride
+        index //= size
+    return place
 
 
 @dataclass(frozen=True)

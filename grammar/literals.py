@@ -128,8 +128,3 @@ def spell_type(type: Type, aliases: Aliases | None = None) -> str:
     if isinstance(type, ValueType) and not type.shape and type.layout is None:
         return type.dtype.name
     return spell(type, aliases)
-
-
-def shorten(text: str, most: int = 160) -> str:
-    """`text`, cut to fit in a message."""
-    return text if len(text) <= most else text[: most - 3] + "..."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cutile.grammar import verifier
-from cutile.grammar.errors import Location, TileError
+from cutile.grammar.errors import Location, TileError, counted
 from cutile.grammar.levels import check_level
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.grammar.reader import Reader
@@ -126,7 +126,7 @@ class _Parser:
         declaration = verifier.declaration_of(op.name)
         if nodes and len(nodes) != len(names):
             raise TileError(
-                f"{op.name} has {verifier.counted(len(names), 'result')} and {verifier.counted(len(nodes), 'type')}",
+                f"{op.name} has {counted(len(names), 'result')} and {counted(len(nodes), 'type')}",
                 "give one type for each result",
             )
         if declaration.typed:

@@ -7,9 +7,9 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from cutile.grammar.dtypes import DTYPES
-from cutile.grammar.errors import Location, TileError
+from cutile.grammar.errors import Location, TileError, shorten
 from cutile.grammar.layout import Digit, Layout
-from cutile.grammar.literals import KEYWORDS, RECORDS, default_unit, shorten, spell_name, unquote
+from cutile.grammar.literals import KEYWORDS, RECORDS, default_unit, spell_name, unquote
 from cutile.grammar.syntax import Node, Source, Token
 from cutile.grammar.types import RegionType, TensorType, Type, ValueType
 from cutile.grammar.validity import check_fields, check_value

@@ -19,8 +19,8 @@ from typing import Any
 
 from lark import Lark, Tree, UnexpectedToken
 
-from cutile.grammar.errors import Location, TileError
-from cutile.grammar.literals import quote, shorten
+from cutile.grammar.errors import Location, TileError, shorten
+from cutile.grammar.literals import quote
 from cutile.grammar.verifier import check_format
 
 LONGEST_TEXT = 2**23

@@ -78,8 +78,21 @@ class TensorType:
         return tuple(dict.fromkeys(axis for dim in self.projections for axis, _ in dim.terms))
 
 
+class _Shaped:
+    shape: Shape
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(self.shape)
+
+    @property
+    def dimensions(self) -> tuple[int, ...]:
+        """The shape of the NumPy array that stands for it."""
+        return tuple(size for _, size in self.shape)
+
+
 @dataclass(frozen=True)
-class ValueType:
+class ValueType(_Shaped):
     """`tile.value<f32, [M: 128, N: 256]>`, or plain `f32` for a scalar.
 
     Axes have no order, so they are kept sorted by name, and an axis of size 1 drops out. The NumPy array for a value
@@ -98,16 +111,12 @@ class ValueType:
         return ValueType(dtype, tuple(sizes.items()))
 
     @property
-    def sizes(self) -> dict[str, int]:
-        return dict(self.shape)
-
-    @property
     def axes(self) -> tuple[str, ...]:
         return tuple(axis for axis, _ in self.shape)
 
     @property
     def count(self) -> int:
-        return math.prod(size for _, size in self.shape)
+        return math.prod(self.dimensions)
 
     def with_dtype(self, dtype: DType) -> ValueType:
         return replace(self, dtype=dtype)
@@ -134,7 +143,7 @@ class RegionType:
 
 
 @dataclass(frozen=True)
-class BufferType:
+class BufferType(_Shaped):
     """`stage.buffer<bf16, [M: 128, K: 64], swizzle: 128>`: a tile in shared memory, last axis contiguous.
 
     Under a swizzle of 16, 32, 64 or 128 bytes, rows are cut into panels that wide, stored one after another, and the
@@ -148,12 +157,8 @@ class BufferType:
     padded: bool = False
 
     @property
-    def sizes(self) -> dict[str, int]:
-        return dict(self.shape)
-
-    @property
     def bytes(self) -> int:
-        rows = math.prod(size for _, size in self.shape[:-1])
+        rows = math.prod(self.dimensions[:-1])
         return rows * ((self.shape[-1][1] if self.shape else 1) * self.dtype.size + 16 * self.padded)
 
     @property

@@ -10,9 +10,9 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from cutile.grammar.dialects.regions import LARGEST_TILE
 from cutile.grammar.dtypes import DType
-from cutile.grammar.errors import TileError
+from cutile.grammar.errors import TileError, shorten
 from cutile.grammar.layout import Digit, Layout
-from cutile.grammar.literals import RECORDS, shorten, spell, spell_name
+from cutile.grammar.literals import RECORDS, spell, spell_name
 from cutile.grammar.types import SIZE_CLASSES, Axis, BufferType, Projection, RegionType, Shape, TensorType, ValueType
 
 MOST_AXES = 16

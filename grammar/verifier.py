@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from cutile.grammar.declare import Axes, Declaration
 from cutile.grammar.dialects import DECLARATIONS
-from cutile.grammar.errors import TileError
+from cutile.grammar.errors import TileError, counted, shorten
 from cutile.grammar.levels import check_level
-from cutile.grammar.literals import shorten, spell_name, spell_type
+from cutile.grammar.literals import spell_name, spell_type
 from cutile.grammar.nodes import FORMAT_VERSION, Block, Op, Value, axes_of, schedule_of
 from cutile.grammar.types import Type, ValueType
 from cutile.grammar.validity import check_value, describe, require_annotated
@@ -55,10 +55,6 @@ def _define(values: Iterable[Value], source: Op | None, visible: set[Value], def
             raise TileError(f"{value.name or 'a value'} is defined in two places", "give each definition its own value")
         visible.add(value)
         defined.add(value)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:

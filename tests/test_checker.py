@@ -134,6 +134,11 @@ def test_the_command_takes_an_edited_file():
     assert "missing fence" in output and "tile.store (c, block, acc)" in output
 
 
+def test_the_command_takes_few_of_huge_tiles():
+    output = cutile("check", "-", input=MATMUL.read_text().replace("K: 64", "K: 4096"), status=1)
+    assert "with N=360, K=5736, M=180" in output and "bytes of shared memory" in output
+
+
 def test_the_command_refuses_bad_input():
     assert "sets nothing" in cutile("check", MATMUL, "Z=3", status=1)
     text = cutile("lower", MATMUL)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import click
 
+from cutile.grammar.errors import counted
+
 
 @click.group(invoke_without_command=True)
 @click.pass_context
@@ -14,10 +16,6 @@ def cache(context: click.Context) -> None:
     """List, clear or export the cache of compiled kernels."""
     if context.invoked_subcommand is None:
         context.invoke(list_)
-
-
-def _kernels(count: int) -> str:
-    return f"{count} kernel{'s' * (count != 1)}"
 
 
 @cache.command("list")
@@ -30,7 +28,8 @@ def list_() -> None:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
         click.echo(f"{used}  {entry.size / 2**10:6.0f} KB  {entry.name}")
     size = sum(entry.size for entry in entries)
-    click.echo(f"{_kernels(len(entries))}, {size / 2**20:.1f} of {cache.most_bytes() >> 20} MB, in {cache.directory()}")
+    kernels = counted(len(entries), "kernel")
+    click.echo(f"{kernels}, {size / 2**20:.1f} of {cache.most_bytes() >> 20} MB, in {cache.directory()}")
 
 
 @cache.command()
@@ -38,7 +37,7 @@ def clear() -> None:
     """Remove every kernel."""
     from cutile.runtime import cache
 
-    click.echo(f"removed {_kernels(cache.clear())} from {cache.directory()}")
+    click.echo(f"removed {counted(cache.clear(), 'kernel')} from {cache.directory()}")
 
 
 @cache.command()
@@ -47,4 +46,4 @@ def export(folder: Path) -> None:
     """Copy the kernels and their runtime to FOLDER, to be CUTILE_CACHE_DIR where the CuTe DSL is not installed."""
     from cutile.runtime import cache
 
-    click.echo(f"exported {_kernels(cache.export(folder, cache.entries()))} to {folder}")
+    click.echo(f"exported {counted(cache.export(folder, cache.entries()), 'kernel')} to {folder}")

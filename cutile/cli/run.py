@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 import numpy as np
 
-from cutile.cli import inputs
 from cutile.cli.files import module_argument
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
@@ -16,6 +15,8 @@ from cutile.kernels import Module
 from cutile.runtime import driver
 from cutile.runtime.arrays import to_numpy
 from cutile.runtime.device import to_device
+
+_TILES = 2
 
 
 @click.command()
@@ -32,7 +33,9 @@ def run(module: Module, words: tuple[str, ...], on: str | None, seed: int, outpu
     NAME=VALUE gives an operand a .npy file (a=a.npy), an axis its extent (M=512), or a scalar its value (scale=0.5).
     Other inputs are random, other scalars are 1, and other extents are two tiles.
     """
-    args, extents = inputs.arguments(module.ir, words, seed)
+    from cutile.simulator.samples import sample
+
+    args, extents = sample(module.ir, words, seed, tiles=_TILES, steps=_TILES)
     on_gpu = on == "gpu" or (on is None and driver.why_no_gpu() is None)
     place = f"on {driver.hopper(0).name}" if on_gpu else "in the simulator"
     if on_gpu:
@@ -59,4 +62,5 @@ def _save(folder: Path, name: str, array: Array) -> None:
     if "/" in name or "\0" in name:
         raise TileError(f"the output {name!r} cannot name a file", "rename it")
     folder.mkdir(parents=True, exist_ok=True)
-    np.save(folder / f"{name}.npy", inputs.portable(array))
+    has_npy_type = array.dtype.isbuiltin == 1
+    np.save(folder / f"{name}.npy", array if has_npy_type else array.astype(np.float32))

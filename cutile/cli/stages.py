@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -27,16 +26,11 @@ def lower(module: Module, to: str | None, passes: str | None, print_after_all: b
 
     def show(name: str, kernel: Op) -> None:
         click.secho(f"// after {name}", bold=True)
-        click.echo(_text(kernel))
+        click.echo(Module(kernel))
 
     lowered = pipeline.lower(module.ir, to or "hopper", names, show if print_after_all else None)
     if not print_after_all:
-        click.echo(str(module) if to == "tile" else _text(lowered), nl=False)
-
-
-def _text(lowered: Op) -> str:
-    """The text, with `notes` even if there are none: they mark a module whose ops may rely on its stated facts."""
-    return str(Module(replace(lowered, attributes={"notes": (), **lowered.attributes})))
+        click.echo(Module(lowered), nl=False)
 
 
 @click.command()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from cutile.grammar.errors import counted
 from cutile.grammar.nodes import Op, schedule_of
-from cutile.grammar.verifier import counted
 from cutile.lowering.hardware import BARRIER_BYTES, SHARED_BYTES, WARP, footprint
 from cutile.lowering.rewrite import find
 from cutile.runtime.binary import Resources

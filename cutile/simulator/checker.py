@@ -12,10 +12,9 @@ import numpy as np
 
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import Array
-from cutile.grammar.errors import TileError
+from cutile.grammar.errors import TileError, counted
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import TensorType, ValueType
-from cutile.grammar.verifier import counted
 from cutile.kernels import Bound, Module, Program
 from cutile.runtime.frames import user_facing
 from cutile.runtime.stated import is_lowered

@@ -12,10 +12,6 @@ from cutile.simulator.regions import Region
 _BEYOND_ANY_ARRAY = 2**58  # terms are clipped to this, so that a wild index cannot wrap back into range
 
 
-def _dimensions(tile: ValueType) -> tuple[int, ...]:
-    return tuple(size for _, size in tile.shape)
-
-
 def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(map(slice, shape))
 
@@ -61,7 +57,7 @@ class Tensor:
         self.axes, self.projections = type.axes, type.projections
 
     def load(self, region: Region, tile: ValueType) -> Array:
-        shape = _dimensions(tile)
+        shape = tile.dimensions
         box = self._box(region, tile, within_windows=False)
         if box is not None and box.shape == shape:
             return box.copy(order="K") if self.changes else box
@@ -74,7 +70,7 @@ class Tensor:
         return loaded
 
     def store(self, region: Region, tile: ValueType, value: Array) -> None:
-        value = np.broadcast_to(value, _dimensions(tile))
+        value = np.broadcast_to(value, tile.dimensions)
         adds = self.type.access == "accumulate"
         box = self._box(region, tile, within_windows=True)
         if box is not None:
@@ -106,7 +102,7 @@ class Tensor:
         """Which places of the tile lie in the array, and the index of each of those in every dimension."""
         coordinates = {axis: _coordinates(region, axis, tile) for axis in self.axes}
         indices = [_project(projection, coordinates) for projection in self.projections]
-        inside = np.ones(_dimensions(tile), bool)
+        inside = np.ones(tile.dimensions, bool)
         for index, extent in zip(indices, self.array.shape, strict=True):
             inside &= (index >= 0) & (index < extent)
         for axis in self.axes:

@@ -95,4 +95,4 @@ def _regroup(op: Op, x: Array) -> Array:
     moved = aligned(
         x.reshape([size for _, size in before]), *([repr(name) for name, _ in dims] for dims in (before, after))
     )
-    return np.broadcast_to(moved, [size for _, size in after]).reshape([size for _, size in op.result.tile.shape])
+    return np.broadcast_to(moved, [size for _, size in after]).reshape(op.result.tile.dimensions)

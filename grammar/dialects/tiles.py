@@ -39,10 +39,6 @@ def _require_fits(value: Number, dtype: DType) -> None:
         raise TileError(f"{value} is not a value of {dtype}", "use a wider type or a float type")
 
 
-def _dimensions(type: ValueType) -> list[int]:
-    return [size for _, size in type.shape]
-
-
 @declare("tile.full", attributes={"value": Number}, typed=True)
 def full(op: Op, axes: Axes) -> list[Type]:
     """A scalar, or a tile with one value throughout."""
@@ -52,7 +48,7 @@ def full(op: Op, axes: Axes) -> list[Type]:
 
 @full.means
 def _full(op: Op) -> Array:
-    return np.broadcast_to(constant(op["value"], op.result.dtype), _dimensions(op.result.tile))
+    return np.broadcast_to(constant(op["value"], op.result.dtype), op.result.tile.dimensions)
 
 
 @declare("tile.iota", typed=True)
@@ -76,7 +72,7 @@ def broadcast(op: Op, axes: Axes) -> list[Type]:
 
 @broadcast.means
 def _broadcast(op: Op, x: Array) -> Array:
-    return np.broadcast_to(aligned(x, op.operands[0].tile.axes, op.result.tile.axes), _dimensions(op.result.tile))
+    return np.broadcast_to(aligned(x, op.operands[0].tile.axes, op.result.tile.axes), op.result.tile.dimensions)
 
 
 @declare("tile.staged", "x")
@@ -253,7 +249,7 @@ def slice_(op: Op, axes: Axes) -> list[Type]:
 @slice_.means
 def _slice(op: Op, x: Array) -> Array:
     places = np.arange(op["start"], op["start"] + op["size"])
-    return np.take(x, places, axis=op.operands[0].tile.axes.index(op["axis"])).reshape(_dimensions(op.result.tile))
+    return np.take(x, places, axis=op.operands[0].tile.axes.index(op["axis"])).reshape(op.result.tile.dimensions)
 
 
 @declare("tile.concat", "first second rest*", {"axis": str})

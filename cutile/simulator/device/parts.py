@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from cutile.grammar.dtypes import I32, Array
+from cutile.grammar.errors import counted
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import TensorType
-from cutile.grammar.verifier import counted
 from cutile.simulator.device import clocks
 from cutile.simulator.device.barriers import meet_numbered, meet_team
 from cutile.simulator.device.shared import POISON

@@ -33,10 +33,6 @@ class Part:
         return Part(elements, int.from_bytes(np.packbits(covered, bitorder="little").tobytes(), "little"))
 
 
-def dimensions(type: ValueType | BufferType) -> tuple[int, ...]:
-    return tuple(size for _, size in type.shape)
-
-
 def tile_of(type: BufferType) -> ValueType:
     return ValueType(type.dtype, type.shape)
 
@@ -61,21 +57,22 @@ def held(tile: ValueType, warp: int, warps: int, writing: bool) -> Array:
     """
     if tile.layout is None:
         return _dealt(tile.count, WARP, warp, warps) if writing else np.arange(tile.count)
-    sizes = dimensions(tile)
+    sizes = tile.dimensions
     weights: dict[str | None, int] = {axis: math.prod(sizes[i + 1 :]) for i, axis in enumerate(tile.axes)}
     lanes = np.arange(warp * WARP, (warp + 1) * WARP) % tile.layout.thread_count
     if writing:
         spare = [Digit(digit.size, digit.axis, 1) for digit in tile.layout.threads]
         lanes = lanes[steps(spare, {None: 1})[lanes] == 0]
-    return np.unique(steps(tile.layout.threads, weights)[lanes, None] + steps(tile.layout.registers, weights))
+    firsts = np.unique(steps(tile.layout.threads, weights)[lanes])
+    return np.sort(firsts[:, None] + np.unique(steps(tile.layout.registers, weights)), axis=None)
 
 
 def _unswizzled(type: BufferType) -> Array:
-    *outer, width = dimensions(type) or (1,)
+    *outer, width = type.dimensions or (1,)
     rows, columns = np.arange(math.prod(outer))[:, None], np.arange(width)
     stride = type.panel + VECTOR_BYTES // type.dtype.size * type.padded
     elements = columns // type.panel * (len(rows) * stride) + rows * stride + columns % type.panel
-    return elements.reshape(dimensions(type))
+    return elements.reshape(type.dimensions)
 
 
 @_cached
@@ -117,7 +114,7 @@ def window(type: BufferType, tile: ValueType, offsets: tuple[int, ...]) -> Array
         for axis, at in zip(type.sizes, offsets, strict=True)
     ]
     axes = tuple(axis for axis in type.sizes if axis in tile.sizes)
-    return np.broadcast_to(aligned(whole(type).elements[(*cuts, ...)], axes, tile.axes), dimensions(tile)).copy()
+    return np.broadcast_to(aligned(whole(type).elements[(*cuts, ...)], axes, tile.axes), tile.dimensions).copy()
 
 
 @_cached

@@ -62,7 +62,7 @@ def _source(warp: Warp, op: Op, *operands: Any) -> Results:
 
 
 def _in_order_of(buffer: BufferType, tile: ValueType, value: Array) -> Array:
-    return np.broadcast_to(aligned(value, tile.axes, tuple(buffer.sizes)), places.dimensions(buffer))
+    return np.broadcast_to(aligned(value, tile.axes, tuple(buffer.sizes)), buffer.dimensions)
 
 
 def _contents(source: Op, operands: Results, type: BufferType) -> Array:

@@ -50,7 +50,7 @@ def _partial_reduction(warp: Warp, op: Op, x: Array) -> Results:
         position = op.operands[0].tile.axes.index(axis)
         combine: Any = POINTWISE[op["by"]].numpy
         parts = combine.reduce(x.take(reduced[:, None] + kept, position), position, dtype=x.dtype)
-        return [np.reshape(parts, places.dimensions(op.result.tile))]
+        return [np.reshape(parts, op.result.tile.dimensions)]
 
     warp.note("work")
     return warp.once([x], compute)
@@ -167,7 +167,7 @@ def _lookup(warp: Warp, op: Op, buffer: Buffer, *offsets: Array) -> Results:
     for axis, operand, offset in zip(buffer.type.sizes, op.operands[1:], offsets, strict=True):
         along = aligned(np.arange(tile.sizes[axis]), (axis,), tile.axes) if axis in tile.axes else 0
         at[axis] = aligned(np.asarray(offset), operand.tile.axes, tile.axes) + along
-    value = np.broadcast_to(held[tuple(at[axis] for axis in whole.axes)], [size for _, size in tile.shape])
+    value = np.broadcast_to(held[tuple(at[axis] for axis in whole.axes)], tile.dimensions)
     warp.note("work", buffers=(buffer,))
     return warp.once([value.tobytes()], lambda: [value])
 

@@ -237,12 +237,14 @@ class Warp(Interpreter):
         return result  # type: ignore[return-value]
 
     def elected_clock(self) -> Clock:
-        ticks = {self.agent + clocks.PROGRESS: self.tick, self.agent + clocks.STORES: self.stores.landed}
-        return clocks.raised(self.known, ticks)
+        return clocks.raised(self.known, self._elected_ticks())
+
+    def _elected_ticks(self) -> dict[int, int]:
+        return {self.agent + clocks.PROGRESS: self.tick, self.agent + clocks.STORES: self.stores.landed}
 
     def publish(self, all_lanes: bool = True) -> Clock:
         """What one who hears from all the lanes, or from the elected one, comes to know."""
-        ticks = {self.agent + clocks.PROGRESS: self.tick, self.agent + clocks.STORES: self.stores.landed}
+        ticks = self._elected_ticks()
         if all_lanes:
             ticks |= {self.agent + clocks.LANES: self.tick, self.agent + clocks.FENCED_LANES: self.fenced_tick}
         self.tick += 1
