@@ -178,7 +178,7 @@ class Source:
                 raise self.error(token, f"brackets are nested more than {DEEPEST_BRACKET} deep", "nest them less")
         elif opened and words[token] == _CLOSING[words[opened[-1]]]:
             self.closers[opened.pop()] = token
-        elif len(opened) == 1 and words[token - 2] == "format" and self.terminals[token] == "NUMBER":
+        elif self.terminals[token] == "NUMBER" and words[token - 2] == "format" and [words[t] for t in opened] == ["["]:
             try:
                 check_format(self.number(token))
             except TileError as error:

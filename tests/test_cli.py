@@ -99,6 +99,19 @@ def test_run_on_random_inputs(tmp_path):
     assert "y: float32[5]  min 0  mean 0  max 0" in cutile("run", "-", "--on=simulator", "M=5", "scale=0", input=text)
 
 
+@pytest.mark.parametrize("command", ["run", "check"])
+def test_random_indices_lie_inside_what_they_index(command):
+    M, V = ct.axes("M V")
+
+    @ct.kernel(table=ct.read(V), rows=ct.read(M), y=ct.write(M))
+    def look_up(table, rows, y):
+        for block in ct.blocks({M: 32}):
+            y[block] = table[block.at({V: rows[block]})]
+
+    text = str(look_up.trace(np.ones(9, np.float32), np.ones(4, np.int32), np.ones(4, np.float32)))
+    assert "V=8" in cutile(command, "-", input=text)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -14,7 +14,8 @@ from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import SIZE_CLASSES, Projection, TensorType
 from cutile.runtime.memory import dtype_of
 
-_UNCUT_EXTENT = 2
+_BATCH = 2
+_INTEGERS = 8  # random ones lie below this, which is also the extent of an axis that they may index
 _MOST_ELEMENTS = 2**23  # beyond this, huge tiles make do with the fewest
 _FEWEST_TILES = 1.4
 
@@ -94,11 +95,14 @@ def _default_extents(kernel: Op, tiles: float, steps: float) -> dict[str, int]:
     """For each plain axis its stated extent, or else one that keeps to the kernel's other facts."""
     tensors = [value.type for value in kernel.body.arguments if isinstance(value.type, TensorType)]
     written = {axis for tensor in tensors if tensor.access != "read" for axis in tensor.axes}
+    batches = written & {axis for tensor in tensors if tensor.access == "read" for axis in tensor.axes}
+    batches.update(axis for op in kernel.body.walk() for axis in op.get("tiles", ()))
     sizes, extents = _tile_sizes(kernel), {}
     for name, axis in axes_of(kernel).items():
         if axis.fuses:
             continue
-        wanted = sizes[name] * (tiles if name in written else steps) if name in sizes else _UNCUT_EXTENT
+        untiled = _BATCH if name in batches else _INTEGERS
+        wanted = sizes[name] * (tiles if name in written else steps) if name in sizes else untiled
         rows = [tensor for tensor in tensors if tensor.unit is not None and tensor.dims[tensor.unit] == name]
         step = math.lcm(axis.multiple, *(max(tensor.align // tensor.dtype.size, 1) for tensor in rows))
         count = min(math.ceil(wanted / step), SIZE_CLASSES[axis.size] // step)
@@ -140,5 +144,5 @@ def _invent(type: TensorType, extents: Mapping[str, int], random: np.random.Gene
     elif type.dtype.is_float:
         values = convert(random.standard_normal(stored, np.float32), F32, type.dtype)
     else:
-        values = random.integers(0, 8 if type.dtype.is_integer else 2, stored).astype(type.dtype.numpy)
+        values = random.integers(0, _INTEGERS if type.dtype.is_integer else 2, stored).astype(type.dtype.numpy)
     return values.transpose([order.index(dim) for dim in range(len(shape))])
