@@ -183,6 +183,22 @@ def test_a_merge_round_trips():
     assert_allclose(out, np.logaddexp.reduce(x, axis=1), rtol=1e-5)
 
 
+@pytest.mark.parametrize(("bounds", "steps"), [({"start": 4, "stop": 26}, 3), ({"stop": 9}, 2), ({"steps": (1, 4)}, 4)])
+def test_a_walk_with_constant_bounds_can_be_unrolled(bounds, steps, backend):
+    @ct.kernel(x=ct.read(M, N), out=ct.write(M))
+    def kernel(x, out):
+        for block in ct.blocks({M: 4}):
+            total = ct.zeros(block.shape(M))
+            for step in block.walk({N: 8}, unroll=True, **bounds):
+                total += x[step].sum(N)
+            out[block] = total
+
+    taken = slice(8, 40) if "steps" in bounds else slice(bounds.get("start"), bounds["stop"])
+    for x in (normal(5, 50).round(), normal(5, 10).round()):
+        assert f"unroll={steps}" in kernel.trace(x, x[:, 0].copy()).emit()
+        assert_array_equal(run(backend, kernel, x, np.zeros(5, np.float32)), x[:, taken].sum(1))
+
+
 def test_a_staged_tile_in_an_unrolled_walk_has_the_same_values(backend):
     @ct.kernel(a=ct.read(M, K, delivery="sync", staging="swizzled"), b=ct.read(N, K), c=ct.write(M, N))
     def kernel(a, b, c):

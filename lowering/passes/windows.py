@@ -36,6 +36,7 @@ class Window:
     tiled: bool = False  # whether the end of the tile can come first
     multiple: int = 1  # divides the window's length
     steps: tuple[Value, ...] = ()  # the counters of the walks whose steps it lies in
+    longest: int | None = None  # that constant bounds let it be
 
     @property
     def full(self) -> bool:
@@ -69,6 +70,10 @@ def windows(kernel: Op) -> Op:
     level.body.ops[:0] = ops[: ops.index(level)]
     _Windows(Rewriter.of(kernel)).level(level)
     return kernel
+
+
+def _least(*bounds: float | None) -> int | None:
+    return min((int(bound) for bound in bounds if bound is not None), default=None)
 
 
 def _widen_arguments(kernel: Op) -> list[Op]:
@@ -136,11 +141,15 @@ class _Windows:
         b.op("stage.level", *counts, bodies=[body], **attributes)
 
     def most_tiles(self, op: Op) -> int | None:
-        """How many tiles a level or a walk has at most, if the sizes that it cuts are fixed."""
-        spans = {axis: self.window(op.operands[0], axis).size or self.b.axes[axis].extent for axis in op["tiles"]}
-        if None in spans.values():
-            return None
-        return max(math.prod(-(-(span or 0) // op["tiles"][axis]) for axis, span in spans.items()), 1)
+        """How many tiles a level or a walk has at most, if the sizes that it cuts, or its bounds, are fixed."""
+        counts = []
+        for axis, size in op["tiles"].items():
+            window = self.window(op.operands[0], axis)
+            span = _least(window.size, window.longest, self.b.axes[axis].extent)
+            counts.append(None if span is None else -(-span // size))
+        steps = constant_of(self.limited[op.operands[0]][1]) if op.operands[0] in self.limited else None
+        most = _least(None if None in counts else math.prod(count or 0 for count in counts), steps)
+        return None if most is None else max(most, 1)
 
     def find_run(self, op: Op, position: Index, region: Region) -> Index:
         """Sets the region to a tile of a run, and returns whether there is one at this position.
@@ -215,7 +224,9 @@ class _Windows:
         old = self.window(op.operands[0], op["axis"])
         end = old.start + old.length() if old.tiled else old.limit
         start = self.clipped(op.operands[1], old.start, end)
-        new = Window(start, self.clipped(op.operands[2], start, end), old.size, steps=old.steps)
+        first, stop = map(constant_of, op.operands[1:])
+        longest = _least(old.longest, None if stop is None else max(stop - max(first or 0, 0), 0))
+        new = Window(start, self.clipped(op.operands[2], start, end), old.size, steps=old.steps, longest=longest)
         self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: new}
 
     def route(self, op: Op) -> None:
@@ -256,7 +267,7 @@ class _Windows:
         }
         if op.get("unroll") and attributes["unroll"] is None:
             message = "this walk cannot be unrolled, as the extent that it walks is known only at run time"
-            raise TileError(message, "walk within a tile of a level or of another walk, or drop unroll", op.location)
+            raise TileError(message, "give it a constant stop, walk within a tile, or drop unroll", op.location)
         return b.loop(start, total.named("steps"), op.operands[1:], step, **attributes)
 
     def dimension(self, dim: Projection, region: Region) -> tuple[Index, str | None]:
