@@ -22,12 +22,13 @@ from cutile.language.tracing import trace
 from cutile.runtime import facts, stated
 from cutile.runtime.arrays import is_array, is_traced, to_numpy
 from cutile.runtime.constants import constant_key
-from cutile.runtime.dispatch import Launcher, Variant, log, outputs_of, remember
+from cutile.runtime.dispatch import Launcher, Variant, log, outputs_of
 from cutile.runtime.facts import Call
 from cutile.runtime.frames import user_facing
 from cutile.runtime.guards import Guard
 from cutile.runtime.memory import ArrayInfo
 from cutile.runtime.overlap import check_outputs, in_place
+from cutile.runtime.tables import remember
 
 if TYPE_CHECKING:
     from cutile.explain import Explanation
@@ -236,6 +237,7 @@ class Kernel(Program):
             return facts.bind(self.parameters, declared, values, extents)
         shapes = {name: x.shape for name, x in zip(self.parameters, values, strict=True) if isinstance(x, ArrayInfo)}
         call = facts.bind(self.parameters, declared, values, derived_extents(specs, shapes, extents) | extents)
+        facts.require_extents(sorted(axes), call.extents)
         check_shapes(specs, shapes, call.extents)
         return call
 

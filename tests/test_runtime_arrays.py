@@ -2,16 +2,20 @@
 
 import copy
 import gc
+import subprocess
+import sys
 import threading
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cutile as ct
 from cutile.grammar.dtypes import DTYPES
-from cutile.runtime import dlpack, driver
+from cutile.runtime import arrays, dlpack, driver
 from cutile.runtime.arrays import describe, empty_like, restride, to_numpy
 
 M, N = ct.axes("M N")
@@ -156,6 +160,43 @@ def test_the_stream_is_read_at_each_launch(pretend):
     kernel(x, y)
     assert pretend.launches == [0, 0x50, 0x50, 0, 0]
     assert borrowed.streams == [1, 0x50]
+
+
+def test_a_borrowed_array_is_held_until_its_kernel_has_finished(pretend, monkeypatch):
+    """Its library may otherwise hand the memory out again, on a stream that does not wait for ours."""
+    x, y = pretend.array(numbers()), pretend.array(numbers())
+    monkeypatch.setattr(arrays, "_in_use", deque())
+    monkeypatch.setattr(driver, "has_happened", lambda event: False)
+    lent = [Foreign(x), Foreign(x.reshape(2, 12, 40))]
+    double(lent[0], y)
+    ct.ops.softmax(lent[1])  # which passes the kernel a view of it
+    held, lent = [weakref.ref(array) for array in lent], None
+    double(Foreign(x), y)
+    gc.collect()
+    assert all(array() for array in held)
+    monkeypatch.setattr(driver, "has_happened", lambda event: True)
+    double(Foreign(x), y)
+    gc.collect()
+    assert not any(array() for array in held)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("imports", ["", "import cutlass.cutlass_dsl.tvm_ffi_provider"])
+def test_a_fault_in_a_launch_is_one_error_whether_or_not_the_dsl_is_loaded(imports):
+    script = f"""
+import numpy as np, cutile as ct
+from test_runtime_arrays import double, numbers
+x = ct.to_device(numbers())
+double(x, x)
+{imports}
+wild = ct.DeviceArray(x.info._replace(address=4096), None)
+for _ in range(1000):  # a real driver reports the fault at a later launch
+    double(wild, wild)
+"""
+    double(x := ct.to_device(numbers()), x)  # so that the script finds it in the cache
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert "RuntimeError: launching double failed with CUDA_ERROR_" in done.stderr
+    assert "Dialect" not in done.stderr and "fix: set CUDA_LAUNCH_BLOCKING=1" in done.stderr
 
 
 @pytest.mark.gpu

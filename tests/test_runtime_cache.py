@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,7 +36,8 @@ compiler.compile_file, compiler.require_tools = compile_file, lambda name: "cc"
 
 WITHOUT_THE_DSL = """
 import sys
-sys.modules["cutlass"] = sys.modules["nvidia_cutlass_dsl"] = None
+sys.modules["cutlass"] = sys.modules["nvidia_cutlass_dsl"] = Nonefrom types import SimpleNamespace
+
 import numpy as np, cutile as ct
 x = np.arange(32 * 64, dtype=np.float32).reshape(32, 64)
 """
@@ -261,3 +263,13 @@ def test_a_built_kernel_refuses_what_it_was_not_built_for(compiled, pretend, tmp
         kernel(pretend.array(X), pretend.array(y))
     with pytest.raises(ct.TileError, match="holds no built kernel"):
         ct.load(tmp_path / "elsewhere")
+
+
+@pytest.mark.parametrize(("version", "flavour"), [(12080, "cu12"), (13000, "cu13")])
+def test_the_runtime_library_suits_the_driver(version, flavour, pretend, monkeypatch, tmp_path):
+    for name in ("cu12", "cu13"):
+        (folder := tmp_path / name / "lib").mkdir(parents=True)
+        (folder / cache.RUNTIME_LIBRARY).touch()
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: SimpleNamespace(submodule_search_locations=[tmp_path]))
+    monkeypatch.setattr(cache.driver, "call", lambda name: version)
+    assert cache.runtime_library(tmp_path).parts[-3] == flavour

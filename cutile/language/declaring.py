@@ -103,12 +103,13 @@ def _check_names(options: Mapping[str, Any], access: Access) -> None:
 def _decoding(given: Mapping[str, Any]) -> dict[str, Any]:
     scales, zero, codebook = given.get("scales", ()), given.get("zero"), given.get("codebook")
     scales = scales if isinstance(scales, tuple | list) else [scales]
+    if zero is not None:
+        number = as_number(zero)
+        zero = _operand_name("zero", zero) if number is None else number or None
     return {
         "dtype": as_dtype(given["dtype"]) if "dtype" in given else None,
         "codebook": None if codebook is None else _operand_name("codebook", codebook),
-        "zero": (as_number(zero) or None)
-        if zero is None or as_number(zero) is not None
-        else _operand_name("zero", zero),
+        "zero": zero,
         "scales": tuple(_operand_name("scales", name) for name in scales),
         "staged": bool(given.get("staged")),
     }

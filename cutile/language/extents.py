@@ -43,8 +43,6 @@ def check_shapes(specs: Mapping[str, TileSpec], shapes: Shapes, extents: Mapping
     lengths = _lengths(specs, shapes)
     helpers = {helper for spec in specs.values() for helper in (spec.zero, *spec.scales)}
     for name, spec in specs.items():
-        for axis in (axis for axis in spec.axes if axis not in extents):
-            raise TileError(f"no dimension of an array gives the extent of axis {axis}", f"pass it, as in {axis}=64")
         for _, axis, each, length in _covers(name, spec, lengths[name], every=name in helpers):
             if length != (needed := -(-extents[axis] // each)):
                 raise TileError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
@@ -122,19 +123,13 @@ def absolute_index(axis: str, span: Span) -> Value:
         terms.append(b.cast(iota(axis, span.size), terms[0].dtype if terms else I32))
     if span.origin.offset:
         terms.append(b.constant(span.origin.offset, terms[0].dtype))
-    index = terms[0]
-    for term in terms[1:]:
-        index = b.value("math.add", index, term)
-    return index
+    return functools.reduce(functools.partial(b.value, "math.add"), terms)
 
 
 def all_inside(axis: str, span: Span) -> Value:
     """A tile of bools that holds at the valid places of an axis."""
     tests = [limit.inside(axis, span.size) for limit in span.limits] or [build().constant(True, BOOL)]
-    inside = tests[0]
-    for test in tests[1:]:
-        inside = build().value("math.and", inside, test)
-    return inside
+    return functools.reduce(functools.partial(build().value, "math.and"), tests)
 
 
 def masked(value: Value, spans: Spans, axes: Collection[str], fill: Number) -> Value:

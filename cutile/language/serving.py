@@ -15,6 +15,7 @@ from cutile.language.addressing import Addresses, Box
 from cutile.language.context import build, current
 from cutile.language.functions import minimum
 from cutile.language.operands import Operand
+from cutile.language.overhang import sizes_of
 from cutile.language.promotion import fits
 from cutile.language.regions import Region, extent
 from cutile.language.shaping import broadcast, staged
@@ -116,7 +117,7 @@ class Served(Operand):
             loaded = self.array[addresses.region.at(routes | elements)]
             stored = (loaded if field is None else _field_of(loaded, field, spec.field or "")).astype(dtype).value
         tile = self._bounded(self._decoded(Tile(stored, spans), addresses.region), addresses, present)
-        tile = Tile(broadcast(tile.value, {axis: span.size for axis, span in spans.items()}), spans)
+        tile = Tile(broadcast(tile.value, sizes_of(spans)), spans)
         return staged(tile) if spec.staged else tile
 
     def _regrouped(self, value: Value, box: Box, dtype: DType) -> Value:

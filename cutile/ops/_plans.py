@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 import cutile as ct
 from cutile.runtime import driver
-from cutile.runtime.arrays import TORCH_TYPES, empty_like, is_traced, restride
-from cutile.runtime.dispatch import remember
+from cutile.runtime.arrays import TORCH_TYPES, empty_like, is_traced, keep_until_done, restride
 from cutile.runtime.facts import describe_operand
 from cutile.runtime.frames import Parameters, Result, present
 from cutile.runtime.memory import HOST, ArrayInfo, dense_strides, dtype_of
+from cutile.runtime.tables import remember
 
 ABSENT = 0.0  # stands in a launch for an optional operand, whose parameter then has no spec
 FLOATS = (ct.bfloat16, ct.float16, ct.float32, ct.float64)
 FP8 = (ct.float8_e4m3fn, ct.float8_e5m2)
 
-_MOST_PLANS = 4096
+_MOST_KERNELS = 4096
 _H100_PROCESSORS = 132
 _UNALLOCATED = -1
 
@@ -69,6 +69,7 @@ class Plan:
         scalars: Sequence[Any] = (),
     ) -> None:
         self.kernel, self.scalars = kernel, tuple(scalars)
+        self.borrows = False  # whether a view may hide from the kernel that an array is another library's
         self.absent = [place for place, info in enumerate(operands) if info is None]
         self.new = [(i, x.shape, x.dtype) for i, x in enumerate(operands) if x and x.address == _UNALLOCATED]
         self.views = [(i, x.shape, x.strides) for i, x in enumerate(views) if x and x != operands[i]]
@@ -84,6 +85,8 @@ class Plan:
         for place, shape, strides in self.views:
             passed[place] = restride(passed[place], shape, strides)
         self.kernel(*passed, *self.scalars)
+        if self.borrows:
+            keep_until_done(given)
         return operands
 
 
@@ -106,13 +109,15 @@ class Planner:
                 elif kind in TORCH_TYPES:
                     key += (array.dtype, array.shape, array.stride(), array.get_device(), array.data_ptr() & 15)
                 else:
-                    return self._afresh(arrays, options)
+                    plan = self._afresh(arrays, options)
+                    plan.borrows = True
+                    return plan
             return self.plans[tuple(key)]
         except KeyError:
             pass
         except (TypeError, RuntimeError):  # an option that cannot be hashed, or a tensor with no strides
             return self._afresh(arrays, options)
-        return remember(self.plans, tuple(key), self._afresh(arrays, options), _MOST_PLANS)
+        return remember(self.plans, tuple(key), self._afresh(arrays, options))
 
     def _afresh(self, arrays: Sequence[Any], options: Sequence[Any]) -> Plan:
         infos = [
@@ -122,7 +127,7 @@ class Planner:
         return self.plan(*infos, *options)
 
 
-@functools.lru_cache(maxsize=_MOST_PLANS)
+@functools.lru_cache(maxsize=_MOST_KERNELS)
 def _specialised(
     function: Callable[..., None],
     specs: tuple[tuple[str, ct.TileSpec], ...],
@@ -141,8 +146,8 @@ def specialise(
     **constants: Hashable,
 ) -> ct.Kernel:
     """The one kernel for these specs and this schedule. Its constants are defaults, which cost a call the least."""
-    present = tuple((name, spec) for name, spec in specs.items() if spec)
-    return _specialised(function, present, tuple(constants.items()), schedule)
+    given = tuple((name, spec) for name, spec in specs.items() if spec)
+    return _specialised(function, given, tuple(constants.items()), schedule)
 
 
 def new_array(like: ArrayInfo, shape: Shape, dtype: ct.DType) -> ArrayInfo:

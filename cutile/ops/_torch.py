@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from cutile import ops
-from cutile.grammar.dtypes import DType
 from cutile.ops._matmul import default_dtype
 from cutile.ops._plans import element_type
+from cutile.runtime.arrays import torch_dtype
 from cutile.runtime.memory import dtype_of
 
 
@@ -19,10 +19,6 @@ def _define(name: str, schema: str, result: Callable[..., Any], run: Callable[..
     mutated = ["out"] if "(a!) out" in schema else []
     op = torch.library.custom_op(f"cutile::{name}", run or getattr(ops, name), mutates_args=mutated, schema=schema)
     op.register_fake(result)
-
-
-def _torch_type(dtype: DType) -> Any:
-    return getattr(torch, dtype.long_name)
 
 
 def _like(x: Any, *others: Any, **options: Any) -> Any:
@@ -36,7 +32,7 @@ def _nothing(*arguments: Any) -> None:
 def _product(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, precision: Any) -> Any:
     shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     usual = default_dtype(dtype_of(a.dtype), None if bias is None else dtype_of(bias.dtype), activation)
-    return a.new_empty(shape, dtype=out_dtype or _torch_type(usual))
+    return a.new_empty(shape, dtype=out_dtype or torch_dtype(usual))
 
 
 def _gated(a: Any, gate: Any, up: Any, out_dtype: Any, precision: Any) -> Any:
@@ -48,11 +44,11 @@ def _attended(q: Any, k: Any, v: Any, *others: Any, **options: Any) -> Any:
 
 
 def _attended_with_lse(q: Any, k: Any, v: Any, *others: Any) -> tuple[Any, Any]:
-    return _attended(q, k, v), q.new_empty(q.shape[:-1], dtype=_torch_type(dtype_of(q.dtype).arithmetic))
+    return _attended(q, k, v), q.new_empty(q.shape[:-1], dtype=torch_dtype(dtype_of(q.dtype).arithmetic))
 
 
 def _grouped(a: Any, b: Any, ends: Any) -> Any:
-    return a.new_empty((a.shape[0], b.shape[2]), dtype=_torch_type(default_dtype(dtype_of(a.dtype), None, None)))
+    return a.new_empty((a.shape[0], b.shape[2]), dtype=torch_dtype(default_dtype(dtype_of(a.dtype), None, None)))
 
 
 def _convolved(x: Any, w: Any, *, stride: list[int], padding: list[int], dilation: list[int]) -> Any:
@@ -124,7 +120,7 @@ _define("quantized_matmul", f"({_QUANTIZED}) -> Tensor", _quantized, _run_quanti
 
 
 def _wanted_type(dtype: Any) -> Any:
-    return None if dtype is None else _torch_type(element_type("out_dtype", dtype))
+    return None if dtype is None else torch_dtype(element_type("out_dtype", dtype))
 
 
 torch.compiler.assume_constant_result(_wanted_type)

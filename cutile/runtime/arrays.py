@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cutile.grammar.dtypes import Array
+from cutile.grammar.dtypes import Array, DType
 from cutile.grammar.errors import TileError
-from cutile.runtime import device, dlpack
+from cutile.runtime import device, dlpack, driver
 from cutile.runtime.device import DeviceArray
 from cutile.runtime.memory import HOST, ArrayInfo, describe_numpy, dtype_of
+from cutile.runtime.tables import taken
+
+_NO_TIMING = 2  # a flag of events
 
 TORCH_TYPES: set[type] = set()  # torch.Tensor and those of its subclasses that have been seen
+_in_use: deque[tuple[Any, list[Any]]] = deque()  # borrowed arrays, and the event after which no kernel reads them
 
 
 def is_torch(array: object) -> bool:
@@ -69,6 +74,10 @@ def describe(array: Any) -> ArrayInfo:
     return dlpack.borrow(array)[0]
 
 
+def torch_dtype(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.long_name)
+
+
 def _is_cupy(array: object) -> bool:
     return type(array).__module__.partition(".")[0] == "cupy"
 
@@ -79,9 +88,10 @@ def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None
     For libraries other than NumPy, PyTorch and CuPy it is a NumPy array or a `DeviceArray`.
     """
     shape = tuple(array.shape if shape is None else shape)
+    if type(array) is DeviceArray:
+        return device.empty(shape, array.info.dtype if dtype is None else dtype_of(dtype), array.info.device)
     if is_torch(array):
-        wanted = None if dtype is None else getattr(sys.modules["torch"], dtype_of(dtype).long_name)
-        return array.new_empty(shape, dtype=wanted)
+        return array.new_empty(shape, dtype=None if dtype is None else torch_dtype(dtype_of(dtype)))
     info = describe(array)
     element = info.dtype if dtype is None else dtype_of(dtype)
     if info.device == HOST:
@@ -94,6 +104,9 @@ def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None
 
 def restride(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
     """A view from the same first element, with `strides` in elements. It must stay within the array's memory."""
+    if type(array) is DeviceArray:
+        dtype, _, _, address, ordinal, writable = array.info
+        return DeviceArray(ArrayInfo(dtype, tuple(shape), tuple(strides), address, ordinal, writable), array.owner)
     if is_torch(array):
         return array.as_strided(shape, strides)
     if _is_cupy(array):
@@ -101,7 +114,7 @@ def restride(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
         return sys.modules["cupy"].ndarray(tuple(shape), array.dtype, array.data, steps)
     info = describe(array)._replace(shape=tuple(shape), strides=tuple(strides))
     if info.device != HOST:
-        return DeviceArray(info, array.owner if type(array) is DeviceArray else array)
+        return DeviceArray(info, dlpack.borrow(array, current_stream([array], info.device))[1])
     view = info.on_host(array)
     view.flags.writeable = info.writable
     return view
@@ -134,3 +147,26 @@ def current_stream(arrays: Sequence[Any], ordinal: int) -> int:
     if any(_is_cupy(array) for array in arrays):
         return int(sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr)
     return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", ordinal)))
+
+
+def keep_until_done(args: Sequence[Any]) -> None:
+    """Holds the arrays that a launch has just borrowed, as their library may reuse the memory on a stream of its own.
+
+    They are let go by the first such call after the kernel has finished. CuPy's pool reuses memory in stream order.
+    """
+    lent = [array for array in args if is_foreign(array) and not _is_cupy(array)]
+    if not lent:
+        return
+    ordinal = lent[0].__dlpack_device__()[1]
+    stream = current_stream(args, ordinal)
+    with driver.on(ordinal):
+        if driver.is_capturing(stream):
+            return
+        for event, arrays in list(taken(_in_use)):
+            if driver.has_happened(event):
+                driver.call("cuEventDestroy", event)
+            else:
+                _in_use.append((event, arrays))
+        event = driver.call("cuEventCreate", _NO_TIMING)
+        driver.call("cuEventRecord", event, stream)
+        _in_use.append((event, lent))

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutile.grammar.errors import TileError
-from cutile.runtime import compiler
+from cutile.runtime import compiler, driver
 from cutile.runtime.binary import Binary
 
 log = logging.getLogger("cutile")
@@ -181,6 +181,9 @@ def runtime_library(beside: Path) -> Path:
     package = importlib.util.find_spec("nvidia_cutlass_dsl")
     folders = [Path(folder) for folder in package.submodule_search_locations or ()] if package else []
     installed = sorted(path for folder in folders for path in folder.glob(f"cu*/lib/{RUNTIME_LIBRARY}"))
+    if len(installed) > 1 and not driver.why_no_gpu():  # the DSL compiles for the newest CUDA that the driver has
+        newest = driver.call("cuDriverGetVersion") // 1000
+        installed = [path for path in installed if int(path.parts[-3].removeprefix("cu")) <= newest]
     for path in (*reversed(installed), beside / RUNTIME_LIBRARY):
         if path.exists():
             return path

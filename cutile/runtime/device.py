@@ -12,11 +12,23 @@ import numpy as np
 
 from cutile.grammar.dtypes import U8, Array, DType
 from cutile.grammar.errors import TileError
-from cutile.runtime import dlpack, driver
+from cutile.runtime import dlpack, driver, pool
 from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import ArrayInfo, Shadow, dense_strides, describe_numpy, dtype_of
 
 WIDEST_ALIGNMENT = 16
+
+
+@functools.lru_cache(maxsize=4096)
+def _for_launches(info: ArrayInfo) -> tuple[str, Any]:
+    """All that a launch depends on but the address, as a string, which remembers its hash; and what a kernel takes.
+
+    That tensor owns nothing, so that it serves whichever array lies there next.
+    """
+    import tvm_ffi
+
+    key = str((*info[:3], info.address % WIDEST_ALIGNMENT, *info[4:]))
+    return key, tvm_ffi.from_dlpack(dlpack.export(info, None))
 
 
 class DeviceArray:
@@ -24,15 +36,7 @@ class DeviceArray:
 
     def __init__(self, info: ArrayInfo, owner: object) -> None:
         self.info, self.owner, self.address = info, owner, info.address
-        # All that a launch depends on but the address. A string, because it remembers its hash.
-        self.key = str((*info[:3], info.address % WIDEST_ALIGNMENT, *info[4:]))
-
-    @functools.cached_property
-    def tensor(self) -> Any:
-        """The form in which compiled kernels take it."""
-        import tvm_ffi
-
-        return tvm_ffi.from_dlpack(self.__dlpack__())
+        self.key, self.tensor = _for_launches(info)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,9 +61,10 @@ class DeviceArray:
     @property
     def base(self) -> DeviceArray:
         """Every byte of the allocation that this is a view of."""
-        if not isinstance(self.owner, driver.Allocation):
+        block = self.owner.block if isinstance(self.owner, pool.Lease) else self.owner
+        if not isinstance(block, driver.Allocation):
             raise TileError("this array's memory belongs to another library", "ask that library for it")
-        return DeviceArray(ArrayInfo(U8, (self.owner.size,), (1,), self.owner.address, self.info.device), self.owner)
+        return DeviceArray(ArrayInfo(U8, (block.size,), (1,), block.address, self.info.device), self.owner)
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.info.dtype}, shape={self.shape}, strides={self.strides}, on {self.info.place})"
@@ -147,8 +152,17 @@ def _integer(index: Any) -> int:
 
 
 def empty(shape: tuple[int, ...], dtype: DType, device: int = 0) -> DeviceArray:
-    allocation = driver.Allocation(math.prod(shape) * dtype.size, device)
-    return DeviceArray(ArrayInfo(dtype, shape, dense_strides(shape), allocation.address, device), allocation)
+    """A row-major array, whose memory is used again once it has been dropped."""
+    lease = pool.of(device).lease(math.prod(shape) * dtype.size)
+    return DeviceArray(ArrayInfo(dtype, shape, dense_strides(shape), lease.block.address, device), lease)
+
+
+def like(info: ArrayInfo) -> DeviceArray:
+    """An array in new memory, with the same strides and misalignment."""
+    low, high = info.span()
+    lead = (info.address + low) % WIDEST_ALIGNMENT
+    allocation = pool.of(info.device).allocate(lead + high - low)
+    return DeviceArray(info._replace(address=allocation.address + lead - low, writable=True), allocation)
 
 
 @user_facing
@@ -156,10 +170,7 @@ def to_device(array: Any, device: int = 0) -> DeviceArray:
     """Copies a NumPy array to a GPU. A view keeps its strides, its misalignment and the bytes between its elements."""
     host = np.asarray(array)
     info = describe_numpy(host)
-    low, high = info.span()
-    lead = (info.address + low) % WIDEST_ALIGNMENT
-    allocation = driver.Allocation(lead + high - low, device)
-    copy = DeviceArray(info._replace(address=allocation.address + lead - low, device=device, writable=True), allocation)
+    copy, (low, high) = like(info._replace(device=device)), info.span()
     if high > low:
         copy._call_driver("cuMemcpyHtoD", copy.address + low, info.address + low, high - low)
         copy._call_driver("cuCtxSynchronize")  # a copy from pageable memory may return before it has landed

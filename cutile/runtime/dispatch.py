@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from sys import modules
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,32 +13,29 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, launch_extents
 from cutile.grammar.types import TensorType
 from cutile.runtime import dlpack, driver, facts
-from cutile.runtime.arrays import TORCH_TYPES, current_stream, is_array, is_foreign, is_traced, to_numpy
+from cutile.runtime.arrays import (
+    TORCH_TYPES,
+    current_stream,
+    is_array,
+    is_foreign,
+    is_traced,
+    keep_until_done,
+    to_numpy,
+)
 from cutile.runtime.constants import PLAIN_TYPES, constant_key
 from cutile.runtime.device import DeviceArray
 from cutile.runtime.facts import GREATEST_POSITIVE, LEAST_POSITIVE, Call
 from cutile.runtime.frames import present
 from cutile.runtime.memory import HOST, ArrayInfo
 from cutile.runtime.overlap import Aliases, Pair, check_outputs, in_place
+from cutile.runtime.tables import remember
 
 log = logging.getLogger("cutile")
 
-_MOST_PLANS = 4096
 _UNKEYED = object()  # in a key, an argument for which no plan is kept
-_LEGACY_DEFAULT_STREAM = 1  # DLPack's number for stream 0
 
 Function = Callable[..., None]
 _Meetings = tuple[int | None, ...]
-Key = TypeVar("Key")
-Item = TypeVar("Item")
-
-
-def remember(table: dict[Key, Item], key: Key, item: Item, most: int) -> Item:
-    """Adds to a table that starts afresh when it is full."""
-    if len(table) >= most:
-        table.clear()
-    table[key] = item
-    return item
 
 
 def outputs_of(kernel: Op) -> list[int]:
@@ -97,7 +94,7 @@ class _Plan:
         if all(distance is None for distance in meetings):
             self.apart = function
         else:
-            remember(self.meeting, meetings, function, _MOST_PLANS)
+            remember(self.meeting, meetings, function)
 
 
 class Launcher:
@@ -189,6 +186,10 @@ class Launcher:
         except TileError as error:
             present(error)
             raise
+        except Exception as error:
+            if failure := driver.launch_failure(self.name, error):
+                raise failure from None
+            raise
 
     def _call_afresh(
         self, args: Sequence[Any], keywords: Mapping[str, Any], key: tuple[Any, ...], addresses: list[int]
@@ -209,7 +210,7 @@ class Launcher:
         if _UNKEYED not in key:
             plan = self._plans.get(key)
             if plan is None or plan.holds is not variant.holds:
-                plan = remember(self._plans, key, _Plan(variant.holds, pairs, tail), _MOST_PLANS)
+                plan = remember(self._plans, key, _Plan(variant.holds, pairs, tail))
             plan.learn(addresses, function)
         return function(*[x.tensor if type(x) is DeviceArray else x for x in values], *tail)
 
@@ -219,9 +220,10 @@ class Launcher:
 
         ordinal = next(filter(is_foreign, args)).__dlpack_device__()[1]
         stream = current_stream(args, ordinal)
-        views = [DeviceArray(*dlpack.borrow(x, stream or _LEGACY_DEFAULT_STREAM)) if is_foreign(x) else x for x in args]
+        views = [DeviceArray(*dlpack.borrow(x, stream)) if is_foreign(x) else x for x in args]
         with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", ordinal), stream):
             self(*views, **keywords)
+        keep_until_done(args)
 
 
 def _scalar_key(value: Any) -> tuple[object, Any]:

@@ -12,6 +12,7 @@ from cutile.runtime.memory import HOST, ArrayInfo, dense_strides
 CUDA = 2
 _CPU, _PINNED, _MANAGED = 1, 3, 13
 _READ_ONLY = 1
+_LEGACY_DEFAULT_STREAM = 1  # DLPack's number for stream 0
 _VERSIONED_HEADER_BYTES = 32  # version, manager, deleter, flags
 _SPECIAL_CODES = {BF16: 4, BOOL: 6, E4M3: 10, E5M2: 12}
 _CODES = {d: _SPECIAL_CODES.get(d) or ("int", "uint", "float").index(d.kind) for d in DTYPES.values()}
@@ -58,6 +59,7 @@ def export(info: ArrayInfo, owner: object, max_version: tuple[int, int] | None =
 
 def borrow(array: Any, stream: int | None = None) -> tuple[ArrayInfo, object]:
     """Describes an array of any library, which makes it ready for `stream`. The second result keeps its memory."""
+    stream = _LEGACY_DEFAULT_STREAM if stream == 0 else stream
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # the protocol's way to say that a producer predates versions

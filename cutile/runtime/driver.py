@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,6 +14,14 @@ from cutile.grammar.errors import TileError
 
 _HOPPER = (9, 0)
 _USE_THE_SIMULATOR = "pass NumPy arrays or CPU tensors, which run in the simulator"
+_FAULTS = {
+    f"CUDA_ERROR_{name}"
+    for name in ("ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "LAUNCH_FAILED", "LAUNCH_TIMEOUT")
+}
+_AFTER_A_FAULT = (
+    ": a kernel has faulted, perhaps an earlier one, and this process cannot use the GPU again\n"
+    "fix: set CUDA_LAUNCH_BLOCKING=1 to stop at the kernel, and run its .check(...) on the same arguments"
+)
 
 
 class Gpu(NamedTuple):
@@ -44,9 +54,32 @@ def call(name: str, *arguments: Any) -> Any:
     """Calls a function of the driver API, and returns its result if it has one."""
     status, *results = getattr(_bindings(), name)(*arguments)
     if status:
-        kind = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
-        raise kind(f"{name} failed with {status.name}")
+        raise _failure(name, status.name)
     return results[0] if results else None
+
+
+def _failure(what: str, status: str) -> Exception:
+    if status == "CUDA_ERROR_OUT_OF_MEMORY":
+        return MemoryError(f"{what} failed with {status}")
+    return RuntimeError(f"{what} failed with {status}{_AFTER_A_FAULT if status in _FAULTS else ''}")
+
+
+def launch_failure(kernel: str, error: Exception) -> Exception | None:
+    """Our error for one from compiled host code, whose class depends on whether the DSL has been imported."""
+    found = re.match(r"CUDA Error Code: (\d+)", getattr(getattr(error, "__tvm_ffi_error__", None), "message", ""))
+    if not found:
+        return None
+    names = {int(status): status.name for status in _bindings().CUresult}  # the runtime API numbers them alike
+    return _failure(f"launching {kernel}", names.get(int(found[1]), f"CUDA error {found[1]}"))
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether a stream's work is going into a CUDA graph. The default stream's never is."""
+    return bool(stream and call("cuStreamIsCapturing", stream))
+
+
+def has_happened(event: Any) -> bool:
+    return not _bindings().cuEventQuery(event)[0]
 
 
 def attribute(name: str, ordinal: int) -> int:
@@ -110,9 +143,9 @@ class Allocation:
             self.address = int(call("cuMemAlloc", max(size, 1)))
         self._context, self._driver = gpu(device).context, _bindings()
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # This may run at exit or after a kernel has faulted, so it uses no global and raises nothing.
-        if self.address:
+        if self.address and not is_exiting():
             self._driver.cuCtxPushCurrent(self._context)
             self._driver.cuMemFree(self.address)
             self._driver.cuCtxPopCurrent()

@@ -66,6 +66,7 @@ class ArrayInfo(NamedTuple):
         return self.shadow(owner).view(self.dtype.numpy, np.ndarray)
 
 
+@functools.lru_cache(maxsize=4096)
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The strides of a row-major array."""
     strides, step = [], 1

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 
 from cutile.runtime import cache
 from cutile.runtime.binary import Binary
+from cutile.runtime.tables import taken
 
 _MOST_WORKERS = 8
 
@@ -52,21 +53,15 @@ def _feed(waiting: deque[Job], done: SimpleQueue[Job]) -> None:
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment) as worker,
     ):
         assert worker.stdin and worker.stdout
-        for job in _taken(waiting):
+        for job in taken(waiting):
             try:
                 pickle.dump(job, worker.stdin)
                 worker.stdin.flush()
                 worker.stdout.read(1)
             finally:
                 done.put(job)
-    for job in _taken(waiting):
+    for job in taken(waiting):
         done.put(job)
-
-
-def _taken(waiting: deque[Job]) -> Iterator[Job]:
-    with suppress(IndexError):
-        while True:
-            yield waiting.popleft()
 
 
 def _serve() -> None:

@@ -59,7 +59,7 @@ def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
 
     def launch(*arguments: Any) -> None:
         ordinal, stream = stream_of(arguments)
-        if stream and driver.call("cuStreamIsCapturing", stream):
+        if driver.is_capturing(stream):
             return _launch_in_graph(launcher, arguments, ordinal, stream)
         key = ordinal, stream, threading.get_ident() if stream == _PER_THREAD else 0
         if (workspace := _by_stream.get(key)) is None:
@@ -70,10 +70,14 @@ def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
     return launch
 
 
+def _bytes(address: int, size: int, ordinal: int) -> ArrayInfo:
+    return ArrayInfo(U8, (size,), (1,), address, ordinal)
+
+
 def _replace(key: _Key, mebibytes: int) -> DeviceArray:
     """Freeing an old one waits for the device, so no launch loses its memory."""
     ordinal, stream, _ = key
-    workspace = device.empty((mebibytes * _MIB,), U8, ordinal)
+    workspace = device.like(_bytes(0, mebibytes * _MIB, ordinal))
     with driver.on(ordinal):
         _zero_counters(workspace, stream)
     _by_stream[key] = workspace
@@ -90,7 +94,7 @@ def _launch_in_graph(launcher: Callable[..., int], arguments: tuple[Any, ...], o
     """A graph may be replayed on any stream, so it allocates and frees a workspace of its own."""
 
     def at(address: int, size: int) -> DeviceArray:
-        return DeviceArray(ArrayInfo(U8, (size,), (1,), address, ordinal), None)
+        return DeviceArray(_bytes(address, size, ordinal), None)
 
     if size := launcher(*arguments, at(0, 0).tensor) * _MIB:
         with driver.on(ordinal):

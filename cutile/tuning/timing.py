@@ -8,8 +8,8 @@ from typing import Any
 
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op
-from cutile.runtime import driver
-from cutile.runtime.device import WIDEST_ALIGNMENT, DeviceArray
+from cutile.runtime import driver, pool
+from cutile.runtime.device import like
 from cutile.runtime.dispatch import outputs_of
 from cutile.runtime.facts import Call
 from cutile.runtime.overlap import Aliases
@@ -23,11 +23,7 @@ class StandIns:
         updated = {place for place in self.outputs if kernel.body.arguments[place].tensor.access != "write"}
         self._read = updated | {output for _, output in aliases}
         for place in self.outputs:
-            info = call.arrays[place]
-            low, high = info.span()
-            lead = (info.address + low) % WIDEST_ALIGNMENT
-            memory = driver.Allocation(lead + high - low, info.device)
-            self.args[place] = DeviceArray(info._replace(address=memory.address + lead - low), memory)
+            self.args[place] = like(call.arrays[place])
         for source, output in aliases:
             self.args[source] = self.args[output]
 
@@ -52,7 +48,7 @@ class Stopwatch:
 
     def __init__(self, stand_ins: StandIns, device: int, stream: int) -> None:
         self._stand_ins, self._stream = stand_ins, stream
-        self._sweeper = driver.Allocation(2 * driver.attribute("L2_CACHE_SIZE", device), device)
+        self._sweeper = pool.of(device).allocate(2 * driver.attribute("L2_CACHE_SIZE", device))
 
     def round(self, launches: Sequence[Callable[..., None]]) -> list[float]:
         """The seconds of each launch. Sweeping the L2 also keeps the GPU busy while the host prepares the launch."""

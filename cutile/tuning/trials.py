@@ -99,7 +99,7 @@ class Tuning:
 
         device = self.call.device()
         stream = current_stream(self.args, device)
-        if stream and driver.call("cuStreamIsCapturing", stream):
+        if driver.is_capturing(stream):
             raise TileError(f"{self.name} cannot be tuned during graph capture", "make this call once before capturing")
         fit = self.screen()
         if not fit:

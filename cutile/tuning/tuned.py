@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING, Any
 from cutile.grammar.errors import TileError
 from cutile.kernels import Kernel, Module
 from cutile.runtime import driver
-from cutile.runtime.dispatch import Launcher, Variant, log, remember
+from cutile.runtime.dispatch import Launcher, Variant, log
 from cutile.runtime.facts import Call, all_extents, count_tiles
 from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import HOST
 from cutile.runtime.overlap import check_outputs
+from cutile.runtime.tables import remember
 from cutile.tuning.candidates import Candidate
 
 if TYPE_CHECKING:
     from cutile.tuning.trials import Trial, Tuning
-
-_MOST_REMEMBERED = 4096
 
 
 def _size_class(call: Call) -> dict[str, int]:
@@ -94,7 +93,7 @@ class Tuned(Launcher):
             return variant, call
         key = variant, call.device(), check_outputs(variant.ir, call)[1], *_size_class(call).values()
         if key not in self._winners:
-            remember(self._winners, key, self._choose(self.tuning(*args, **keywords)), _MOST_REMEMBERED)
+            remember(self._winners, key, self._choose(self.tuning(*args, **keywords)))
         return self._resolve_as(self._winners[key], args, keywords)
 
     def _choose(self, tuning: Tuning) -> int:
