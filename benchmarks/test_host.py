@@ -2,8 +2,10 @@
 
 import functools
 import os
+import statistics
 import subprocess
 import sys
+import tempfile
 import timeit
 from pathlib import Path
 
@@ -27,6 +29,32 @@ from benchmarks.kernels import matmul
 a, b, c = (ct.to_device(np.ones((8, 8), ct.bfloat16.numpy)) for _ in range(3))
 matmul(a, b, c)
 """
+FIRST_LAUNCH_TRITON = """
+from benchmarks.triton_kernels import bare_arguments, launch_add
+launch_add(*bare_arguments())
+"""
+
+
+@pytest.fixture
+def triton():
+    """Triton's side of the comparison."""
+    pytest.importorskip("triton")
+    from benchmarks import triton_kernels
+
+    return triton_kernels
+
+
+@pytest.fixture
+def triton_launch(gpu, triton):
+    """A call of Triton's kernel of three arrays, without PyTorch."""
+    from triton.runtime import driver
+
+    try:
+        arguments = triton.bare_arguments()
+    except ImportError as error:
+        pytest.skip(f"Triton cannot use this driver: {error}")
+    yield functools.partial(triton.launch_add, *arguments)
+    driver.set_active(None)
 
 
 def trace(name):
@@ -58,8 +86,7 @@ def test_import(benchmark, target):
 
 
 @pytest.mark.benchmark(group="new process")
-def test_import_triton(benchmark, target):
-    pytest.importorskip("triton")
+def test_import_triton(triton, benchmark, target):
     benchmark.pedantic(python, ["import triton"], rounds=7, warmup_rounds=1)
     target("s")
 
@@ -68,6 +95,12 @@ def test_import_triton(benchmark, target):
 def test_first_launch_from_the_cache(gpu, benchmark, target):
     benchmark.pedantic(python, [FIRST_LAUNCH], rounds=5, warmup_rounds=1)
     target("s", 0.7, 0.4)
+
+
+@pytest.mark.benchmark(group="new process")
+def test_first_launch_from_the_cache_triton(triton_launch, benchmark, target):
+    benchmark.pedantic(python, [FIRST_LAUNCH_TRITON], rounds=5, warmup_rounds=1)
+    target("s")
 
 
 @pytest.mark.benchmark(group="compile")
@@ -113,14 +146,18 @@ def test_cold_compile(name, benchmark, target, monkeypatch, tmp_path):
 
 
 @pytest.mark.benchmark(group="compile")
+@pytest.mark.parametrize("to", ["cubin", "launcher"])
 @pytest.mark.parametrize("name", SHAPES)
-def test_cold_compile_triton(name, benchmark, target, monkeypatch, tmp_path):
-    pytest.importorskip("triton")
-    from benchmarks.triton_kernels import compile_for_hopper
+def test_cold_compile_triton(name, to, triton, benchmark, target, monkeypatch, tmp_path, request):
+    """Our figure includes the host code that launches the kernel, which Triton compiles at the first launch."""
+    if to == "launcher":
+        request.getfixturevalue("triton_launch")
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
-    benchmark.pedantic(compile_for_hopper, [name], rounds=3, warmup_rounds=1)
+    def empty_the_cache():
+        monkeypatch.setenv("TRITON_CACHE_DIR", tempfile.mkdtemp(dir=tmp_path))
+
+    compile = functools.partial(triton.compile_for_hopper, name, to == "launcher")
+    benchmark.pedantic(compile, setup=empty_the_cache, rounds=3, warmup_rounds=1)
     target("s")
 
 
@@ -157,7 +194,7 @@ def test_dispatch_tile_file(benchmark, target, monkeypatch):
 @pytest.mark.benchmark(group="warm call")
 @pytest.mark.parametrize("name", TINY)
 def test_dispatch_op(name, benchmark, target, monkeypatch):
-    """This includes making the result, which for a `DeviceArray` costs more than all the rest."""
+    """This includes making the result."""
     PretendGpu(monkeypatch, runs=False)
     time_calls(benchmark, TINY[name].run, op(name), *blank_inputs(TINY[name], ORDINAL))
     target("us")
@@ -191,15 +228,29 @@ def test_launch(gpu, benchmark, target):
 
 
 @pytest.mark.benchmark(group="warm call")
-@pytest.mark.parametrize("through", ["cutile", "triton"])
-def test_launch_on_tensors(through, torch, benchmark, target):
-    tensors = [torch.from_numpy(array).cuda() for array in small_arrays()]
-    if through == "triton":
-        from benchmarks.triton_kernels import add
+def test_launch_triton(triton_launch, benchmark, target):
+    time_calls(benchmark, triton_launch)
+    target("us")
 
-        time_calls(benchmark, lambda x, y, out: add[(1,)](x, y, out, 4096, 4096), *tensors)
+
+@pytest.mark.benchmark(group="warm call")
+@pytest.mark.parametrize("name", ["add", *TINY])
+def test_launch_over_triton(name, triton_launch, benchmark, target):
+    """Our time for a kernel, or for an op with its result, over Triton's for a kernel of three arrays, interleaved."""
+    if name == "add":
+        ours = functools.partial(kernels.add, *map(ct.to_device, small_arrays()))
     else:
-        time_calls(benchmark, kernels.add, *tensors)
+        ours = functools.partial(getattr(ct.ops, name), *blank_inputs(TINY[name]), **TINY[name].options)
+    time_calls(benchmark, ours)
+    ratios = [timeit.timeit(ours, number=200) / timeit.timeit(triton_launch, number=200) for _ in range(31)]
+    target("x", 1, 0.5, statistics.median(ratios))
+
+
+@pytest.mark.benchmark(group="warm call")
+@pytest.mark.parametrize("through", ["cutile", "triton"])
+def test_launch_on_tensors(through, torch, benchmark, target, request):
+    launch = request.getfixturevalue("triton").launch_add if through == "triton" else kernels.add
+    time_calls(benchmark, launch, *(torch.from_numpy(array).cuda() for array in small_arrays()))
     target("us")
 
 

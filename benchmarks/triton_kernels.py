@@ -1,10 +1,46 @@
 """Triton's side of the comparison: a persistent TMA matmul tuned for each shape, an attention and a small kernel."""
 
+import ctypes
+
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
+
+HOPPER = GPUTarget("cuda", 90, 32)
+
+
+class BareDriver(CudaDriver):
+    """Triton's driver without PyTorch. It always answers with the first GPU and its default stream, at no cost."""
+
+    def __init__(self):
+        cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        if cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) or cuda.cuCtxSetCurrent(context):
+            raise RuntimeError("the driver cannot start")
+        self.utils, self.launcher_cls = CudaUtils(), CudaLauncher
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return HOPPER
+
+
+class Floats:
+    """Managed memory in the form that Triton takes. It is never freed."""
+
+    dtype = tl.float32
+
+    def __init__(self, count):
+        address = ctypes.c_uint64()
+        if ctypes.CDLL("libcuda.so.1").cuMemAllocManaged(ctypes.byref(address), ctypes.c_size_t(4 * count), 1):
+            raise MemoryError
+        self.data_ptr = address.value.__index__  # as quick as a tensor's
 
 
 def _size_boxes(arguments):
@@ -65,6 +101,16 @@ def add(x, y, out, count, BLOCK: tl.constexpr):
     tl.store(out + places, tl.load(x + places, inside) + tl.load(y + places, inside), inside)
 
 
+def launch_add(x, y, out):
+    add[(1,)](x, y, out, 4096, 4096)
+
+
+def bare_arguments():
+    """Arguments for `launch_add`, which is then ready to run without PyTorch."""
+    triton.runtime.driver.set_active(BareDriver())
+    return [Floats(4096) for _ in range(3)]
+
+
 @triton.jit
 def _attention(q, k, v, out, length, scale, BQ: tl.constexpr, BS: tl.constexpr, D: tl.constexpr):
     first, head = tl.program_id(0) * BQ, tl.program_id(1) * length
@@ -81,8 +127,8 @@ def _attention(q, k, v, out, length, scale, BQ: tl.constexpr, BS: tl.constexpr, 
     out.store([head + first, 0], (acc / total[:, None]).to(out.dtype))
 
 
-def compile_for_hopper(name):
-    """Compiles "matmul" or "attention" to a cubin at the tiles of ours, with no GPU."""
+def compile_for_hopper(name, launcher=False):
+    """Compiles "matmul" or "attention" to a cubin at the tiles of ours. The host code to launch it needs a driver."""
     if name == "matmul":
         function, constants = _matmul.fn, {"TRANSPOSED": False, "BLOCKS": 132, "BM": 128, "BN": 256, "BK": 64}
         boxes, scalars = {"a": [128, 64], "b": [64, 256], "c": [128, 256]}, dict.fromkeys("mnk", "i32")
@@ -91,4 +137,7 @@ def compile_for_hopper(name):
         boxes, scalars = {x: [128, 128] for x in ("q", "k", "v", "out")}, {"length": "i32", "scale": "fp32"}
     types = {x: f"tensordesc<bf16{box}>" for x, box in boxes.items()} | scalars | dict.fromkeys(constants, "constexpr")
     source = ASTSource(function, types, constants)
-    return triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8, "num_stages": 3}).asm["cubin"]
+    kernel = triton.compile(source, HOPPER, {"num_warps": 8, "num_stages": 3})
+    if launcher:
+        CudaLauncher(source, kernel.metadata)
+    return kernel.asm["cubin"]
