@@ -24,13 +24,13 @@ def clear(x):
 
 
 @ct.kernel(q=ct.read(B, H, Q, D), k=ct.read(B, H, S, D), v=ct.read(B, H, S, E), out=ct.write(B, H, Q, E))
-def attention(q, k, v, out, scale, *, modify=None, bq=128, bs=128):
-    """Causal attention whose scores pass through `modify(scores, head, query, key, math)`."""
+def attention(q, k, v, out, scale, *, modify=None, keys=None, bq=128, bs=128):
+    """Causal attention over all keys or the first `keys`. Scores go through `modify(scores, head, query, key, ct)`."""
     for block in ct.blocks({B: 1, H: 1, Q: bq}):
         top = ct.full(block.shape(Q), -math.inf, ct.float32)
         total = ct.zeros(block.shape(Q), ct.float32)
         acc = ct.zeros(block.shape(Q, E), ct.float32)
-        for step in block.walk({S: bs}, stop=block.end(Q)):
+        for step in block.walk({S: bs}, stop=block.end(Q) if keys is None else ct.minimum(block.end(Q), keys)):
             scores = ct.dot(q[step], k[step], over=D) * scale
             if modify:
                 scores = modify(scores, step.index(H), step.index(Q), step.index(S), ct)

@@ -1,47 +1,28 @@
 """Kernels whose lowered pipelines the simulator, the checker and `explain` are tested on."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 import cutile as ct
+from benchmarks import kernels
 from cutile.grammar.printer import to_text
 from cutile.lowering.pipeline import lower
 
 M, N, K = ct.axes("M N K")
-H, Q, S, D, E = ct.axes("H Q S D E")
-
-
-def product(a, b, c, *, bm=128, bn=256, bk=64):
-    for block in ct.blocks({M: bm, N: bn}):
-        acc = ct.zeros(block.shape(M, N), ct.float32)
-        for step in block.walk({K: bk}):
-            acc += ct.dot(a[step], b[step], over=K)
-        c[block] = acc
+Q, S, D, E = ct.axes("Q S D E")
 
 
 def matmul_with(a=None, b=None, **schedule):
     specs = {"a": ct.read(M, K, delivery=a), "b": ct.read(K, N, delivery=b), "c": ct.write(M, N)}
-    return ct.kernel(**specs)(product).with_schedule(ct.Schedule(**schedule))
+    return ct.kernel(**specs)(kernels.matmul.function).with_schedule(ct.Schedule(**schedule))
 
 
-@ct.kernel(q=ct.read(H, Q, D), k=ct.read(H, S, D), v=ct.read(H, S, E), out=ct.write(H, Q, E))
-def attention(q, k, v, out, scale, keys):
-    for block in ct.blocks({H: 1, Q: 128}):
-        top = ct.full(block.shape(Q), -math.inf, ct.float32)
-        total = ct.zeros(block.shape(Q), ct.float32)
-        acc = ct.zeros(block.shape(Q, E), ct.float32)
-        for step in block.walk({S: 64}, stop=ct.minimum(block.end(Q), keys)):
-            scores = ct.dot(q[step], k[step], over=D) * scale
-            scores = ct.where(step.index(S) <= step.index(Q), scores, -math.inf)
-            new_top = ct.maximum(top, scores.max(S))
-            weights, decay = ct.exp(scores - new_top), ct.exp(top - new_top)
-            total = total * decay + weights.sum(S)
-            acc = acc * decay + ct.dot(weights.astype(v.dtype), v[step], over=S)
-            top = new_top
-        out[block] = acc / total
+@ct.kernel(**kernels.attention.specs)
+def attention(q, k, v, out, scale, keys, *, bs):
+    """The number of keys is not a constant here."""
+    kernels.attention.function(q, k, v, out, scale, keys=keys, bs=bs)
 
 
 @ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
@@ -94,11 +75,11 @@ def matmul_case(m, n, k, dtype=ct.bfloat16, tiles=None, **settings):
     return Case(matmul_with(**settings), arguments, tiles or {})
 
 
-def attention_case(queries=400, keys=300, **schedule):
+def attention_case(queries=400, keys=300, bs=64, **schedule):
     """The walk stops short of the array's end, and past the stop the values are NaN."""
-    q, k, v = normal(1, queries, 64), normal(1, 408, 64), normal(1, 408, 64)[:, ::-1].copy()
-    v[:, keys:] = np.nan
-    return Case(attention.with_schedule(ct.Schedule(**schedule)), (q, k, v, q * 0, 0.125, keys), {})
+    q, k, v = normal(1, 1, queries, 64), normal(1, 1, 408, 64), normal(1, 1, 408, 64)[:, :, ::-1].copy()
+    v[:, :, keys:] = np.nan
+    return Case(attention.with_schedule(ct.Schedule(**schedule)), (q, k, v, q * 0, 0.125, keys), {"bs": bs})
 
 
 def softmax_case(height, width, **constants):
@@ -117,7 +98,7 @@ _CASES = {
     "pingpong": lambda: matmul_case(300, 264, 200, tiles=_NARROW, pingpong=True, depth=2),
     "threads": lambda: matmul_case(300, 264, 200, a="sync", depth=2),
     "cp.async": lambda: matmul_case(300, 264, 200, b="async", depth=2),
-    "attention": lambda: attention_case(depth=2),
+    "attention": lambda: attention_case(bs=32, depth=2),  # more masked steps than slots
     "no producer": lambda: matmul_case(200, 264, 328, producer=False, depth=3, blocks=1),
     "by syncs": lambda: matmul_case(200, 264, 312, a="sync", b="sync", producer=False, blocks=1),
     "read by threads": lambda: sums_case({"producer": True, "depth": 2}),
