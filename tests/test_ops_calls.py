@@ -30,6 +30,14 @@ def test_a_warm_call_plans_nothing_and_makes_a_new_result(name, pretend, monkeyp
     assert first.numpy().tolist() == second.numpy().tolist() == expected.tolist()
 
 
+def test_a_warm_call_still_checks_the_out_that_it_is_given(pretend):
+    a, b, out = (pretend.array(random(8, 8)) for _ in range(3))
+    for _ in range(2):
+        ct.ops.matmul(a, b, out=out)
+    with pytest.raises(ct.TileError, match="overlaps"):
+        ct.ops.matmul(a, b, out=a)
+
+
 def test_options_are_part_of_a_plan(pretend):
     x = pretend.array(np.ones((1, 4), np.float32))
     assert [ct.ops.rms_norm(x, None, eps=eps).numpy()[0, 0] for eps in (0, 3, 0)] == [1, 0.5, 1]

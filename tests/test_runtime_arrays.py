@@ -235,8 +235,9 @@ def test_no_driver(monkeypatch):
     monkeypatch.setattr(driver.ctypes, "CDLL", missing)
     monkeypatch.setattr(driver, "_bindings", driver._bindings.__wrapped__)
     monkeypatch.setattr(driver, "gpu", driver.gpu.__wrapped__)
-    with pytest.raises(ct.TileError, match=r"no NVIDIA driver(.|\n)*simulator"):
+    with pytest.raises(ct.TileError, match=r"no NVIDIA driver(.|\n)*simulator") as refusal:
         ct.to_device(numbers())
+    assert [Path(entry.path) for entry in refusal.traceback] == [Path(__file__)]
 
 
 def test_a_gpu_that_is_not_hopper(pretend, monkeypatch):

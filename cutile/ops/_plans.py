@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import cutile as ct
 from cutile.runtime import driver
 from cutile.runtime.arrays import TORCH_TYPES, empty_like, is_traced, keep_until_done, restride
+from cutile.runtime.dispatch import Direct
 from cutile.runtime.facts import describe_operand
 from cutile.runtime.frames import Parameters, Result, present
 from cutile.runtime.memory import HOST, ArrayInfo, dense_strides, dtype_of
@@ -69,7 +70,9 @@ class Plan:
         scalars: Sequence[Any] = (),
     ) -> None:
         self.kernel, self.scalars = kernel, tuple(scalars)
-        self.borrows = False  # whether a view may hide from the kernel that an array is another library's
+        self.on_gpu = any(info and info.device != HOST for info in operands)
+        self.is_kept = False  # by a planner, which keeps none for arrays that have to be borrowed
+        self.direct: Direct | None = None
         self.absent = [place for place, info in enumerate(operands) if info is None]
         self.new = [(i, x.shape, x.dtype) for i, x in enumerate(operands) if x and x.address == _UNALLOCATED]
         self.views = [(i, x.shape, x.strides) for i, x in enumerate(views) if x and x != operands[i]]
@@ -84,10 +87,20 @@ class Plan:
             passed[place] = ABSENT
         for place, shape, strides in self.views:
             passed[place] = restride(passed[place], shape, strides)
-        self.kernel(*passed, *self.scalars)
-        if self.borrows:
-            keep_until_done(given)
+        if self.direct and self.direct.holds():
+            self.direct.launch(passed)
+        elif self.is_kept and self.on_gpu and all(given[place] is None for place in self.outputs):
+            self.direct = Direct(self.kernel, passed, self.scalars)
+            self.direct.launch(passed)
+        else:
+            self.kernel(*passed, *self.scalars)
+            if not self.is_kept:
+                keep_until_done(given)  # a view hides from the kernel whose array it is
         return operands
+
+    @functools.cached_property
+    def outputs(self) -> list[int]:
+        return self.kernel.outputs({})
 
 
 class Planner:
@@ -107,17 +120,18 @@ class Planner:
                 elif kind is ct.DeviceArray:
                     key.append(array.key)
                 elif kind in TORCH_TYPES:
-                    key += (array.dtype, array.shape, array.stride(), array.get_device(), array.data_ptr() & 15)
+                    key += array.dtype, array.shape, array.stride(), array.get_device()
+                    key += array.data_ptr() & 15, array.is_neg()
                 else:
-                    plan = self._afresh(arrays, options)
-                    plan.borrows = True
-                    return plan
+                    return self._afresh(arrays, options)
             return self.plans[tuple(key)]
         except KeyError:
             pass
         except (TypeError, RuntimeError):  # an option that cannot be hashed, or a tensor with no strides
             return self._afresh(arrays, options)
-        return remember(self.plans, tuple(key), self._afresh(arrays, options))
+        plan = remember(self.plans, tuple(key), self._afresh(arrays, options))
+        plan.is_kept = True
+        return plan
 
     def _afresh(self, arrays: Sequence[Any], options: Sequence[Any]) -> Plan:
         infos = [

@@ -106,7 +106,7 @@ def restride(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
     """A view from the same first element, with `strides` in elements. It must stay within the array's memory."""
     if type(array) is DeviceArray:
         dtype, _, _, address, ordinal, writable = array.info
-        return DeviceArray(ArrayInfo(dtype, tuple(shape), tuple(strides), address, ordinal, writable), array.owner)
+        return DeviceArray((dtype, tuple(shape), tuple(strides), address, ordinal, writable), array.owner)
     if is_torch(array):
         return array.as_strided(shape, strides)
     if _is_cupy(array):

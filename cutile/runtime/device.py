@@ -20,23 +20,26 @@ WIDEST_ALIGNMENT = 16
 
 
 @functools.lru_cache(maxsize=4096)
-def _for_launches(info: ArrayInfo) -> tuple[str, Any]:
-    """All that a launch depends on but the address, as a string, which remembers its hash; and what a kernel takes.
+def _forms(*fields: Any) -> tuple[ArrayInfo, str, Any]:
+    """An array's description, its key, and the tensor that a kernel takes for it.
 
-    That tensor owns nothing, so that it serves whichever array lies there next.
+    The key is all that a launch depends on but the address, as a string, which remembers its hash. The tensor owns
+    nothing, so it serves whichever array lies there next.
     """
     import tvm_ffi
 
+    info = ArrayInfo(*fields)
     key = str((*info[:3], info.address % WIDEST_ALIGNMENT, *info[4:]))
-    return key, tvm_ffi.from_dlpack(dlpack.export(info, None))
+    return info, key, tvm_ffi.from_dlpack(dlpack.export(info, None))
 
 
 class DeviceArray:
     """A strided view of GPU memory that speaks DLPack. Its attributes and views are those of a NumPy array."""
 
-    def __init__(self, info: ArrayInfo, owner: object) -> None:
-        self.info, self.owner, self.address = info, owner, info.address
-        self.key, self.tensor = _for_launches(info)
+    def __init__(self, info: ArrayInfo | tuple[Any, ...], owner: object) -> None:
+        """`info` may be a plain tuple of its fields, which is quicker to make."""
+        self.info, self.key, self.tensor = _forms(*info)
+        self.owner, self.address = owner, self.info.address
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -154,7 +157,7 @@ def _integer(index: Any) -> int:
 def empty(shape: tuple[int, ...], dtype: DType, device: int = 0) -> DeviceArray:
     """A row-major array, whose memory is used again once it has been dropped."""
     lease = pool.of(device).lease(math.prod(shape) * dtype.size)
-    return DeviceArray(ArrayInfo(dtype, shape, dense_strides(shape), lease.block.address, device), lease)
+    return DeviceArray((dtype, shape, dense_strides(shape), lease.block.address, device), lease)
 
 
 def like(info: ArrayInfo) -> DeviceArray:

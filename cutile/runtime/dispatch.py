@@ -97,6 +97,30 @@ class _Plan:
             remember(self.meeting, meetings, function)
 
 
+def _launch_of(variant: Variant, call: Call, aliases: Aliases) -> tuple[Function, list[int]]:
+    """The function for a call on a GPU, and what it takes after the call's own arguments."""
+    extents = facts.all_extents(variant.ir, call.extents)
+    tiles = facts.count_tiles(variant.ir, extents)
+    tail = [*(extents[axis] for axis in launch_extents(variant.ir)), driver.hopper(call.device()).multiprocessors]
+    return _skip if tiles == 0 else variant.function(aliases), tail
+
+
+class Direct:
+    """A launch that checks nothing, for a caller whose GPU arrays are always like `arrays`, with new outputs."""
+
+    def __init__(self, launcher: Launcher, arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
+        variant, call = launcher._resolve([*arrays, *scalars], {})
+        self.function, tail = _launch_of(variant, call, ())
+        self.name, self.holds, self.tail = launcher.name, variant.holds, [*call.values[len(arrays) :], *tail]
+
+    def launch(self, arrays: Sequence[Any]) -> None:
+        try:
+            self.function(*[x.tensor if type(x) is DeviceArray else x for x in arrays], *self.tail)
+        except Exception as error:
+            driver.explain_launch(self.name, error)
+            raise
+
+
 class Launcher:
     """Something that can be called on arrays: a kernel, a module or a built kernel."""
 
@@ -187,8 +211,7 @@ class Launcher:
             present(error)
             raise
         except Exception as error:
-            if failure := driver.launch_failure(self.name, error):
-                raise failure from None
+            driver.explain_launch(self.name, error)
             raise
 
     def _call_afresh(
@@ -199,14 +222,13 @@ class Launcher:
         variant, call = self._resolve(args, keywords)
         device, extents = call.device(), facts.all_extents(variant.ir, call.extents)
         pairs, aliases = check_outputs(variant.ir, call)
-        tiles = facts.count_tiles(variant.ir, extents)
         values = [arg if isinstance(x, ArrayInfo) else x for arg, x in zip(args, call.values, strict=True)]
         if device == HOST:
             from cutile.simulator import simulate
 
+            facts.count_tiles(variant.ir, extents)  # which refuses what a GPU would
             return simulate(variant.ir, [to_numpy(x) if is_array(x) else x for x in values], extents)
-        tail = [*(extents[axis] for axis in launch_extents(variant.ir)), driver.hopper(device).multiprocessors]
-        function = _skip if tiles == 0 else variant.function(aliases)
+        function, tail = _launch_of(variant, call, aliases)
         if _UNKEYED not in key:
             plan = self._plans.get(key)
             if plan is None or plan.holds is not variant.holds:

@@ -64,13 +64,12 @@ def _failure(what: str, status: str) -> Exception:
     return RuntimeError(f"{what} failed with {status}{_AFTER_A_FAULT if status in _FAULTS else ''}")
 
 
-def launch_failure(kernel: str, error: Exception) -> Exception | None:
-    """Our error for one from compiled host code, whose class depends on whether the DSL has been imported."""
+def explain_launch(kernel: str, error: Exception) -> None:
+    """Raises our error in place of one from compiled host code, whose class depends on whether the DSL is loaded."""
     found = re.match(r"CUDA Error Code: (\d+)", getattr(getattr(error, "__tvm_ffi_error__", None), "message", ""))
-    if not found:
-        return None
-    names = {int(status): status.name for status in _bindings().CUresult}  # the runtime API numbers them alike
-    return _failure(f"launching {kernel}", names.get(int(found[1]), f"CUDA error {found[1]}"))
+    if found:
+        names = {int(status): status.name for status in _bindings().CUresult}  # the runtime API numbers them alike
+        raise _failure(f"launching {kernel}", names.get(int(found[1]), f"CUDA error {found[1]}")) from None
 
 
 def is_capturing(stream: int) -> bool:

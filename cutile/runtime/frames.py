@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] == "cutile"
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("cutile", "contextlib")
 
 
 def present(error: TileError) -> None:

@@ -47,15 +47,13 @@ def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
 
     def stream_of(arguments: tuple[Any, ...]) -> tuple[int, int]:
         """The device and the stream that TVM FFI will launch on. The arrays are PyTorch's or its own."""
-        own = None
-        for argument in arguments:
-            kind = type(argument)
-            if kind in TORCH_TYPES:
+        for argument in arguments if TORCH_TYPES else ():
+            if type(argument) in TORCH_TYPES:
                 return (ordinal := argument.get_device()), torch_stream(ordinal)
-            if kind is tvm_ffi.Tensor:
-                own = argument
-        assert own is not None
-        return (place := own.device).index, tvm_ffi.get_raw_stream(place)
+        for argument in arguments:
+            if type(argument) is tvm_ffi.Tensor:
+                break
+        return (place := argument.device).index, tvm_ffi.get_raw_stream(place)
 
     def launch(*arguments: Any) -> None:
         ordinal, stream = stream_of(arguments)
