@@ -166,9 +166,14 @@ def test_ten_times_the_ops(benchmark, target):
     from cutile.lowering.pipeline import lower
 
     short, long = (str(kernels.chain.trace(*small_arrays()[:2], length=length)) for length in (100, 1000))
-    base = min(timeit.repeat(lambda: lower(ct.parse(short).ir), "import gc; gc.enable()", number=1, repeat=5))
-    benchmark.pedantic(lambda: lower(ct.parse(long).ir), rounds=3)
-    target("x", 12, 12, benchmark.stats and benchmark.stats["min"] / base)
+    base = []
+
+    def time_the_short_one():
+        """Before each round, so that both meet the machine in the same state."""
+        base.append(timeit.timeit(lambda: lower(ct.parse(short).ir), "import gc; gc.enable()", number=1))
+
+    benchmark.pedantic(lambda: lower(ct.parse(long).ir), setup=time_the_short_one, rounds=9)
+    target("x", 12, 12, benchmark.stats and benchmark.stats["min"] / min(base))
 
 
 def time_calls(benchmark, function, *args):
