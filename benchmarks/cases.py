@@ -129,20 +129,17 @@ def rows(width, vectors=0, *, elements=2**27, dtype=ct.bfloat16, **options):
     return Case(f"{shape[0]}x{width}", (Operand(shape, dtype), *[Operand((width,), dtype)] * vectors), options)
 
 
-def _shuffled_pages(q, k, v, table, lengths):
-    return np.resize(np.random.default_rng(0).permutation(k[0]), table)
-
-
-def _full_lengths(q, k, v, table, lengths):
-    return np.full(lengths, table[1] * k[1])
-
-
-def decode(batch, tokens, page=16):
-    """Llama 8B's heads, which read 4 KB a token."""
-    cache = Operand((batch * tokens // page, page, 8, 128))
-    table = Operand((batch, tokens // page), ct.int32, indices=_shuffled_pages)
-    lengths = Operand((batch,), ct.int32, indices=_full_lengths)
-    return Case(f"{batch}x{tokens}-page{page}", (Operand((batch, 32, 128)), cache, cache, table, lengths))
+def decode(batch, tokens, page=16, longest=None):
+    """Llama 8B's heads, which read 4 KB a token. The first sequence may be the `longest`."""
+    lengths = np.array([longest or tokens] + [tokens] * (batch - 1))
+    counts = -(-lengths // page)
+    used = np.arange(counts.max()) < counts[:, None]
+    pages = np.zeros(used.shape, np.int32)
+    pages[used] = np.random.default_rng(0).permutation(counts.sum())
+    cache = Operand((int(counts.sum()), page, 8, 128))
+    indices = (Operand(x.shape, ct.int32, indices=lambda *shapes, x=x: x) for x in (pages, lengths))
+    label = f"{batch}x{tokens}{f'-longest{longest}' if longest else ''}-page{page}"
+    return Case(label, (Operand((batch, 32, 128)), cache, cache, *indices))
 
 
 def quantized(m, n, k, format="int4"):
@@ -195,6 +192,7 @@ RMS_NORM = [rows(width, 1, eps=1e-5) for width in WIDTHS]
 LAYER_NORM = [rows(width, 2, eps=1e-5) for width in WIDTHS]
 PAIRS = [Case("16384x8192", (Operand((16384, 8192)),) * 2)]
 PAGED = [decode(*size) for size in [(1, 32768), (8, 4096), (32, 1024), (256, 1024), (64, 8192), (8, 32768, 256)]]
+PAGED += [decode(17, 1000), decode(16, 200, longest=32000)]
 INT4 = [quantized(m, n, k) for n, k in [(8192, 8192), (28672, 8192), (8192, 28672)] for m in (1, 16)]
 FORMATS = [quantized(16, 8192, 8192, format) for format in ("int8", "int2", "nf4", "mxfp4", "fp8")]
 EXPERTS = [experts(*size) for size in [(8, 8192, 14336, 4096), (64, 16384, 1408, 2048), (128, 4096, 1536, 2048)]]

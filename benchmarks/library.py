@@ -39,8 +39,8 @@ def _attention(count, dim, causal=False, seen=1.0, **options):
     return Call(op("attention", **options), case, {"k": seen, "v": seen})
 
 
-def _paged(batch, tokens):
-    return Call(op("paged_attention"), decode(batch, tokens), {"k": 1 / batch, "v": 1 / batch})
+def _paged(batch, tokens, **options):
+    return Call(op("paged_attention"), decode(batch, tokens, **options), {"k": 1 / batch, "v": 1 / batch})
 
 
 def _rows(name, height, width, vectors=0, rows_in_tile=1, **options):
@@ -72,6 +72,9 @@ LIBRARY = {
     "layer_norm 512x16384": _rows("layer_norm", 512, 16384, 2, eps=1e-5),
     "paged_attention 1x16384": _paged(1, 16384),
     "paged_attention 16x1024": _paged(16, 1024),
+    "paged_attention 17x1024": _paged(17, 1024),
+    "paged_attention 16x256, one of 16384": _paged(16, 256, longest=16384),
+    "quantized_matmul int4 8x10240x8192": Call(op("quantized_matmul"), quantized(8, 10240, 8192)),
     "quantized_matmul int4 16x8192x8192": Call(op("quantized_matmul"), quantized(16, 8192, 8192)),
     "grouped_matmul 8x4096x2048x1024": Call(op("grouped_matmul"), experts(8, 4096, 2048, 1024), {"b": 1.125 / 8}),
     "conv2d 32x56x56x64": Call(op("conv2d"), layer(32, 56, 64), {"x": 9}),

@@ -10,13 +10,9 @@ from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering import scratch
+from cutile.lowering.grid import rank_along, rank_stride
 from cutile.lowering.hardware import BOX_SIDE, aligned_elements, edge_multiple
-from cutile.lowering.passes.distribute import rank_along, rank_stride
 from cutile.lowering.rewrite import Index, Rewriter, is_tile
-
-
-def delivery_of(source: Op) -> str:
-    return str(source.get("delivery", "sync"))
 
 
 @dataclass

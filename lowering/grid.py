@@ -9,7 +9,8 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering.affine import trend
-from cutile.lowering.rewrite import ancestry, enclosing, find, made_by
+from cutile.lowering.rewrite import Index, Rewriter, ancestry, enclosing, find, made_by
+from cutile.lowering.slots import sources_of
 
 
 class Grid:
@@ -21,9 +22,7 @@ class Grid:
         self.positions = dict(zip(self.axes, self.level.body.arguments, strict=True))
         self.kernel, self.paths = kernel, enclosing(self.level)
         self.takes = find(self.level, "stage.take", "stage.put")
-        made = [source.source for take in self.takes for source in take.operands[1:] if source.source]
-        self.sources: dict[Op, BufferType] = {source: source["buffer"] for source in made}
-        self.bytes = {source: buffer.bytes for source, buffer in self.sources.items()}
+        self.sources: dict[Op, BufferType] = {op: op["buffer"] for take in self.takes for op in sources_of(take)}
         around = dict.fromkeys(op for take in self.takes for op in self.paths[take] if op.name != "stage.level")
         self.control = [bound for op in around for bound in op.operands[:2]]  # decides how often the rings turn
 
@@ -31,6 +30,11 @@ class Grid:
         """The axes along which some of `values` may differ from block to block."""
         sources = ancestry(values)
         return [axis for axis, position in self.positions.items() if position in sources]
+
+    def reused_bytes(self, axis: str) -> int:
+        """What neighbours along an axis both load, if they lie in one run: a search loop finds which run that is."""
+        position = self.positions[axis]
+        return sum(x.bytes for op, x in self.sources.items() if position not in ancestry(op.operands, "stage.for"))
 
     def trend(self, axis: str) -> int:
         """Whether blocks take more steps along an axis (1), fewer (-1), or about as many (0)."""
@@ -62,19 +66,25 @@ class Grid:
         return [self.kernel["cluster"][other] for other in source.get("multicast", ()) if other != axis]
 
     def why_no_cluster(self, axis: str) -> str | None:
-        """A cluster at the edge has spare blocks, which run like the others on tiles past the end."""
         if axis not in self.axes:
             return f"the blocks are laid out along {', '.join(self.axes)}, not {axis}"
         if axis in self.varying(self.control):
             return f"blocks along {axis} take different numbers of steps"
-        if len(find(self.level, "stage.level")) > 1:
-            return "the rings of an inner level are not shared"
-        for access in (Access.of(op) for op in find(self.level, "stage.store") if op.operands[1].source is None):
-            dims = zip(access.tensor.tensor.dims, access.indices, strict=True)
-            if not any(dim == axis and self._is_start(index, axis) for dim, index in dims):
-                return f"the store to {access.tensor.name} is not cut along {axis}, so a spare block would repeat it"
-        return "a spare block would print too" if find(self.level, "tile.print") else None
+        return "the rings of an inner level are not shared" if len(find(self.level, "stage.level")) > 1 else None
 
-    def _is_start(self, index: Value, axis: str) -> bool:
-        product = made_by(index, "math.mul")
-        return (product.operands[0] if product else index) is self.positions[axis]
+    def falls_outside(self, effect: Op, axis: str) -> bool:
+        """Whether a store by a block that lies past the grid's end along an axis also lies past the array's."""
+        if effect.name != "stage.store":
+            return False
+        access = Access.of(effect)
+        starts = [index for dim, index in zip(access.tensor.tensor.dims, access.indices, strict=True) if dim == axis]
+        tiles = [product.operands[0] if (product := made_by(start, "math.mul")) else start for start in starts]
+        return self.positions[axis] in tiles
+
+
+def rank_along(b: Rewriter, cluster: dict[str, int], axis: str) -> Index:
+    return b.position("block") // rank_stride(cluster, axis) % cluster[axis]
+
+
+def rank_stride(cluster: dict[str, int], axis: str) -> int:
+    return math.prod(list(cluster.values())[: list(cluster).index(axis)])

@@ -37,17 +37,23 @@ def loaded(value: Value) -> Access | None:
     return Access.of(load)._replace(counts=counts) if load and is_movable(load) else None
 
 
+def is_loaded(value: Value) -> bool:
+    """Whether a tile can reach shared memory without passing through the registers of the threads that use it."""
+    op = made_by(value, "tile.mask", "tile.rename", "tile.slice")
+    if op:
+        return is_loaded(op.operands[0])
+    load = made_by(value, "stage.load")
+    return load.operands[0].tensor.staging != "lanes" if load else made_by(value, "tile.staged") is not None
+
+
 def nearest_unit_axis(value: Value) -> str | None:
     """The axis along which the load that a tile is computed from is contiguous."""
     op = value.source
     if op and op.name == "stage.load":
         return Access.of(op).unit_axis
-    alike = (
-        [x for x in op.operands if x.tile.shape == value.tile.shape]
-        if op and (is_pointwise(op) or op.name in _FOR_FILLS)
-        else []
-    )
-    return nearest_unit_axis(alike[0]) if alike else None
+    if op is None or not (is_pointwise(op) or op.name in _FOR_FILLS):
+        return None
+    return next((nearest_unit_axis(x) for x in op.operands if x.tile.shape == value.tile.shape), None)
 
 
 def hold(b: Rewriter, value: Value, type: BufferType) -> Value:
@@ -64,14 +70,10 @@ def for_threads(value: Value, fallback: str | None = None) -> BufferType:
     """The buffer for a tile that threads read: as its operand asks, or else swizzled if it has rows."""
     access, last = loaded(value), nearest_unit_axis(value) or fallback
     shape = tuple(sorted(value.tile.shape, key=lambda side: side[0] == last))
-    staging = (access and access.tensor.tensor.staging) or ("swizzled" if len(shape) > 1 and fallback is None else None)
-    if access and access.tensor.tensor.delivery == "bulk" and not access.tensor.tensor.staging:
-        staging = None
-    return (
-        swizzled(value.dtype, *shape)
-        if staging == "swizzled"
-        else BufferType(value.dtype, shape, padded=staging == "padded")
-    )
+    staging, delivery = (access.tensor.tensor.staging, access.tensor.tensor.delivery) if access else (None, None)
+    if staging == "swizzled" or (staging is None and delivery != "bulk" and len(shape) > 1 and fallback is None):
+        return swizzled(value.dtype, *shape)
+    return BufferType(value.dtype, shape, padded=staging == "padded")
 
 
 def is_known_early(values: Iterable[Value], path: tuple[Op, ...]) -> bool:

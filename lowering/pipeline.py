@@ -32,6 +32,7 @@ from cutile.lowering.passes.products import products
 from cutile.lowering.passes.rings import rings
 from cutile.lowering.passes.roles import roles
 from cutile.lowering.passes.rotate import rotate
+from cutile.lowering.passes.scan import scan
 from cutile.lowering.passes.select import select
 from cutile.lowering.passes.shapes import shapes
 from cutile.lowering.passes.share import share
@@ -49,7 +50,7 @@ _TO_STAGE: list[Pass] = [
     products, multiply, halos, early, fold, hoist, rings, decode, widen, algebra, order, fold, hoist,
     choose, rotate, chain, prefetch, split, distribute, roles, fold,
 ]
-_TO_HOPPER: list[Pass] = [layouts, defer, exchange, epilogue, allocate, meetings, fold, select, fold, fuse]
+_TO_HOPPER: list[Pass] = [layouts, defer, scan, exchange, epilogue, allocate, meetings, fold, select, fold, fuse]
 # fmt: on
 
 PASSES: dict[str, Pass] = {step.__name__: step for step in _TO_STAGE + _TO_HOPPER}
@@ -59,7 +60,7 @@ LEVELS = {"tile": [], "stage": _TO_STAGE, "hopper": _TO_STAGE + _TO_HOPPER}
 def level_of(kernel: Op) -> str:
     if find(kernel, "tile.level"):
         return "tile"
-    return "hopper" if find(kernel, "hopper.depend") else "stage"
+    return "hopper" if any("shared" in launch.attributes for launch in find(kernel, "stage.launch")) else "stage"
 
 
 def lower(

@@ -183,6 +183,22 @@ def renumbered(digits: Iterable[Digit], axis: str) -> tuple[Digit, ...]:
     return tuple(numbered)
 
 
+def in_runs(layout: Layout, axis: str) -> Layout:
+    """The layout with each thread's places along an axis side by side."""
+    digits, count = renumbered(layout.registers + layout.threads, axis), len(layout.registers)
+    return Layout(digits[count:], digits[:count])
+
+
+def unreplicated(layout: Layout) -> Layout:
+    """The layout in which the warps that would repeat one another share out the last registers instead."""
+    *threads, spare = layout.threads or [Digit(1)]
+    *registers, last = layout.registers or [Digit(1)]
+    ways = math.gcd(spare.size, last.size) if spare.axis is None else 1
+    own = last._replace(size=last.size // ways)
+    shared = Digit(ways, last.axis, last.stride * own.size), spare._replace(size=spare.size // ways)
+    return Layout((*threads, *shared), (*registers, own))
+
+
 def folded(layout: Layout, axis: str) -> Layout:
     """What is left once each thread has reduced its own places along an axis."""
     return Layout(renumbered(layout.threads, axis), tuple(d for d in layout.registers if d.axis != axis))

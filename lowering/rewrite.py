@@ -10,7 +10,7 @@ from typing import Any
 
 from cutile.grammar.builder import Builder
 from cutile.grammar.dialects import DECLARATIONS
-from cutile.grammar.dtypes import I32, Number
+from cutile.grammar.dtypes import I32, I64, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.grammar.types import Type, ValueType
@@ -125,6 +125,9 @@ class Index:
     def narrowed(self) -> Index:
         return Index(self.builder, self.builder.cast(self.value, I32))
 
+    def widened(self) -> Index:
+        return Index(self.builder, self.builder.cast(self.value, I64))
+
     def named(self, name: str) -> Index:
         self.value.name = self.value.name or name
         return self
@@ -164,6 +167,11 @@ def rewrite(kernel: Op, rule: Callable[[Rewriter, Op], Replacement], root: Block
     return kernel
 
 
+def together(ops: Iterable[Op]) -> Op:
+    """An op with these as its body, for asking about them all."""
+    return Op("", bodies=[Block(ops=list(ops))])
+
+
 def within(op: Op) -> Iterator[Op]:
     """An op and all those inside it."""
     yield op
@@ -193,14 +201,20 @@ def inputs(op: Op) -> list[Value]:
     return list(dict.fromkeys(operand for inner in ops for operand in inner.operands if operand not in own))
 
 
-def ancestry(values: Iterable[Value]) -> set[Value]:
-    """The given values and all that they are computed from, as far back as the arguments of enclosing blocks."""
+def ancestry(values: Iterable[Value], back_to: str = "") -> set[Value]:
+    """The given values and all that they come from, as far back as blocks' arguments, or the ops of one name."""
     seen, pending = set(), list(values)
     while pending:
         if (value := pending.pop()) not in seen:
             seen.add(value)
-            pending += inputs(value.source) if value.source else []
+            pending += inputs(value.source) if value.source and value.source.name != back_to else []
     return seen
+
+
+def leading_to(values: Iterable[Value], ops: Iterable[Op]) -> list[Op]:
+    """Those of `ops` that the values are computed by."""
+    needed = ancestry(values)
+    return [op for op in ops if not needed.isdisjoint(op.results)]
 
 
 def enclosing(root: Op) -> dict[Op, tuple[Op, ...]]:
@@ -219,6 +233,11 @@ def is_movable(op: Op) -> bool:
     return DECLARATIONS[op.name].effect == "pure"
 
 
+def check_bounds(op: Op) -> None:
+    """Has an access test its bounds, as it will run where the kernel has promised nothing of them."""
+    op.attributes.pop("checked", None)
+
+
 def is_pointwise(op: Op) -> bool:
     return op.name.startswith("math.") or op.name == "tile.broadcast"
 
@@ -229,6 +248,12 @@ def is_tile(type: Type) -> bool:
 
 def made_by(value: Value, *names: str) -> Op | None:
     return value.source if value.source is not None and value.source.name in names else None
+
+
+def maker(value: Value) -> Op:
+    """The op that made a value which is known not to be an argument, such as a ring."""
+    assert value.source is not None
+    return value.source
 
 
 def constant_of(value: Value) -> Number | None:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 
-from cutile.grammar.dtypes import I32, I64
+from cutile.grammar.dtypes import BOOL, F32, I32, I64
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.affine import Form, bounds
-from cutile.lowering.rewrite import Index, Rewriter, constant_of, find, is_tile, made_by, within
+from cutile.lowering.rewrite import Index, Rewriter, constant_of, find, is_tile, made_by, maker, within
+
+# How a bound on the size of an op's result follows from those of its operands.
+_MAGNITUDES = {"math.add": "add", "math.sub": "add", "math.mul": "mul"}
+_MAGNITUDES |= dict.fromkeys(["math.min", "math.max", "math.cast", "tile.broadcast"], "max")
 
 
 @dataclass
@@ -27,8 +33,7 @@ class Steady:
         """What to put for the comparisons, and for the counts that they show to cover their tiles."""
         known = {test: b.constant(outcome, test.tile) for test, outcome in self.settled.items()}
         for test in (test for test, outcome in self.settled.items() if outcome and made_by(test, "math.lt")):
-            assert test.source is not None
-            place, count = test.source.operands
+            place, count = maker(test).operands
             least = made_by(count, "math.min")
             if made_by(place, "tile.iota") and least and constant_of(least.operands[1]) == place.tile.count:
                 known[count] = b.index(place.tile.count).value
@@ -44,6 +49,7 @@ def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
     """Builds the bounds of the steady steps that come before `stop`, by interval analysis."""
     counter = loop.body.arguments[0]
     inside = {value for op in within(loop) for value in op.results} | set(loop.body.arguments[1:])
+    guards = [op.operands[0] for op in loop.body.ops if op.name == "tile.if" and find(op, "stage.put")]
     lows, highs, settled = [], [], {}
     for test, outcome in _wished_outcomes(loop):
         forms = _excess(test, outcome, inside)
@@ -51,6 +57,8 @@ def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
         if test in settled or counter not in terms or any(term in inside or is_tile(term.type) for term in terms):
             continue
         settled[test] = outcome
+        if test not in guards:
+            highs.append(_may_wrap(b, test, loop, inside).where(loop.operands[0], stop))
         for form in forms:
             slope = form.terms.get(counter, 0)
             if not form.terms and form.constant <= 0:
@@ -65,7 +73,6 @@ def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
         start = start.max(low).min(last)
     for high in highs:
         last = last.min(high).max(start)
-    guards = [op.operands[0] for op in loop.body.ops if op.name == "tile.if" and find(op, "stage.put")]
     guards_fill = next(iter(settled), None) in guards
     first, last = (b.index(b.cast(bound.value, counter.dtype)) for bound in (start, last))
     return Steady(first.named("steady_start") if lows else None, last.named("steady_stop"), settled, guards_fill)
@@ -96,14 +103,37 @@ def _wished_outcomes(loop: Op) -> Iterator[tuple[Value, bool]]:
             yield from tests(op.operands[0], fills[0] is None or (fills[0] == 0 and fills[1] is not None))
 
 
+def _is_outer_scalar(inside: set[Value], value: Value) -> bool:
+    return value not in inside and not is_tile(value.type)
+
+
+def _may_wrap(b: Rewriter, test: Value, loop: Op, inside: set[Value]) -> Index:
+    """Whether the arithmetic behind a comparison might overflow in some step, which its forms know nothing of."""
+    risk = b.index(b.constant(False, BOOL))
+
+    @cache
+    def magnitude(value: Value) -> Index:
+        nonlocal risk
+        op, number = value.source, value.tile.count if made_by(value, "tile.iota") else constant_of(value)
+        if value is loop.body.arguments[0]:
+            return magnitude(loop.operands[0]).max(magnitude(loop.operands[1]))
+        if number is None and _is_outer_scalar(inside, value):
+            return b.index(b.math("abs", b.cast(value, F32)))
+        if number is not None or op is None or op.name not in _MAGNITUDES:
+            return b.index(b.constant(math.inf if number is None else abs(number), F32))
+        bound = b.index(b.math(_MAGNITUDES[op.name], magnitude(op.operands[0]), magnitude(op.operands[-1])))
+        if _MAGNITUDES[op.name] != "max":
+            risk |= bound > 0.99 * value.dtype.limits[1]
+        return bound
+
+    for side in maker(test).operands:
+        magnitude(side)
+    return risk
+
+
 def _excess(test: Value, outcome: bool, inside: set[Value]) -> list[Form]:
     """Forms that are all at most 0 only if the comparison has that outcome everywhere."""
-    op = test.source
-    assert op is not None
-
-    def opaque(value: Value) -> bool:
-        return value not in inside and not is_tile(value.type)
-
+    op, opaque = maker(test), partial(_is_outer_scalar, inside)
     small, large = op.operands if outcome else op.operands[::-1]
     gap = Form(int((op.name == "math.lt") == outcome))
     return [

@@ -23,14 +23,8 @@ def teams(kernel: Op) -> dict[Op, int]:
     pending = [launch]
     for op in pending:
         for number, body in enumerate(op.bodies):
-            inner = (
-                op["threads"]
-                if op.name == "stage.team"
-                else WARPGROUP
-                if op.name == "stage.roles" and number
-                else sizes[op]
-            )
-            sizes.update(dict.fromkeys(body.ops, inner))
+            outer = WARPGROUP if op.name == "stage.roles" and number else sizes[op]
+            sizes.update(dict.fromkeys(body.ops, op["threads"] if op.name == "stage.team" else outer))
             pending += body.ops
     return sizes
 

@@ -184,7 +184,7 @@ def test_the_emitted_module_imports_nothing_of_ours():
     tree = ast.parse(matmul.trace(blank(256, 256), blank(256, 256), blank(256, 256)).emit())
     modules = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    assert {module.partition(".")[0] for module in modules} == {"cutlass"}
+    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"cutlass"}
 
 
 def test_lowering_and_emitting_never_import_the_dsl():

@@ -38,6 +38,12 @@ def test_strides_paddings_and_dilations(backend, image, filters, options):
     check(backend, random(*image), random(*filters, image[3], seed=1), **options)
 
 
+@pytest.mark.parametrize(("side", "channels", "stride"), [(5, 24, 2), (3, 1024, 1)], ids=["whole", "streamed"])
+def test_a_large_batch_is_tiled_by_image(backend, side, channels, stride):
+    x, w = random(250, side, side, channels), random(40, 3, 3, channels, seed=1)
+    check(backend, x, w, stride=stride, padding=1)
+
+
 def test_float32_with_channels_first_in_memory(backend):
     x, w = (random(*shape, dtype=np.float32).transpose(0, 2, 3, 1) for shape in [(2, 17, 6, 5), (9, 17, 3, 3)])
     check(backend, x, w, padding=2)

@@ -6,7 +6,6 @@ import pytest
 from yardstick import assert_rounded, random, rounding, wide
 
 import cutile as ct
-from cutile.runtime import driver
 
 
 def cache(lengths, rows, heads, widths, dtype):
@@ -94,7 +93,5 @@ def test_refusals(change, message):
         ct.ops.paged_attention(**given | change)
 
 
-@pytest.mark.parametrize("waves", [1.25, 1.75])
-def test_a_little_more_than_a_wave_of_sequences(backend, waves):
-    room = driver.gpu(0).multiprocessors if backend.name == "gpu" else 132
-    check(backend, [i * 53 % 200 for i in range(int(waves * room))], heads=(4, 1), widths=(128, 128))
+def test_many_uneven_sequences(backend):
+    check(backend, [i * 53 % 200 if i != 131 else 3000 for i in range(150)])

@@ -73,6 +73,12 @@ def taps(x, w, y):
         y[block] = total
 
 
+@ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
+def running(x, y):
+    for block in ct.blocks({M: 1}):
+        y[block] = x[block].cumsum(N)
+
+
 def matmul(schedule=None, dtype=np.float16, **constants):
     kernel = product.with_schedule(schedule or ct.Schedule())
     return kernel.trace(*(np.zeros((256, 256), dtype) for _ in "abc"), **constants)
@@ -90,6 +96,7 @@ CASES = {
     lambda: matmul(dtype=np.float32): "multiply",
     lambda: two_products.trace(halves(256, 64), halves(256, 64), halves(256, 64)): "gathers hoist rotate",
     lambda: rolled.trace(np.zeros(100, np.float32)): "shapes pad order",
+    lambda: running.trace(*(np.zeros((4, 512), np.float32) for _ in "xy")): "scan",
     lambda: taps.trace(halves(100, 32), halves(3, 32), halves(49)): "halos",
     lambda: unpacked.trace(np.zeros(512, np.int32), halves(4096)): "decode",
 }

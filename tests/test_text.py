@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from handwritten import EXAMPLES, kernel_text, refusal
+from handwritten import EXAMPLES, kernel_text
 
 from cutile.grammar.builder import Builder
 from cutile.grammar.declare import DECLARATIONS, declare

@@ -7,44 +7,73 @@ import numbers
 from typing import Any
 
 import cutile as ct
-from cutile.ops._plans import FLOATS, Plan, Planner, library_op, new_array, processors, require_dtype, specialise
+from cutile.ops._hardware import suits_tma
+from cutile.ops._plans import (
+    FLOATS,
+    Plan,
+    Planner,
+    Shape,
+    library_op,
+    new_array,
+    processors,
+    require_dtype,
+    specialise,
+)
 from cutile.runtime.memory import ArrayInfo
 
 B, H, W, N, R, S, C = ct.axes("B H W N R S C")
-PIXELS, TAPS = ct.fuse(B, H, W), ct.fuse(R, S, C)
+PIXELS, PLACES, TAPS = ct.fuse(B, H, W), ct.fuse(H, W), ct.fuse(R, S, C)
 
 Tile = tuple[int, int, int]
 Pair = int | tuple[int, int]
 
 _LARGEST_OPTION = 2**20
+_FEW_CHANNELS = 16
 _TILES = [(128, 256), (256, 128), (128, 128), (256, 64), (128, 64), (64, 64)]
 
 
-def convolve(x: ct.Operand, w: ct.Operand, out: ct.Operand, *, tile: Tile, fused: bool) -> None:
-    """A step takes some channels of one tap, or if `fused`, as one tap has too few, a stretch of all taps' channels."""
+def convolve(x: ct.Operand, w: ct.Operand, out: ct.Operand, *, tile: Tile, by_image: bool, fused: bool) -> None:
+    """A tile's rows are a run of pixels or, if `by_image`, one pixel of many images, which is a box that TMA can move.
+
+    A step takes some channels of one tap, or if `fused`, as one tap has too few, a stretch of all taps' channels.
+    """
     bm, bn, bk = tile
-    for block in ct.blocks({PIXELS: bm, N: bn}):
-        acc = ct.zeros(block.shape(PIXELS, N), x.dtype.arithmetic)
+    for block in ct.blocks({B: bm, PLACES: 1, N: bn} if by_image else {PIXELS: bm, N: bn}):
+        acc = ct.zeros(block.shape(B if by_image else PIXELS, N), x.dtype.arithmetic)
         for step in block.walk({TAPS: bk} if fused else {R: 1, S: 1, C: bk}):
             acc += ct.dot(x[step], w[step], over=TAPS if fused else C)
         out[block] = acc
 
 
-def choose(dtype: ct.DType, pixels: int, outputs: int, channels: int, room: int) -> tuple[Tile, ct.Schedule]:
-    """The pixels, outputs and channels of a tile, and the schedule."""
-    if dtype.size > 2:
-        return (64, 64, 16), ct.Schedule()
+def choose(x: ArrayInfo, w: ArrayInfo, shape: Shape) -> tuple[Tile, bool, ct.Schedule]:
+    """For a result of some shape, the rows, outputs and channels of a tile, whether rows are images, and a schedule."""
+    if x.dtype.size > 2:
+        return (64, 64, 16), False, ct.Schedule()
+    (batch, height, width, outputs), channels, room = shape, x.shape[3], processors(x)
+    bk = 32 if channels <= 32 else 64
+    steps = w.shape[1] * w.shape[2] * math.ceil(channels / bk)
 
-    def cycles(option: tuple[int, int, bool]) -> float:
-        """Each wave's steps are bound by products or by loads from the L2."""
-        bm, bn, split = option
-        tiles = math.ceil(pixels / bm) * math.ceil(outputs / bn)
-        waves = 1.25 / max(room // max(tiles, 1), 1) * math.ceil(tiles / room) if split else math.ceil(tiles / room)
-        return waves * max(bm * bn / 32, 3.2 * (bm + bn))
+    def cycles(option: tuple[int, int, bool, bool]) -> float:
+        """A step is bound by its products, by the L2, from which two blocks share the filters, or by its gather."""
+        bm, bn, by_image, streams = option
+        rows = (
+            math.ceil(batch / bm) * math.ceil(height * width / 2) * 2
+            if by_image
+            else math.ceil(math.prod(shape[:3]) / bm)
+        )
+        waves = rows * math.ceil(outputs / bn) / room
+        step = max(bm * bn / 32, 3.2 * (bm + bn / 2), 0 if by_image else 6 * bm) * bk / 64
+        merge = bm * bn * (0.4 + 0.1 / max(waves, 0.01))
+        return waves * steps * step + merge if streams else math.ceil(waves) * steps * step
 
-    options = [(*tile, False) for tile in _TILES if tile[1] < 2 * max(outputs, 64)]
-    bm, bn, split = min(options + [(128, 128, True)] * (channels >= 256), key=cycles)
-    return (bm, bn, 32 if channels <= 32 else 64), ct.Schedule(split="fill" if split else None)
+    tiles = [tile for tile in _TILES if tile[1] < 2 * max(outputs, 64)]
+    boxes = channels >= _FEW_CHANNELS and suits_tma(x, -1) and suits_tma(w, -1)
+    bm, bn, by_image, streams = min(
+        ((*tile, by_image, streams) for tile in tiles for by_image in {False, boxes} for streams in (False, True)),
+        key=cycles,
+    )
+    schedule = ct.Schedule(split="stream" if streams else None, cluster={PLACES: 2} if by_image else None)
+    return (bm, bn, bk), by_image, schedule
 
 
 def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
@@ -72,9 +101,10 @@ def _plan(x: ArrayInfo, w: ArrayInfo, stride: Any, padding: Any, dilation: Any) 
         windows.append(step * place + gap * tap - pad)
         sizes.append(slack // step + 1)
     out = new_array(x, (x.shape[0], *sizes, w.shape[0]), x.dtype)
-    tile, schedule = choose(x.dtype, math.prod(out.shape[:3]), w.shape[0], x.shape[3], processors(x))
+    tile, by_image, schedule = choose(x, w, out.shape)
     specs = {"x": ct.read(B, *windows, C), "w": ct.read(N, R, S, C), "out": ct.write(B, H, W, N)}
-    return Plan(specialise(convolve, specs, schedule, tile=tile, fused=x.shape[3] < 16), [x, w, out], [x, w, out])
+    kernel = specialise(convolve, specs, schedule, tile=tile, by_image=by_image, fused=x.shape[3] < _FEW_CHANNELS)
+    return Plan(kernel, [x, w, out], [x, w, out])
 
 
 _CONVOLUTIONS = Planner(_plan, ["x", "w"])

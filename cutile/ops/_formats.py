@@ -65,7 +65,7 @@ def _int2(groups: Array, dtype: np.dtype[Any]) -> Codes:
     low, high = groups.min(1, keepdims=True, initial=0), groups.max(1, keepdims=True, initial=0)
     scales = _scales(high.astype(np.float64) - low, 3, dtype)
     zeros = np.clip(np.rint(-low / scales), 0, 3)
-    return Codes(np.clip(np.rint(groups / scales) + zeros, 0, 3).astype(np.uint8), scales, zeros.astype(dtype))
+    return Codes(np.clip(np.rint(groups / scales) + zeros, 0, 3).astype(np.uint8), scales, zeros.astype(np.int8))
 
 
 def _nf4(groups: Array, dtype: np.dtype[Any]) -> Codes:

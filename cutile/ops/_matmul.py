@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import cutile as ct
+from cutile.ops._hardware import suits_tma
 from cutile.ops._plans import (
     FLOATS,
     FP8,
@@ -26,7 +27,6 @@ from cutile.ops._plans import (
     specialise,
     view,
 )
-from cutile.runtime.facts import alignment
 from cutile.runtime.memory import ArrayInfo
 
 M, N, K = ct.axes("M N K")
@@ -42,6 +42,7 @@ _SHAPES = [(128, 256), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)]
 _LINE = 128
 _SUMS_A_CYCLE = 32
 _LINES_TO_A_BLOCK, _LINES_FROM_L2, _LINES_FROM_DRAM = 0.5, 38, 13
+_LINES_FROM_DRAM_TO_A_BLOCK = 0.18
 _SUMS_TO_A_BLOCK, _MERGE_LATENCY = 12, 2000
 
 
@@ -97,8 +98,9 @@ class Problem(NamedTuple):
         tiles, lines = self.batch * m_tiles * along_m * n_tiles * along_n, math.ceil(self.k * self.dtype.size / _LINE)
         parts = max(min(self.processors // max(tiles, 1), self.k // tile.k // 4), 1) if split else 1
         waves, rest = divmod(tiles * parts, self.processors)
-        alone = max(tile.m * columns / _SUMS_A_CYCLE, (tile.m + columns) / _LINES_TO_A_BLOCK)
         from_l2, from_dram = tile.m / along_n + columns / along_m, columns / max(m_tiles * along_m, 1)
+        loads = max((tile.m + columns) / _LINES_TO_A_BLOCK, from_dram / _LINES_FROM_DRAM_TO_A_BLOCK)
+        alone = max(tile.m * columns / _SUMS_A_CYCLE, loads)
         shared = max(from_l2 / _LINES_FROM_L2, (from_dram + tile.m / max(n_tiles * along_n, 1)) / _LINES_FROM_DRAM)
         step = waves * max(alone, shared * self.processors) + bool(rest) * max(alone, shared * rest)
         step += 0.15 * shared * (waves * self.processors + rest)  # loads never hide completely
@@ -133,12 +135,11 @@ def _splits(problem: Problem, tile: Tiling) -> list[Literal["fill"] | None]:
     return [None, "fill"] if tile.m * tile.n * problem.weights <= 128 * 128 else [None]
 
 
-def _suits_tma(info: ArrayInfo, depth: int) -> bool:
-    """Whether TMA can surely feed this matrix to the tensor cores. `depth` is the position of its K."""
-    units = [depth] if info.dtype.size != 2 else [-1, -2]
-    unit = next((len(info.shape) + dim for dim in units if info.strides[dim] == 1), None)
-    plain = min(info.shape) > 1 and max(info.shape) < 2**30 and min(info.strides) > 0 and len(info.shape) <= 5
-    return plain and unit is not None and alignment(info, unit) == 16
+def _feeds_by_tma(info: ArrayInfo, depth: int) -> bool:
+    """Only 16-bit matrices may lie either way round. `depth` is the position of this one's K."""
+    return min(info.shape) > 1 and any(
+        suits_tma(info, unit) for unit in ([-1, -2] if info.dtype.size == 2 else [depth])
+    )
 
 
 def _result_shape(a: ArrayInfo, weights: dict[str, ArrayInfo]) -> Shape:
@@ -228,7 +229,7 @@ def _plan(
         specs[name] = info and (ct.write if name == "out" else ct.read)(*dims)
         views[name] = info and view(info, list(dims.values()))
     sizes = math.prod(dim.extent for dim in batch), rows.extent, shape[-1], a.shape[-1]
-    by_tma = all(_suits_tma(x, depth) for name, depth in [("a", -1), ("b", -2), ("up", -2)] if (x := views[name]))
+    by_tma = all(_feeds_by_tma(x, depth) for name, depth in [("a", -1), ("b", -2), ("up", -2)] if (x := views[name]))
     tile, schedule = choose(Problem(*sizes, a.dtype, precision, processors(a), len(weights), activation, by_tma))
     kernel = specialise(
         product, specs, schedule, batches=len(batch), tile=tile, activation=activation, precision=precision

@@ -61,15 +61,17 @@ def decode_attention(
         out[block] = acc * (v_scale / ct.where(total == 0, 1, total))
 
 
-def choose(dtype: ct.DType, cache: ct.DType, group: int, width: int, waves: float) -> tuple[int, int, ct.Schedule]:
-    """The query heads and the keys in a tile, and the schedule."""
+def choose(dtype: ct.DType, cache: ct.DType, group: int, width: int, room: int) -> tuple[int, int, ct.Schedule]:
+    """The query heads and the keys in a tile, and the schedule.
+
+    Deeper rings would only lengthen the queue for memory, in which a block waits each time that it changes sequence.
+    """
     if dtype.size > 2:
-        return 8, 32, ct.Schedule(split="fill")
+        return 8, 32, ct.Schedule(split="stream")
     bg = next(size for size in (8, 16, 32, 64) if group <= size or size == 64)
-    short = cache.size == 2 and 64 < width <= 128  # short steps leave less to do after the last load
-    halved = 1 < waves <= 1.5  # or most of the chip would idle through the second wave
-    schedule = ct.Schedule(split=2 if halved else "fill", persistent=1 < waves <= 2, depth=4 if short else None)
-    return bg, 128 if width <= 128 and not short else 64, schedule
+    blocks = room - room % 16 or room  # so that equal sequences in the usual batches are cut alike, or not at all
+    depth = 2 if width * cache.size > 64 else 4
+    return bg, 128 if width * cache.size <= 128 else 64, ct.Schedule(split="stream", blocks=blocks, depth=depth)
 
 
 def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, table: ArrayInfo, lengths: ArrayInfo) -> None:
@@ -118,8 +120,7 @@ def _plan(
         "lengths": ct.read(B),
         "out": ct.write(B, H, G, E),
     }
-    waves = q.shape[0] * heads / processors(q)
-    bg, bs, schedule = choose(q.dtype, k.dtype, group, max(q.shape[-1], v.shape[-1]), waves)
+    bg, bs, schedule = choose(q.dtype, k.dtype, group, max(q.shape[-1], v.shape[-1]), processors(q))
     kernel, cache = specialise(decode_attention, specs, schedule, bg=bg, bs=bs), [k, v, table, lengths]
     views = [_by_kv_head(q, heads, group), *cache, _by_kv_head(out, heads, group)]
     return Plan(kernel, [q, *cache, out], views, [scalar(scale * k_scale, q.dtype), scalar(v_scale, q.dtype)])

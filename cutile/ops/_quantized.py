@@ -46,7 +46,7 @@ def quantized_product(
         out[block] = acc
 
 
-def choose(dtype: ct.DType, rows: int, columns: int, room: int) -> tuple[tuple[int, int, int], ct.Schedule]:
+def choose(dtype: ct.DType, rows: int, depth: int, columns: int, room: int) -> tuple[tuple[int, int, int], ct.Schedule]:
     """The tile's M, N and K, and the schedule."""
     if dtype.size > 2:
         return (16, 32, 32), ct.Schedule()
@@ -54,8 +54,10 @@ def choose(dtype: ct.DType, rows: int, columns: int, room: int) -> tuple[tuple[i
     tile = bm, STORED_TILE, STORED_TILE
     if rows > 16:
         return tile, ct.Schedule(split="stream" if rows <= 128 else None)
-    few = 2 * columns <= room * STORED_TILE
-    return tile, ct.Schedule(split="fill" if few else "stream", persistent=not few, cluster={})
+    if 2 * columns <= room * STORED_TILE:
+        return tile, ct.Schedule(split="fill", persistent=False, cluster={})
+    is_short = depth * columns < 100 * room * STORED_TILE**2  # so it pays to keep memory's queue short for the merges
+    return tile, ct.Schedule(split="stream", cluster={}, depth=4 if is_short else None)
 
 
 def _plan(a: ArrayInfo, *rest: Any) -> Plan:
@@ -77,7 +79,7 @@ def _plan(a: ArrayInfo, *rest: Any) -> Plan:
     )
     every = specs(format, group, zeros is not None, a.dtype)
     every |= {"a": ct.read(*rows, K), "order": order and ct.read(K), "out": ct.write(*rows, N)}
-    tile, schedule = choose(a.dtype, dims[-1].extent, shape[1], processors(a))
+    tile, schedule = choose(a.dtype, dims[-1].extent, shape[0], shape[1], processors(a))
     kernel = specialise(quantized_product, every, schedule, batches=len(dims) - 1, tile=tile)
     return Plan(kernel, [a, *arrays, out], [a_view, *arrays, out_view])
 

@@ -145,7 +145,7 @@ def _imported(codes: Array, zeros: Array, given: Any, g_idx: Any, group: int | N
         order = np.argsort(groups, kind="stable").astype(np.int32)
         codes = codes[order]
     is_symmetric = bool((zeros == 8).all())
-    parts = Codes(codes.view(np.int8) - 8, scales) if is_symmetric else Codes(codes, scales, zeros.astype(scales.dtype))
+    parts = Codes(codes.view(np.int8) - 8, scales) if is_symmetric else Codes(codes, scales, zeros.view(np.int8))
     return _stored("int4", group, parts, given, order)
 
 

@@ -84,6 +84,20 @@ def _move(op: Op, x: Array) -> Array:
     return stage.shifted(op, x) if "axis" in op.attributes else x
 
 
+@declare("hopper.slide", "x", {"axis": str, "offset": int})
+def slide(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.window` of a tile's own size, by shuffles, along an axis that lies wholly in a warp's lanes."""
+    x = op.operands[0].tile
+    if x.layout is None or op["axis"] not in x.axes:
+        raise TileError(
+            f"hopper.slide cannot move {x} along {op['axis']}", "give it a tile with a layout and that axis"
+        )
+    return [x]
+
+
+slide.means(stage.shifted)
+
+
 @declare("hopper.fold", "x", {"over": str, "by": Combiner}, typed=True)
 def fold(op: Op, axes: Axes) -> list[Type]:
     """Reduces the places along an axis that each thread holds. The axis keeps one place for each thread along it."""

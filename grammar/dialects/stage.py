@@ -117,8 +117,13 @@ def level(op: Op, axes: Axes) -> list[Type]:
 
 @declare("stage.team", attributes={"threads": int}, effect="body", bodies="each", arguments=lambda op, axes: [])
 def team(op: Op, axes: Axes) -> list[Type]:
-    """Each run of so many threads does the body as a team of its own, with its own tiles, buffers and rings."""
-    return []
+    """Each run of so many threads does the body as a team of its own, with its own tiles, buffers and rings.
+
+    It may yield scalars, which must be the same in every team.
+    """
+    if any(value.tile.shape for value in op.body.yielded):
+        raise TileError("a team yields a tile, which the threads around it could not share", "yield only scalars")
+    return [value.type for value in op.body.yielded]
 
 
 @declare("stage.share", "steps")

@@ -61,6 +61,8 @@ def _roles(w: Writer, op: Op) -> None:
 @translates("stage.team")
 def _team(w: Writer, op: Op) -> None:
     w.block(op.body)
+    for result, value in zip(op.results, op.body.yielded, strict=True):
+        w.names[result] = w.assign(result.name, f"uniform({w[value]})")
 
 
 @translates("stage.position")

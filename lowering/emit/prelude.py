@@ -196,6 +196,11 @@ def address(tensor: cute.Tensor, *index: Numeric) -> Int64:
     return tensor.iterator.toint() + offset(tensor, *index)
 
 
+def uniform(x: Numeric) -> Numeric:
+    """Tells ptxas that a warp's lanes agree on a number, so that it need not allow for them to branch apart."""
+    return cute.arch.shuffle_sync(x, 0)
+
+
 def shared_memory() -> cute.Pointer:
     """The detour through a register keeps ptxas from working the address out again at each use."""
     start = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(Uint8, 1024).toint())

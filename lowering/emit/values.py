@@ -10,6 +10,7 @@ from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.layout import Digit, Layout, coordinate, weighted
 from cutile.grammar.nodes import Op
 from cutile.lowering.emit.writer import Writer, grouped, kind, literal, place, total, translates
+from cutile.lowering.hardware import WARP
 from cutile.lowering.registers import by_warp, layout_of, register_sources, regroup_sources
 from cutile.lowering.rewrite import constant_of
 
@@ -136,6 +137,14 @@ def _pairs(w: Writer, op: Op) -> None:
 @translates("hopper.pick")
 def _pick(w: Writer, op: Op) -> None:
     w.names[op.result] = w.assign("picked", f"cute.arch.shuffle_sync({w[op.operands[0]]}[0], {w[op.operands[1]]})")
+
+
+@translates("hopper.slide")
+def _slide(w: Writer, op: Op) -> None:
+    x, layout = op.operands[0], layout_of(op.result)
+    lanes = op["offset"] * next(weight for weight, digit in weighted(layout.threads) if digit.axis == op["axis"])
+    with w.producing(op.result) as result, w.each_register(layout):
+        w.line(f"{result}[r] = cute.arch.shuffle_sync({w[x]}[r], (thread + {lanes % WARP}) & 31)")
 
 
 @translates("hopper.move", "tile.regroup")

@@ -16,7 +16,7 @@ import math
 from cutile.grammar.dialects.tiles import constant
 from cutile.grammar.dtypes import BF16, F16, F32
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, made_by, rewrite, users
+from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, made_by, maker, rewrite, users
 
 LOG2_E = math.log2(math.e)
 _MODEST = 256.0
@@ -24,10 +24,8 @@ _MODEST = 256.0
 
 def algebra(kernel: Op) -> Op:
     positive = {kernel.body.arguments[position] for position in kernel.get("positive", ())}
-
     uses = users(kernel)
     shared = {op.result for op in find(kernel, "math.mul") if op.result.dtype is F32 and len(uses[op.result]) > 1}
-
     rough = {
         op.result for op in find(kernel, "math.div") if op.result.dtype is F32 and _is_only_rounded(op.result, uses)
     }
@@ -80,8 +78,7 @@ def algebra(kernel: Op) -> Op:
 
     rewrite(kernel, rule)
     for product in shared:  # fused into an addition, it would differ from itself in its other uses
-        assert product.source is not None
-        product.source.name = "math.mul_rn"
+        maker(product).name = "math.mul_rn"
     return kernel
 
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
 from cutile.lowering.hardware import BARRIER_BYTES, SHARED_BYTES, WARPGROUP, alignment, footprint
-from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, note, rewrite, users, within
+from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, note, rewrite, together, users, within
+from cutile.lowering.slots import least_depth, slot_bytes
 from cutile.lowering.teams import team_number, teams
 
 RING_ALIGNMENT = 1024
@@ -41,7 +42,7 @@ def allocate(kernel: Op) -> Op:
         raise _too_large(kernel, end, -spare)
     growing = [ring for ring in rings if "depth" not in ring.attributes]
     for ring in rings:
-        ring.attributes["depth"] = _least_depth(ring)
+        ring.attributes["depth"] = least_depth(ring)
     while growing := [ring for ring in growing if ring["depth"] < ring["most"] and slot_bytes(ring) <= spare]:
         ring = min(growing, key=lambda ring: ring["depth"])
         ring.attributes["depth"] += 1
@@ -77,27 +78,19 @@ def rounded_up(offset: int, multiple: int) -> int:
     return offset + -offset % multiple
 
 
-def slot_bytes(ring: Op) -> int:
-    return (sum(map(footprint, ring["buffers"])) + 2 * BARRIER_BYTES) * int(ring.get("owners", 1))
-
-
 def spare_bytes(kernel: Op) -> int:
     """What shared memory is left with every ring at its least depth. Each may need one barrier more than its slots'."""
     rings = sum(
-        _least_depth(ring) * slot_bytes(ring) + BARRIER_BYTES * ring.get("owners", 1)
+        least_depth(ring) * slot_bytes(ring) + BARRIER_BYTES * ring.get("owners", 1)
         for ring in find(kernel, "stage.ring")
     )
     return SHARED_BYTES - rounded_up(_place_scratch(kernel)[1], RING_ALIGNMENT) - rings
 
 
-def _least_depth(ring: Op) -> int:
-    return int(ring.get("depth", ring["least"]))
-
-
 def _team_count(kernel: Op, team: int) -> int:
     """How many teams of that size need buffers of their own. A producer's comes after the consumers'."""
     threads = kernel["warpgroups"] * WARPGROUP
-    if find(kernel, "stage.roles") and find(Op("", bodies=find(kernel, "stage.roles")[0].bodies[1:]), "stage.scratch"):
+    if any(find(together(roles.bodies[1].ops), "stage.scratch") for roles in find(kernel, "stage.roles")):
         threads += WARPGROUP * (team == WARPGROUP)
     return max(int(threads) // team, 1)
 
@@ -126,16 +119,16 @@ def _place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
 
 def _too_large(kernel: Op, scratch: int, excess: int) -> TileError:
     rings = find(kernel, "stage.ring")
-    items = [f"{_least_depth(ring)} slots of {slot_bytes(ring):,} for {ring.result.name}" for ring in rings]
+    items = [f"{least_depth(ring)} slots of {slot_bytes(ring):,} for {ring.result.name}" for ring in rings]
     items += [f"{scratch:,} of scratch"] if scratch else []
     needed = SHARED_BYTES + excess
     message = f"this needs {needed:,} bytes of shared memory and a block has {SHARED_BYTES:,}: {', '.join(items)}"
 
     def saved(depth: int) -> int:
-        return sum(max(_least_depth(ring) - depth, 0) * slot_bytes(ring) for ring in rings)
+        return sum(max(least_depth(ring) - depth, 0) * slot_bytes(ring) for ring in rings)
 
-    depth = next((n for n in range(max(map(_least_depth, rings), default=0), 0, -1) if saved(n) >= excess), None)
-    sizes = {ring: _least_depth(ring) * slot_bytes(ring) for ring in rings}
+    depth = next((n for n in range(max(map(least_depth, rings), default=0), 0, -1) if saved(n) >= excess), None)
+    sizes = {ring: least_depth(ring) * slot_bytes(ring) for ring in rings}
     sizes |= {buffer: buffer.result.buffer.bytes for buffer in find(kernel, "stage.scratch")}
     largest = max(sizes, key=sizes.__getitem__)
     fixes = [f"depth={depth}"] * bool(depth) + ["pingpong=False"] * bool(scratch and kernel["pingpong"])

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from cutile.grammar.nodes import Op
 from cutile.lowering.rewrite import Replacement, Rewriter, find, made_by, note, rewrite, users, walk_name
+from cutile.lowering.slots import least_depth, ring_of
 
 
 def chain(kernel: Op) -> Op:
@@ -45,8 +46,7 @@ def only_accumulates(loop: Op, depth: int) -> bool:
     mmas = find(loop, "stage.mma") if loop.name == "stage.for" else []
     if not mmas or len(find(loop, "stage.wait")) != len(mmas) or any(op.bodies for op in loop.body.ops):
         return False
-    rings = [take.operands[0].source for take in find(loop, "stage.take")]
-    if any(ring is None or ring.get("depth", ring["least"]) < depth for ring in rings):
+    if any(least_depth(ring_of(take)) < depth for take in find(loop, "stage.take")):
         return False
     if not all(made_by(operand, "stage.take") for mma in mmas for operand in mma.operands[:2]):
         return False

@@ -5,22 +5,27 @@ tile.kernel @matmul      ->      tile.kernel @matmul [warpgroups: 2, pingpong: f
 
 from __future__ import annotations
 
-import math
-
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, axes_of, schedule_of
-from cutile.grammar.types import ValueType
+from cutile.lowering.budgets import EXCHANGES, REGISTERS, blocks_per_tile, largest_tile, power_of_two, registers_of
 from cutile.lowering.grid import Grid
 from cutile.lowering.hardware import MMA_ROWS, MOST_THREADS, SHARED_BYTES, WARPGROUP
-from cutile.lowering.passes.allocate import slot_bytes
 from cutile.lowering.passes.chain import only_accumulates
-from cutile.lowering.rewrite import ancestry, enclosing, find, inner_scope, is_hollow, is_tile, note, refusal
+from cutile.lowering.rewrite import (
+    Replacement,
+    Rewriter,
+    check_bounds,
+    enclosing,
+    find,
+    inner_scope,
+    is_hollow,
+    made_by,
+    note,
+    refusal,
+    rewrite,
+)
+from cutile.lowering.slots import delivery_of, ring_of, slot_bytes, sources_of
 from cutile.lowering.teams import SCOPE_THREADS
-
-# By the number of consumers, the registers of a consumer and of a producer that only issues TMA, or that does more.
-_REGISTERS = {2: ((240, 24), (216, 72)), 3: ((160, 32), (152, 56)), 4: ((112, 32), (104, 64))}
-_MOST_REGISTERS = 255
-_ONE_BLOCK_TILE = 16384
 
 
 def choose(kernel: Op) -> Op:
@@ -91,75 +96,24 @@ def _choose_meetings(kernel: Op, paths: dict[Op, tuple[Op, ...]]) -> None:
     """With no producer, a ring's depth sets how far ahead its loop looks, so it is chosen here."""
     takes = find(kernel, "stage.take")
     for take in takes:
-        ring, scope = take.operands[0].source, inner_scope(paths[take])
-        assert ring is not None
-        deliveries = {source.source.get("delivery", "sync") for source in take.operands[1:] if source.source}
-        waits = kernel["producer"] or deliveries != {"sync"}
+        ring, scope = ring_of(take), inner_scope(paths[take])
+        waits = kernel["producer"] or set(map(delivery_of, sources_of(take))) != {"sync"}
         ring.attributes["meeting"] = "barrier" if waits else scope
         if scope != "block":
             ring.attributes["owners"] = kernel["warpgroups"] * WARPGROUP // SCOPE_THREADS[scope]
     rings = [] if kernel["producer"] else find(kernel, "stage.ring")
-    walked = {take.operands[0].source for take in takes if paths[take][-1].name == "stage.for"}
+    walked = {ring_of(take) for take in takes if paths[take][-1].name == "stage.for"}
     room = SHARED_BYTES // 2 // max(sum(slot_bytes(ring) for ring in rings), 1)
     for ring in rings:
         deepest = 1 if ring not in walked else 4 if ring["meeting"] == "barrier" else 2
         ring.attributes.setdefault("depth", min(max(room, 3 if room > 1 else ring["least"]), deepest))
 
 
-def register_split(kernel: Op) -> tuple[int, int] | None:
-    """What `setmaxnreg` gives each consumer and each producer thread, if the even share is too little."""
-    splits = _REGISTERS.get(kernel["warpgroups"]) if kernel["producer"] else None
-    sources = find(kernel, "stage.source", "stage.computed")
-    return splits and splits[any(source.get("delivery") != "tma" or "piece" in source.attributes for source in sources)]
-
-
-def consumer_registers(kernel: Op) -> int:
-    split = register_split(kernel)
-    return split[0] if split else min(_MOST_REGISTERS, 65536 // (WARPGROUP * int(kernel["warpgroups"])))
-
-
-def registers_of(type: ValueType, warpgroups: int) -> int:
-    return type.count * type.dtype.size // (4 * WARPGROUP * warpgroups)
-
-
-def largest_tile(kernel: Op) -> int:
-    """Of those that a whole block holds in its registers."""
-    paths, sources = enclosing(kernel), ancestry(source.result for source in find(kernel, "stage.computed"))
-    own = [
-        value for op, path in paths.items() if len(path) > 1 and inner_scope(path) == "block" for value in op.results
-    ]
-    return max((value.tile.count for value in own if is_tile(value.type) and value not in sources), default=1)
-
-
-def blocks_per_tile(kernel: Op) -> int:
-    """A tile too large for one block's registers, whose threads only meet to reduce it, is spread over a cluster."""
-    busy = find(kernel, "stage.mma", "stage.ring", "stage.scratch", "stage.share", "stage.window", "tile.print")
-    if busy or not find(kernel, "tile.reduce") or len(find(kernel, "stage.level")) > 1:
-        return 1
-    return (
-        min(16, _power_of_two(largest_tile(kernel) / _ONE_BLOCK_TILE))
-        if kernel.get("spread", "one_each") == "one_each"
-        else 1
-    )
-
-
-def resident_blocks(kernel: Op) -> int:
-    """How many blocks to leave room for on a multiprocessor, at 128 registers a thread if their tiles are small."""
-    threads = int(kernel["warpgroups"]) * WARPGROUP
-    if find(kernel, "stage.mma", "stage.ring") or largest_tile(kernel) > 64 * threads * blocks_per_tile(kernel):
-        return 1
-    return max(512 // threads, 1)
-
-
-def _power_of_two(least: float) -> int:
-    return 1 << (math.ceil(least) - 1).bit_length()
-
-
 def _choose_threads(kernel: Op) -> None:
     if kernel.get("pingpong") and not is_hollow(kernel):
         raise refusal(kernel, "pingpong", "the kernel has no product that a whole block does on the tensor cores")
     elements = largest_tile(kernel) // blocks_per_tile(kernel)
-    threads = max(WARPGROUP, min(_power_of_two(elements / 32), 256), min(_power_of_two(elements / 64), MOST_THREADS))
+    threads = max(WARPGROUP, min(power_of_two(elements / 32), 256), min(power_of_two(elements / 64), MOST_THREADS))
     while threads > WARPGROUP and elements % (threads * 8) and elements <= threads * 32:
         threads //= 2  # or some would repeat the work of others, as a thread's share comes in whole vectors
     for level in find(kernel, "stage.level")[1:2]:
@@ -183,13 +137,8 @@ def _choose_consumers(kernel: Op, mmas: list[Op]) -> None:
         if schedule.warpgroups not in (None, 2) or not schedule.producer:
             raise refusal(kernel, "pingpong", "that needs a producer and two warpgroups")
     elif schedule.pingpong is None:
-        free = (
-            schedule.warpgroups is None
-            and schedule.spread != "one_each"
-            and schedule.producer is True
-            and schedule.split in (None, 1)
-        )
-        free = free and not find(kernel, "stage.scratch", "stage.window")  # each team would need its own buffers
+        free = schedule.warpgroups is None and schedule.spread != "one_each" and schedule.split in (None, 1)
+        free &= kernel["producer"] and not find(kernel, "stage.scratch", *EXCHANGES)  # each team would need its own
         kernel.attributes["pingpong"] = free and alone <= 128 and len(loops) == 1 and only_accumulates(loops[0], 2)
     if kernel["pingpong"]:
         note(kernel, "two warpgroups take alternate tiles, so that each epilogue runs under the other's products")
@@ -197,7 +146,7 @@ def _choose_consumers(kernel: Op, mmas: list[Op]) -> None:
         return
     options = [n for n in (2, 3, 4) if rows // MMA_ROWS % n == 0] or [1]
     if schedule.warpgroups is None:
-        count = next((n for n in options if n == 1 or alone // n + 24 <= _REGISTERS[n][0][0]), options[0])
+        count = next((n for n in options if n == 1 or alone // n + 24 <= REGISTERS[n][0][0]), options[0])
         kernel.attributes["warpgroups"] = count
         note(kernel, f"{count} warpgroup{'s' * (count > 1)} share{'s' * (count == 1)} each tile's {rows} rows")
     elif schedule.warpgroups not in (1, *options):
@@ -209,7 +158,7 @@ def _choose_cluster(kernel: Op, grid: Grid) -> None:
     asked = kernel.get("cluster")
     if asked is None:
         savings = {
-            axis: sum(grid.bytes[source] for source in grid.shared_along(axis, 2) if grid.is_walked(source))
+            axis: sum(grid.sources[source].bytes for source in grid.shared_along(axis, 2) if grid.is_walked(source))
             for axis in grid.axes
             if axes_of(kernel)[axis].size == "large"
             and "blocks" not in kernel.attributes
@@ -218,8 +167,6 @@ def _choose_cluster(kernel: Op, grid: Grid) -> None:
         best = max(savings, key=savings.__getitem__, default=None)
         asked = {best: 2} if best and savings[best] else {}
     cluster = kernel.attributes["cluster"] = {axis: count for axis, count in asked.items() if count > 1}
-    for access in find(kernel, "stage.load", "stage.store") if cluster else ():
-        access.attributes.pop("checked", None)
     for axis, count in cluster.items():
         reason = grid.why_no_cluster(axis)
         if reason is None and not grid.shared_along(axis, count):
@@ -232,3 +179,19 @@ def _choose_cluster(kernel: Op, grid: Grid) -> None:
         for source in grid.shared_along(axis, count):
             source.attributes["multicast"] = (*source.get("multicast", ()), axis)
             note(kernel, f"{count} blocks along {axis} share {Access.of(source).tensor.name} by multicast")
+        _silence_spare_blocks(kernel, grid, axis)
+
+
+def _silence_spare_blocks(kernel: Op, grid: Grid, axis: str) -> None:
+    """A cluster at the edge has spare blocks, which run like the others on tiles past the end, but to no effect."""
+
+    def rule(b: Rewriter, op: Op) -> Replacement:
+        check_bounds(op)
+        parks = op.name == "stage.store" and made_by(op.operands[1], "stage.workspace")
+        if op.name not in ("stage.store", "tile.print") or parks or grid.falls_outside(op, axis):
+            return None
+        with b.when(b.index(grid.positions[axis]) < grid.level.operands[grid.axes.index(axis)]):
+            b.block.ops.append(op)
+        return []
+
+    rewrite(kernel, rule, grid.level.body)

@@ -14,6 +14,7 @@ from typing import Any
 from cutile.grammar.dialects.tiles import Contraction
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.hardware import MMA_COLUMNS, MMA_DEPTH_BYTES, MMA_ROWS, suits_tensor_cores, sums_coarsely
+from cutile.lowering.holding import is_loaded
 from cutile.lowering.rewrite import (
     Replacement,
     Rewriter,
@@ -88,15 +89,6 @@ def _is_worth_padding(rows: int, columns: int, depth_bytes: int, slices: int) ->
 
 def _even_piece(size: int, most: int) -> int:
     return -(-size // -(-size // most) // 16) * 16 if size > most else size
-
-
-def is_loaded(value: Value) -> bool:
-    """Whether a tile can reach shared memory without passing through the registers of the threads that use it."""
-    op = made_by(value, "tile.mask", "tile.rename", "tile.slice")
-    if op:
-        return is_loaded(op.operands[0])
-    load = made_by(value, "stage.load")
-    return load.operands[0].tensor.staging != "lanes" if load else made_by(value, "tile.staged") is not None
 
 
 def _is_better_swapped(dot: Op, dots: list[Op]) -> bool:

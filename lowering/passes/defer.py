@@ -55,9 +55,21 @@ def _running_sum(loop: Op, position: int) -> tuple[Op, list[Value]] | None:
 
 
 def _decays(op: Op, total: Value) -> bool:
-    """Whether an op multiplies a sum by a constant or an exponential. An infinite factor would spoil the zero parts."""
-    factor = op.operands[op.operands[0] is total] if op.name == "math.mul" else None
-    return factor is not None and bool(made_by(factor, "math.exp2") or math.isfinite(constant_of(factor) or math.nan))
+    """Whether an op multiplies a sum by what cannot be infinite, which would turn the zero parts into NaN."""
+    if op.name != "math.mul":
+        return False
+    factor = op.operands[op.operands[0] is total]
+    power = made_by(factor, "math.exp2")
+    return _is_never_positive(power.operands[0]) if power else math.isfinite(constant_of(factor) or math.nan)
+
+
+def _is_never_positive(value: Value) -> bool:
+    """Whether a value is `x - max(x, y)`, times positive constants."""
+    if product := made_by(value, "math.mul", "math.mul_rn"):
+        return (constant_of(product.operands[1]) or 0) > 0 and _is_never_positive(product.operands[0])
+    difference = made_by(value, "math.sub")
+    top = difference and made_by(difference.operands[1], "math.max")
+    return bool(difference and top and difference.operands[0] in top.operands)
 
 
 def _carry_parts(b: Rewriter, loop: Op, position: int, reduction: Op, path: list[Value]) -> None:

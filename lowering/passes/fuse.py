@@ -18,6 +18,8 @@ from cutile.lowering.passes.widen import is_paired
 from cutile.lowering.registers import layout_of
 from cutile.lowering.rewrite import find, inputs, is_pointwise, is_tile, within
 
+_IN_REGISTERS = ("tile.full", "hopper.move", "hopper.pack", "hopper.pairs")
+
 
 def fuse(kernel: Op) -> Op:
     uses = Counter(operand for op in within(kernel) for operand in op.operands)
@@ -50,11 +52,7 @@ class _Fusion:
             if tiled and op.name in ("tile.full", "tile.iota"):
                 self.emit([op])
                 continue
-            plain = (
-                joins
-                or op.name.startswith("math.")
-                or op.name in ("tile.full", "hopper.move", "hopper.pack", "hopper.pairs")
-            )
+            plain = joins or op.name.startswith("math.") or op.name in _IN_REGISTERS
             needed = [self.pending.get(value) for value in inputs(op)] if plain else list(self.open)
             for layout in needed:
                 if layout in self.open and layout != joins:
@@ -87,12 +85,16 @@ class _Fusion:
         self.emit(ops)
 
     def emit(self, ops: list[Op]) -> None:
-        """The map takes over the results that are used outside it, and its body gets values of its own."""
+        """The map takes over the results that are used outside it, and its body gets values of its own for those."""
         inner = Counter(operand for op in ops for operand in op.operands)
         leaves = [self.leaves[value] for value in inner if value in self.leaves]
         kept = [op.result for op in ops if self.uses[op.result] > inner[op.result]]
         mapping: dict[Value, Value] = {}
-        body = [op.clone(mapping) for op in leaves + ops]
+        body, copied = [], {*leaves, *(value.source for value in kept)}
+        for op in leaves + ops:
+            if op not in copied:
+                op.operands = [mapping.get(operand, operand) for operand in op.operands]
+            body.append(op.clone(mapping) if op in copied else op)
         body.append(Op("tile.yield", [mapping[value] for value in kept], location=ops[-1].location))
         map = Op("hopper.map", results=kept, bodies=[Block(ops=body)], location=ops[-1].location)
         for value in kept:

@@ -34,19 +34,12 @@ def _rule(b: Rewriter, op: Op, spared: set[Value] | None) -> Replacement:
     if op.name not in ("stage.load", "stage.store") or (access := Access.of(op)).is_box:
         return None
     tile = (op.results + op.operands)[0]
-    sizes, repeated = tile.tile.sizes, {}
+    sizes, repeated, may_thin = tile.tile.sizes, {}, op.results and spared is not None and tile not in spared
     for axis, size in tile.tile.shape:
         length, dim = piece_of(access, axis, size, b.axes)
         if length == size and (dim is not None or op.results):
             access, sizes[axis] = in_pieces(b, access, axis, size, dim), 1 if dim is None else size
-        elif (
-            spared is not None
-            and tile not in spared
-            and length > 1
-            and dim is None
-            and op.results
-            and size.bit_count() == 1
-        ):
+        elif may_thin and length > 1 and dim is None and size.bit_count() == 1:
             access, sizes[axis], repeated[axis] = _thinned(b, access, axis, size, length), size // length, length
     if access == Access.of(op):
         return None
@@ -55,10 +48,8 @@ def _rule(b: Rewriter, op: Op, spared: set[Value] | None) -> Replacement:
         return b.op(op.name, tile, *access.operands, **attributes).results
     value = b.value(op.name, *access.operands, type=ValueType.of(tile.dtype, sizes), **attributes)
     for axis, length in repeated.items():
-        source, target = (
-            (Digit(length), Digit(sizes[axis], axis, 1)),
-            (Digit(length, axis, 1), Digit(sizes[axis], axis, length)),
-        )
+        source = Digit(length), Digit(sizes[axis], axis, 1)
+        target = Digit(length, axis, 1), Digit(sizes[axis], axis, length)
         value = b.value("tile.regroup", value, source=source, target=target)
     return b.broadcast(value, tile.tile)
 

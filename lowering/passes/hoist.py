@@ -6,7 +6,7 @@ stage.for { q = stage.load (queries, m); ... }      ->      q = stage.load (quer
 from __future__ import annotations
 
 from cutile.grammar.nodes import Op
-from cutile.lowering.rewrite import Rewriter, is_movable, rewrite
+from cutile.lowering.rewrite import Rewriter, check_bounds, is_movable, rewrite
 
 
 def hoist(kernel: Op) -> Op:
@@ -19,7 +19,7 @@ def _rule(b: Rewriter, loop: Op) -> None:
     varying, kept = set(loop.body.arguments), []
     for op in loop.body.ops:
         if is_movable(op) and varying.isdisjoint(op.operands):
-            op.attributes.pop("checked", None)  # the walk may have no steps, of which nothing was promised
+            check_bounds(op)  # the walk may have no steps
             b.block.ops.append(op)
         else:
             varying.update(op.results)

@@ -12,16 +12,26 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from cutile.grammar.dialects.packing import regrouping
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.layout import Digit, Layout
 from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.grammar.types import ValueType
 from cutile.lowering.hardware import VECTOR_BYTES, aligned_elements
 from cutile.lowering.passes.prune import prune
-from cutile.lowering.registers import coalesced, fragment_axes, mma_layouts, regrouped, resized, vectorised
-from cutile.lowering.rewrite import find, is_pointwise, is_tile, within
+from cutile.lowering.registers import (
+    coalesced,
+    fragment_axes,
+    in_runs,
+    mma_layouts,
+    regrouped,
+    resized,
+    unreplicated,
+    vectorised,
+)
+from cutile.lowering.rewrite import find, is_pointwise, is_tile, made_by, within
 from cutile.lowering.teams import teams
 
 Derive = Callable[[Layout], Layout | None]
@@ -48,6 +58,11 @@ def _joined(op: Op) -> list[list[Value]]:
     if op.name == "stage.wait":
         return [list(pair) for pair in zip(op.results, op.operands, strict=True)]
     return [[op.result, *op.operands[2:]]] if op.name == "stage.mma" else []
+
+
+@lru_cache(maxsize=256)
+def _in_layout(tile: ValueType, layout: Layout) -> ValueType:
+    return replace(tile, layout=layout)
 
 
 def _inverse(rename: Op) -> dict[str, str]:
@@ -86,7 +101,8 @@ class _Inference:
             self.cheap.add(op.result)
         elif is_pointwise(op) or op.name in ("stage.load", "stage.store"):
             whole = op.operands[0] if op.name == "stage.store" else op.result
-            self.accesses[whole] += [] if is_pointwise(op) else [op]
+            if not is_pointwise(op):
+                self.accesses[whole].append(op)
             for part in tiles:
                 self.cover(whole, part)
         elif op.name == "stage.lookup":
@@ -103,8 +119,10 @@ class _Inference:
             self.edges[op.result].append((_SAME, op.operands[0], partial(regrouped, source=target, target=source)))
             if all(digit.axis for digit in source):
                 self.edges[op.operands[0]].append((_SAME, op.result, partial(regrouped, source=source, target=target)))
-        elif op.name == "tile.reduce":
+        elif op.name in ("tile.reduce", "tile.cumsum"):
             self.cover(op.operands[0], op.result)
+        elif op.name == "stage.convert":
+            self.edges[op.result].append((_SAME, op.operands[0], unreplicated))
         elif op.name == "tile.rename":
             forth, back = (partial(Layout.rename, names=names) for names in (op["axes"], _inverse(op)))
             self.tie(_SAME, op.operands[0], op.result, forth, back)
@@ -149,12 +167,15 @@ class _Inference:
                 if other not in seen and other not in self.cheap and other.tile.axes == value.tile.axes:
                     seen.add(other)
                     tied.append(other)
-        accesses = [Access.of(op) for member in tied for op in self.accesses[member]]
+        accesses = [Access.of(op) for member in tied for op in self.accesses.get(member, ())]
         hints = [*(access.unit_axis for access in accesses), *map(self.units.get, tied), value.tile.axes[-1]]
         unit = next(axis for axis in hints if axis)
         runs = [aligned_elements(access, self.axes) for access in accesses if access.unit_axis == unit]
         run = max(runs, default=min(VECTOR_BYTES // value.dtype.size, 8) if value in self.units else 4)
-        return coalesced(value.tile.sizes, unit, run, self.team_of[value])
+        layout = coalesced(value.tile.sizes, unit, run, self.team_of[value])
+        for axis in sorted({op["over"] for x in tied if (op := made_by(x, "tile.cumsum"))} - {unit}):
+            layout = in_runs(layout, axis)
+        return layout
 
     def for_gather(self, source: Op) -> Layout | None:
         """A warp's lanes have a box each for TMA. Otherwise the fillers share out the buffer's lines."""
@@ -197,14 +218,14 @@ class _Assignment:
                 self.own[op.result] = vectorised(layout, Access.of(op).unit_axis)
             elif op.name == "stage.read" and op.result in self.own:
                 self.own[op.result] = vectorised(self.own[op.result], self.inference.units.get(op.result))
-            elif op.name in ("tile.reduce", "tile.rename") and op.result in self.own:
+            elif op.name in ("tile.reduce", "tile.cumsum", "tile.rename") and op.result in self.own:
                 source = self.natural(op.operands[0])
                 self.own[op.result] = source.rename(op.get("axes", {})).project(op.result.tile.axes)
             for first, *rest in _joined(op) if op.name == "stage.for" else ():
                 if first in self.own:
                     self.own[rest[0]] = self.own[first]
         for value, layout in self.own.items():
-            value.type = replace(value.tile, layout=layout)
+            value.type = _in_layout(value.tile, layout)
         for op in self.inference.ops:
             if op.name != "tile.yield" and not (op.results and op.result in self.inference.cheap):
                 self.supply(op)
@@ -252,13 +273,13 @@ class _Assignment:
                 op.operands = [
                     self.version(x, layout.project(x.tile.axes)) if x.tile.shape else x for x in source.operands
                 ]
-            self.versions[value, layout] = op.add_result(replace(value.tile, layout=layout), value.name)
+            self.versions[value, layout] = op.add_result(_in_layout(value.tile, layout), value.name)
             self.added[value].append(op)
         return self.versions[value, layout]
 
     def place(self, block: Block) -> None:
-        ops, block.ops = block.ops, [new for argument in block.arguments for new in self.added[argument]]
+        ops, block.ops = block.ops, [new for argument in block.arguments for new in self.added.get(argument, ())]
         for op in ops:
             for body in op.bodies:
                 self.place(body)
-            block.ops += [op, *(new for result in op.results for new in self.added[result])]
+            block.ops += [op, *(new for result in op.results for new in self.added.get(result, ()))]

@@ -17,12 +17,13 @@ from typing import Any
 
 from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.fills import Fill, delivery_of
+from cutile.lowering.budgets import register_split
+from cutile.lowering.fills import Fill
 from cutile.lowering.hardware import BARRIER_BYTES, WARP, WARPGROUP, alignment, footprint
 from cutile.lowering.passes.allocate import RING_ALIGNMENT, rounded_up
-from cutile.lowering.passes.choose import register_split
 from cutile.lowering.passes.prune import prune
 from cutile.lowering.rewrite import Index, Replacement, Rewriter, find, rewrite, within
+from cutile.lowering.slots import delivery_of, sources_of
 from cutile.lowering.teams import team_number, teams
 
 # Numbered barriers. 0 is the whole block's, and each warpgroup has one from 1.
@@ -79,10 +80,10 @@ class _Meetings:
         self.rings = {op.result: _Ring(op, self.launch["team"]) for op in find(kernel, "stage.ring")}
         for op in find(kernel, "stage.put", "stage.acquire"):
             ring = self.rings[op.operands[0]]
-            ring.sources += [source.source for source in op.operands[1:] if source.source]
-            ring.fillers, ring.readers = (
-                (self.teams[op], ring.readers) if op.operands[1:] else (ring.fillers, self.teams[op])
-            )
+            if op.name == "stage.put":
+                ring.sources, ring.fillers = ring.sources + sources_of(op), self.teams[op]
+            else:
+                ring.readers = self.teams[op]
         self.rings = {handle: ring for handle, ring in self.rings.items() if ring.sources}
         self.one_warp_fills = kernel["producer"] and all(set(r.deliveries) <= _BY_ENGINE for r in self.rings.values())
         self.takes_turns = bool(find(kernel, "stage.turn")) and (kernel["pingpong"] or not self.meets_in_turn())
@@ -124,7 +125,7 @@ class _Meetings:
                 ring.add(b, part, "hopper.barriers", offset=offset, count=count, arrivals=arrivals)
                 offset += count * BARRIER_BYTES
         self.launch.attributes["shared"] = offset
-        if find(Op("", bodies=[b.block]), "hopper.barriers"):
+        if any(ring.parts for ring in self.rings.values()):
             b.op("hopper.fence", of="barriers")
             b.op("hopper.sync", of="cluster" if any(ring.multicast for ring in self.rings.values()) else "block")
         b.op("hopper.depend")
@@ -245,7 +246,7 @@ class _Meetings:
     def put(self, b: Rewriter, ring: _Ring, op: Op) -> None:
         """A thread waits on a barrier only if the barrier waits for it in turn, or it could fall two phases behind."""
         (slot, parity), signals = ring.advance(b, "write"), ring.op["meeting"] == "barrier"
-        sources = [source.source for source in op.operands[1:] if source.source]
+        sources = sources_of(op)
         fills = [Fill(source, buffer) for source, buffer in zip(sources, ring.at(b, slot), strict=True)]
         by_threads = sorted({delivery_of(source) for source in sources} - _BY_ENGINE)
         if not signals and not op.get("free"):

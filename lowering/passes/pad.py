@@ -2,7 +2,8 @@
 
     x : f32[N: 1000]; s = tile.reduce (x)      ->      x : f32[N: 1024]; m = tile.mask (x, 1000); s = tile.reduce (m)
 
-Stores and prints are limited to the places that were there before.
+Stores and prints are limited to the places that were there before. A branch that loops over tiles of its own, as the
+merge of a split walk does, is not padded for the products outside it until it yields.
 """
 
 from __future__ import annotations
@@ -15,11 +16,11 @@ from cutile.grammar.dialects.tiles import Contraction, identity
 from cutile.grammar.dtypes import Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.layout import Digit
-from cutile.grammar.nodes import Op, Value
+from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import ValueType
 from cutile.lowering.affine import reaches_edge
 from cutile.lowering.hardware import MMA_DEPTH_BYTES, MMA_ROWS
-from cutile.lowering.rewrite import Rewriter, find, is_tile, note, rewrite, within
+from cutile.lowering.rewrite import Rewriter, check_bounds, find, inputs, is_tile, note, rewrite, together, within
 
 Side = tuple[str, int]  # an axis at one tile size
 
@@ -28,7 +29,40 @@ def pad(kernel: Op) -> Op:
     padded = _padded_sides(kernel)
     if not padded:
         return kernel
+    apart = [(op, arm, arm.ops) for op in find(kernel, "tile.if") for arm in op.bodies if _gains_apart(arm, padded)]
+    for _, arm, _ in apart:
+        arm.ops = []
+    _pad(kernel, kernel.body, padded)
+    for branch, arm, arm.ops in apart:
+        _pad(kernel, arm, _padded_sides(together(arm.ops)))
+        b, ending = Rewriter.of(kernel, arm), arm.ops.pop()
+        b.location = ending.location
+        b.op("tile.yield", *(_repeated(b, x, y.tile) for x, y in zip(ending.operands, branch.results, strict=True)))
+    for (axis, size), new in padded.items():
+        note(kernel, f"tiles of {size} along {axis} are padded to {new}, which the hardware can share out")
+    return kernel
 
+
+def _gains_apart(arm: Block, padded: dict[Side, int]) -> bool:
+    """Whether an arm of a branch loops over tiles of its own, which only products elsewhere would make larger."""
+    whole, sides = together(arm.ops), {side for value in arm.yielded for side in value.tile.shape if side in padded}
+    if not sides or not find(whole, "stage.for") or find(whole, "tile.dot", "tile.if"):
+        return False
+    own = not any(is_tile(value.type) for value in inputs(whole))
+    return own and all((side[1] * padded[side]).bit_count() == 1 for side in sides)
+
+
+def _repeated(b: Rewriter, x: Value, type: ValueType) -> Value:
+    """A tile with its padding filled by repeats, in a layout of its own."""
+    grown = [(axis, size, type.sizes[axis] // size) for axis, size in x.tile.shape if size < type.sizes[axis]]
+    if not grown:
+        return x
+    source = tuple(digit for axis, size, times in grown for digit in (Digit(size, axis, 1), Digit(times)))
+    target = tuple(digit for axis, size, times in grown for digit in (Digit(size, axis, 1), Digit(times, axis, size)))
+    return b.value("tile.regroup", b.value("stage.convert", x, type=x.type), source=source, target=target)
+
+
+def _pad(kernel: Op, root: Block, padded: dict[Side, int]) -> None:
     def limit(b: Rewriter, op: Op) -> None:
         if op.name == "tile.reduce":
             op.operands[0] = _masked(b, op.operands[0], [op["over"]], identity(op["by"], op.result.dtype), padded)
@@ -46,16 +80,13 @@ def pad(kernel: Op) -> Op:
             _limit_store(b, op, padded)
         elif op.name == "tile.regroup":
             _stretch(op, padded)
-        if op.name in ("stage.load", "stage.store"):
-            op.attributes.pop("checked", None)
+        check_bounds(op)
 
-    for op in within(rewrite(kernel, limit)):
+    rewrite(kernel, limit, root)
+    for op in root.walk():
         for value in op.results + [argument for body in op.bodies for argument in body.arguments]:
             if is_tile(value.type):
                 value.type = ValueType(value.dtype, tuple((s[0], padded.get(s, s[1])) for s in value.tile.shape))
-    for (axis, size), new in padded.items():
-        note(kernel, f"tiles of {size} along {axis} are padded to {new}, which the hardware can share out")
-    return kernel
 
 
 def _padded_sides(kernel: Op) -> dict[Side, int]:

@@ -21,15 +21,19 @@ from cutile.lowering.rewrite import (
     Replacement,
     Rewriter,
     ancestry,
+    check_bounds,
     enclosing,
     inputs,
     is_movable,
+    leading_to,
     made_by,
+    maker,
     note,
     refusal,
     rewrite,
     walk_name,
 )
+from cutile.lowering.slots import ring_of, sources_of
 from cutile.lowering.teams import scope_threads
 
 _MOST_PREFETCHED = 128  # scalars in each thread
@@ -70,12 +74,10 @@ def _is_in_lanes(op: Op) -> bool:
 
 def _at_step(b: Rewriter, ops: list[Op], loop: Op, values: list[Value], counter: Index) -> list[Value]:
     """The values as another step would compute them. It may be no step of the walk, so its loads check bounds."""
-    needed, mapping = ancestry(values), {loop.body.arguments[0]: counter.value}
-    first = len(b.block.ops)
-    b.copy([op for op in ops if not needed.isdisjoint(op.results)], mapping)
+    first, mapping = len(b.block.ops), {loop.body.arguments[0]: counter.value}
+    b.copy(leading_to(values, ops), mapping)
     for op in b.block.ops[first:]:
-        if op.name == "stage.load":
-            op.attributes.pop("checked", None)
+        check_bounds(op)
     return [mapping.get(value, value) for value in values]
 
 
@@ -93,9 +95,8 @@ def _carry_ahead(b: Rewriter, loop: Op, load: Op) -> None:
 
 def _through_slots(b: Rewriter, loop: Op, take: Op) -> None:
     (ring, *sources), ops = take.operands, loop.body.ops
-    assert ring.source is not None
     late = not any(op.name == "stage.release" and op.operands[0] is ring for op in ops)
-    ahead, start, stop = ring.source["depth"] - 1 - late, b.index(loop.operands[0]), b.index(loop.operands[1])
+    ahead, start, stop = maker(ring)["depth"] - 1 - late, b.index(loop.operands[0]), b.index(loop.operands[1])
 
     def put(counter: Index, free: bool | None = None) -> None:
         b.op("stage.put", ring, *_at_step(b, ops, loop, sources, counter), free=free)
@@ -104,7 +105,7 @@ def _through_slots(b: Rewriter, loop: Op, take: Op) -> None:
         b.op("stage.publish", ring)
 
     if ahead:  # under a meeting by syncs, the last walk's last publish has freed these slots
-        b.loop(start, (start + ahead).min(stop), [], partial(put, free=ring.source["meeting"] != "barrier" or None))
+        b.loop(start, (start + ahead).min(stop), [], partial(put, free=maker(ring)["meeting"] != "barrier" or None))
     with b.inside(Block()) as filling:
         wanted = b.index(loop.body.arguments[0]) + ahead
         if ahead:
@@ -119,7 +120,7 @@ def _through_slots(b: Rewriter, loop: Op, take: Op) -> None:
 def _in_registers(kernel: Op, loop: Op, takes: list[Op], threads: int) -> bool:
     if loop.get("prefetch", kernel.get("prefetch")) != "registers":
         return False
-    sources = [source.source for take in takes for source in take.operands[1:] if source.source]
+    sources = [source for take in takes for source in sources_of(take)]
     fixed = any(made_by(value, "stage.take", "stage.acquire") for value in inputs(loop))
     shapes = {len(source["buffer"].shape) for source in sources}
     if fixed or (len(shapes) > 1 and len(sources) > 2):
@@ -127,28 +128,20 @@ def _in_registers(kernel: Op, loop: Op, takes: list[Op], threads: int) -> bool:
         note(kernel, f"{walk_name(loop)} prefetches in slots, not in registers, as {why}")
         return False
     scalars = sum(source["buffer"].bytes // source["buffer"].dtype.size for source in sources) // max(threads, 1)
-    depth = max(take.operands[0].source["depth"] for take in takes if take.operands[0].source)
-    for broken, reason, fix in (
-        (depth > 2, f"the depth is {depth}", "use a depth of 1 or 2"),
-        (
-            any(op.get("delivery") != "sync" for op in sources),
-            "an operand is not one that threads copy",
-            "deliver all by sync",
-        ),
-        (
-            scalars > _MOST_PREFETCHED,
-            f"each thread would hold {scalars} scalars, not {_MOST_PREFETCHED}",
-            "use smaller tiles",
-        ),
-    ):
-        if broken:
-            raise refusal(kernel, "prefetch", reason, f"{fix}, or prefetch='slots'", loop)
-    return True
+    depth = max(ring_of(take)["depth"] for take in takes)
+    if depth > 2:
+        reason, fix = f"the depth is {depth}", "use a depth of 1 or 2"
+    elif any(op.get("delivery") != "sync" for op in sources):
+        reason, fix = "an operand is not one that threads copy", "deliver all by sync"
+    elif scalars > _MOST_PREFETCHED:
+        reason, fix = f"each thread would hold {scalars} scalars, not {_MOST_PREFETCHED}", "use smaller tiles"
+    else:
+        return True
+    raise refusal(kernel, "prefetch", reason, f"{fix}, or prefetch='slots'", loop)
 
 
 def _through_registers(b: Rewriter, loop: Op, take: Op) -> None:
     (ring, *sources), ops = take.operands, list(loop.body.ops)
-    assert ring.source is not None
     start, stop, following = b.index(loop.operands[0]), b.index(loop.operands[1]), Block()
 
     def fetch(counter: Index) -> list[Value]:
@@ -161,7 +154,7 @@ def _through_registers(b: Rewriter, loop: Op, take: Op) -> None:
         wanted = b.index(loop.body.arguments[0]) + 1
         tiles = fetch(wanted)
     with b.inside(Block()) as putting, b.when(wanted < stop):
-        b.op("stage.put", ring, *tiles, free=ring.source["depth"] > 1 or None)
+        b.op("stage.put", ring, *tiles, free=maker(ring)["depth"] > 1 or None)
         b.op("stage.publish", ring)
     end = len(ops) - bool(loop.results)
     loop.body.ops = [*following.ops, *ops[:end], *putting.ops, *ops[end:]]
@@ -170,8 +163,7 @@ def _through_registers(b: Rewriter, loop: Op, take: Op) -> None:
 
 def _in_hand(b: Rewriter, source: Value) -> Value:
     """A source whose tile is loaded into registers here."""
-    assert source.source is not None
-    access, buffer = Access.of(source.source), source.source["buffer"]
+    access, buffer = Access.of(maker(source)), maker(source)["buffer"]
     tile = b.value(
         "stage.load", access.tensor, *access.indices, type=ValueType(buffer.dtype, buffer.shape), axes=access.axes
     )

@@ -11,8 +11,7 @@ from cutile.grammar.dialects.tiles import Contraction
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.hardware import sums_coarsely, swizzled
-from cutile.lowering.holding import hold, loaded, nearest_unit_axis
-from cutile.lowering.passes.contract import is_loaded
+from cutile.lowering.holding import hold, is_loaded, loaded, nearest_unit_axis
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 

@@ -26,6 +26,7 @@ from cutile.lowering.rewrite import (
     find,
     inner_scope,
     is_hollow,
+    leading_to,
     made_by,
     note,
     refusal,
@@ -34,6 +35,7 @@ from cutile.lowering.rewrite import (
     users,
 )
 from cutile.lowering.runs import in_pieces
+from cutile.lowering.slots import least_depth
 
 _DEEPEST = 8
 _BYTES_IN_FLIGHT = 96 * 1024  # that a ring of small slots deepens to, to cover the latency of memory
@@ -117,8 +119,8 @@ def _take(kernel: Op, group: list[Op], home: Block, walk: Op | None, readers: tu
     kernel.body.ops.insert(len(find(kernel, "stage.ring")), ring)
 
     during, after, b.block = home.ops[first:last], home.ops[last:], Block(ops=home.ops[:first])
-    needed, early = ancestry(hold.operands[0] for hold in group), dict[Value, Value]()
-    b.copy([op for op in during if not needed.isdisjoint(op.results)], early)
+    early: dict[Value, Value] = {}
+    b.copy(leading_to([hold.operands[0] for hold in group], during), early)
     sources = [_source(b, kernel, hold, early.get(hold.operands[0], hold.operands[0])) for hold in group]
     buffers = b.op("stage.take", ring.result, *sources).results
     b.block.ops += during
@@ -171,6 +173,6 @@ def _bound_depths(kernel: Op) -> None:
     if depth and all(ring["least"] == 1 for ring in found):
         for ring in found:
             ring.attributes["depth"] = depth
-    if sum(ring.get("depth", ring["least"]) * sum(map(footprint, ring["buffers"])) for ring in found) > SHARED_BYTES:
+    if sum(least_depth(ring) * sum(map(footprint, ring["buffers"])) for ring in found) > SHARED_BYTES:
         for ring in found:
             ring.attributes["least"] = 1

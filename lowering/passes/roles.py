@@ -12,7 +12,7 @@ from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.nodes import Block, Op
 from cutile.lowering.hardware import WARP, WARPGROUP
 from cutile.lowering.passes.prune import prune
-from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, rewrite
+from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, leading_to, rewrite
 
 
 def roles(kernel: Op) -> Op:
@@ -50,15 +50,20 @@ def _skeleton(kernel: Op, body: Block, action: str) -> Block:
 
 
 def _alternate(kernel: Op, tiles: Op) -> None:
-    own, others = Block(ops=tiles.body.ops), _skeleton(kernel, tiles.body, "stage.skip")
+    """Both warpgroups work out what the loop over tiles carries."""
+    ops = tiles.body.ops
+    both = [*leading_to(tiles.body.yielded, ops), ops[-1]] if tiles.results else []
+    own = Block(ops=[op for op in ops if op not in both])
+    others = _skeleton(kernel, own, "stage.skip")
     rewrite(kernel, _skip_at_once, others)
     spots = [i for i, op in enumerate(own.ops) if find(op, "stage.take", "stage.mma")]
     own.ops.insert(spots[-1] + 1, Op("stage.turn", attributes={"to": "pass"}, location=tiles.location))
     own.ops.insert(spots[0], Op("stage.turn", attributes={"to": "take"}, location=tiles.location))
     b = Rewriter.of(kernel, tiles.body)
-    tiles.body.ops, b.location = [], tiles.location
+    tiles.body.ops, b.location = both[:-1], tiles.location
     mine = ((b.index(tiles.body.arguments[0]) - tiles.operands[0]) % 2).equals(b.position("warpgroup"))
     b.op("tile.if", mine.value, bodies=[own, others])
+    tiles.body.ops += both[-1:]
 
 
 def _skip_at_once(b: Rewriter, loop: Op) -> Replacement:

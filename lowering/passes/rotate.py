@@ -20,7 +20,7 @@ from functools import partial
 from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Op, Value, schedule_of
 from cutile.grammar.types import Type
-from cutile.lowering.passes.choose import consumer_registers, registers_of
+from cutile.lowering.budgets import consumer_registers, registers_of
 from cutile.lowering.rewrite import (
     Index,
     Replacement,
@@ -31,15 +31,18 @@ from cutile.lowering.rewrite import (
     is_movable,
     is_pointwise,
     is_tile,
+    leading_to,
     note,
     refusal,
     rewrite,
     users,
     walk_name,
 )
+from cutile.lowering.slots import least_depth, ring_of
 from cutile.lowering.steady import Steady, steady_range
 
 _SPARE_REGISTERS = 28
+_ON_OTHER_RINGS = ("stage.take", "stage.read", "stage.lookup", "stage.release")
 _MAY_BE_FREE = {
     "math.where",
     "math.cast",
@@ -82,12 +85,8 @@ def rotate(kernel: Op) -> Op:
     warpgroups = 1 if schedule.pingpong else schedule.warpgroups or 1
 
     def rule(b: Rewriter, loop: Op) -> Replacement:
-        if (
-            loop.name != "stage.for"
-            or schedule.overlap is False
-            or not schedule.producer
-            or (plan := _plan(loop)) is None
-        ):
+        allowed = loop.name == "stage.for" and schedule.overlap is not False and schedule.producer
+        if not allowed or (plan := _plan(loop)) is None:
             return None
         tiles = [plan.head.mma.result, plan.tail.mma.result, plan.head.mma.operands[0], plan.tail.mma.operands[0]]
         needed = sum(registers_of(tile.tile, warpgroups) for tile in tiles if is_tile(tile.type)) + _SPARE_REGISTERS
@@ -109,7 +108,7 @@ def _product(mma: Op, loop: Op) -> _Product | None:
     ops = loop.body.ops
     takes = [op for op in ops if op.name == "stage.take" and not set(op.results).isdisjoint(mma.operands)]
     rings = [take.operands[0] for take in takes]
-    if any(ring.source is None or ring.source.get("depth", ring.source["least"]) < 2 for ring in rings):
+    if any(least_depth(ring_of(take)) < 2 for take in takes):
         return None
     releases = [op for op in ops if op.name == "stage.release" and op.operands[0] in rings]
     return _Product(takes, mma, ops[ops.index(mma) + 1], releases)
@@ -123,18 +122,11 @@ def _plan(loop: Op) -> _Plan | None:
     head, tail = products[0], products[1]
     rest = [op for op in ops if op not in head.ops + tail.ops and op.name != "tile.yield"]
     fed, total = ancestry(head.mma.operands), tail.wait.result
-    beside = [
-        op for op in rest if op.name in ("stage.take", "stage.read", "stage.lookup", "stage.release")
-    ]  # of other rings
-    if any(op.results and op.result in fed for op in beside) or any(
-        op in beside for op in _dependents(rest, [r for t in head.takes + tail.takes for r in t.results])
-    ):
+    feed, beside = leading_to(head.mma.operands, rest), {op for op in rest if op.name in _ON_OTHER_RINGS}
+    readers = _dependents(rest, [buffer for take in head.takes + tail.takes for buffer in take.results])
+    if not beside.isdisjoint(feed + readers) or not all(is_movable(op) or op in beside for op in rest):
         return None
-    if (
-        not all(is_movable(op) or op in beside for op in rest)
-        or not fed.isdisjoint(loop.body.arguments[1:])
-        or set(head.takes) & set(tail.takes)
-    ):
+    if not fed.isdisjoint(loop.body.arguments[1:]) or set(head.takes) & set(tail.takes):
         return None
     if [op.name for op in users(loop)[total]] != ["tile.yield"] or head.wait.result not in ancestry(tail.mma.operands):
         return None
@@ -150,9 +142,7 @@ def _plan(loop: Op) -> _Plan | None:
     late = {*(value.source for value in aliases), *_dependents(rest, aliases)}
     operand = [op for op in rest if op in late and op not in rescale]
     early = [op for op in rest if op not in rescale + operand]
-    return _Plan(
-        loop, head, tail, [op for op in rest if not fed.isdisjoint(op.results)], early, operand, rescale, position
-    )
+    return _Plan(loop, head, tail, feed, early, operand, rescale, position)
 
 
 def _alias_types(value: Value, loop: Op) -> list[Type]:
@@ -217,10 +207,8 @@ class _Rotation:
     def overlapped_step(self, steady: Steady | None, counter: Index, *state: Value) -> list[Value]:
         """Left to itself, ptxas would put the early work after the wait. An anchor, then the next take, hold it."""
         b, plan, head, tail = self.b, self.plan, self.plan.head, self.plan.tail
-        now, ahead = (
-            self.enter(counter, state) | (steady.assumed(b) if steady else {}),
-            {plan.loop.body.arguments[0]: (counter + 1).value},
-        )
+        now = self.enter(counter, state) | (steady.assumed(b) if steady else {})
+        ahead = {plan.loop.body.arguments[0]: (counter + 1).value}
         total = plan.loop.body.arguments[1 + plan.position]
         b.copy(plan.early, now)
         later = {operand for op in plan.operand + plan.rescale for operand in op.operands}

@@ -1,9 +1,7 @@
 """Folds slices and renames into the loads that they are of, and says the other changes of shape with windows.
 
-    x = stage.load (t, i) [axes: [D]]; y = tile.slice (x) [start: 64]   ->   y = stage.load (t, i + 64) [axes: [D]]
-    z = tile.concat (x, y)      ->      z = math.where (iota < 64, stage.window (x), stage.window (y) [offset: -64])
-
-A cumulative sum adds windows of itself at offsets of 1, 2, 4 and so on.
+x = stage.load (t, i) [axes: [D]]; y = tile.slice (x) [start: 64]   ->   y = stage.load (t, i + 64) [axes: [D]]
+z = tile.concat (x, y)      ->      z = math.where (iota < 64, stage.window (x), stage.window (y) [offset: -64])
 """
 
 from __future__ import annotations
@@ -24,15 +22,7 @@ def _rule(b: Rewriter, op: Op) -> Replacement:
     if op.name == "tile.rename" and (load := _box_load(op.operands[0])):
         axes = tuple(op["axes"].get(axis, axis) for axis in load["axes"])
         return b.value("stage.load", *load.operands, type=op.result.type, axes=axes)
-    if op.name == "tile.concat":
-        return _concat(b, op)
-    if op.name == "tile.cumsum":
-        x, axis = op.operands[0], op["over"]
-        size = x.tile.sizes[axis]
-        for shift in (1 << bit for bit in range((size - 1).bit_length())):
-            x = b.math("where", b.iota(axis, size) < shift, x, b.math("add", x, _window(b, x, axis, -shift, size)))
-        return x
-    return None
+    return _concat(b, op) if op.name == "tile.concat" else None
 
 
 def _box_load(value: Value) -> Op | None:

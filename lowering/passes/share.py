@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import BOOL, U8
 from cutile.grammar.errors import TileError
-from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import Axis, Projection, TensorType
 from cutile.lowering.folds import adds_linearly, neutral, operators
 from cutile.lowering.rewrite import (
@@ -31,9 +31,11 @@ from cutile.lowering.rewrite import (
     inputs,
     is_hollow,
     is_movable,
+    leading_to,
     note,
     refusal,
     rewrite,
+    together,
     walk_name,
 )
 
@@ -95,8 +97,8 @@ class _Sharing:
         return refusal(self.kernel, field, reason, fix, self.loop)
 
     def check(self) -> None:
-        earlier = find(Op("", bodies=[Block(ops=self.before)]), "stage.store", "tile.print")
-        loads = find(Op("", bodies=[Block(ops=[*self.before, self.loop])]), "stage.load")
+        earlier = find(together(self.before), "stage.store", "tile.print")
+        loads = find(together([*self.before, self.loop]), "stage.load")
         if earlier or not all(map(is_movable, loads)):
             raise self.refusal("each block would repeat the effects before the walk, or read what another writes")
         for op in self.loop.body.ops:
@@ -187,8 +189,7 @@ class _Sharing:
             return [b.math(by or "", x, y) for by, x, y in zip(self.combiners, earlier, later, strict=True)]
         order, body = [self.loop.results.index(value) for value in self.merger.operands], self.merger.body
         mapping = dict(zip(body.arguments, [state[i] for state in (earlier, later) for i in order], strict=True))
-        needed = ancestry(inputs(self.merger)[len(order) :])
-        b.copy([op for op in self.rest[: self.rest.index(self.merger)] if not needed.isdisjoint(op.results)], mapping)
+        b.copy(leading_to(inputs(self.merger)[len(order) :], self.rest[: self.rest.index(self.merger)]), mapping)
         b.copy(body.ops, mapping)
         results = [mapping.get(value, value) for value in body.yielded]
         return [results[order.index(i)] for i in range(len(order))]

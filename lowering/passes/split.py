@@ -27,9 +27,8 @@ def split(kernel: Op) -> Op:
 
         def step(masked: bool, *arguments: Index | Value) -> list[Value]:
             values = [argument.value if isinstance(argument, Index) else argument for argument in arguments]
-            mapping = dict(zip(loop.body.arguments, values, strict=True)) | (
-                steady.denied if masked else steady.assumed
-            )(b)
+            known = steady.denied(b) if masked else steady.assumed(b)
+            mapping = dict(zip(loop.body.arguments, values, strict=True)) | known
             b.copy(loop.body.ops, mapping)
             return [mapping.get(value, value) for value in loop.body.yielded]
 

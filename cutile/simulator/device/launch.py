@@ -123,9 +123,9 @@ def _team(warp: Warp, op: Op) -> Running:
     body = part_of(warp.cluster, op, lambda: Block(ops=[*_by_thread(op, warp.launch), *op.body.ops]))
     for lane in range(WARP) if op["threads"] == 1 else [None]:
         warp.team, warp.lane = (warp.block.rank, size, warp.number // size, lane), lane
-        yield from warp.run(body)
+        results = yield from warp.run(body)
     warp.team, warp.team_size, warp.in_team, warp.lane = outer
-    return ()
+    return results
 
 
 def _by_thread(team: Op, launch: Op) -> list[Op]:

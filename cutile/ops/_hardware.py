@@ -1,0 +1,12 @@
+"""What an op's choice of tiles and schedule needs to know of the GPU."""
+
+from __future__ import annotations
+
+from cutile.runtime.facts import alignment
+from cutile.runtime.memory import ArrayInfo
+
+
+def suits_tma(info: ArrayInfo, unit: int) -> bool:
+    """Whether TMA can surely move boxes whose rows run along a dimension, counted from the last, as multicast needs."""
+    plain = not info.is_empty and max(info.shape) < 2**30 and min(info.strides) > 0 and len(info.shape) <= 5
+    return plain and info.shape[unit] > 1 == info.strides[unit] and alignment(info, len(info.shape) + unit) == 16
