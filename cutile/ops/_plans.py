@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import cutile as ct
-from cutile.runtime import driver
+from cutile.runtime import device, driver
 from cutile.runtime.arrays import TORCH_TYPES, empty_like, is_traced, keep_until_done, restride
 from cutile.runtime.dispatch import Direct
 from cutile.runtime.facts import describe_operand
@@ -74,14 +74,14 @@ class Plan:
         self.is_kept = False  # by a planner, which keeps none for arrays that have to be borrowed
         self.direct: Direct | None = None
         self.absent = [place for place, info in enumerate(operands) if info is None]
-        self.new = [(i, x.shape, x.dtype) for i, x in enumerate(operands) if x and x.address == _UNALLOCATED]
+        self.new = [(i, x.shape, x.dtype, x.device) for i, x in enumerate(operands) if x and x.address == _UNALLOCATED]
         self.views = [(i, x.shape, x.strides) for i, x in enumerate(views) if x and x != operands[i]]
 
     def run(self, *given: Any) -> list[Any]:
         """Launches the kernel on its operands, among which None stands for each new result. Gives them all back."""
-        operands = list(given)
-        for place, shape, dtype in self.new:
-            operands[place] = empty_like(given[0], shape, dtype)
+        operands, is_ours = list(given), type(given[0]) is ct.DeviceArray
+        for place, shape, dtype, ordinal in self.new:
+            operands[place] = device.empty(shape, dtype, ordinal) if is_ours else empty_like(given[0], shape, dtype)
         passed = operands.copy()
         for place in self.absent:
             passed[place] = ABSENT

@@ -88,8 +88,6 @@ def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None
     For libraries other than NumPy, PyTorch and CuPy it is a NumPy array or a `DeviceArray`.
     """
     shape = tuple(array.shape if shape is None else shape)
-    if type(array) is DeviceArray:
-        return device.empty(shape, array.info.dtype if dtype is None else dtype_of(dtype), array.info.device)
     if is_torch(array):
         return array.new_empty(shape, dtype=None if dtype is None else torch_dtype(dtype_of(dtype)))
     info = describe(array)

@@ -41,11 +41,14 @@ class Pool:
         self._ready: dict[int, list[Allocation]] = {}  # by size
 
     def lease(self, size: int) -> Lease:
-        block = self._take(size)
-        if block is None and (len(self._cooling) >= BATCH or self._cooling_bytes >= BATCH_BYTES):
-            self._wait()
-            block = self._take(size)
-        return Lease(block or self.allocate(size), self)
+        try:
+            return Lease(self._ready[size].pop(), self)
+        except LookupError:
+            pass
+        if len(self._cooling) < BATCH and self._cooling_bytes < BATCH_BYTES:
+            return Lease(self.allocate(size), self)
+        self._wait()
+        return self.lease(size)
 
     def allocate(self, size: int) -> Allocation:
         """New memory, for which the pool gives up its own if the GPU is full."""
@@ -61,12 +64,6 @@ class Pool:
         if len(self._cooling) < most and self._cooling_bytes + block.size <= most_bytes:
             self._cooling_bytes += block.size
             self._cooling.append(block)
-
-    def _take(self, size: int) -> Allocation | None:
-        try:
-            return self._ready[size].pop()
-        except LookupError:
-            return None
 
     def _wait(self) -> None:
         """Makes ready the blocks that were dropped before the wait began."""

@@ -41,8 +41,8 @@ def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
 
     cell = _Cell()
 
-    def launcher(*arguments: Any) -> int:
-        compiled(*arguments, cell.tensor)
+    def launcher(arguments: tuple[Any, ...], workspace: DeviceArray) -> int:
+        compiled(*arguments, workspace.tensor, cell.tensor)
         return cell.view[0]
 
     def stream_of(arguments: tuple[Any, ...]) -> tuple[int, int]:
@@ -62,7 +62,7 @@ def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
         key = ordinal, stream, threading.get_ident() if stream == _PER_THREAD else 0
         if (workspace := _by_stream.get(key)) is None:
             workspace = _replace(key, 1)
-        while needed := launcher(*arguments, workspace.tensor):
+        while needed := launcher(arguments, workspace):
             workspace = _replace(key, 1 << (needed - 1).bit_length())
 
     return launch
@@ -94,11 +94,11 @@ def _launch_in_graph(launcher: Callable[..., int], arguments: tuple[Any, ...], o
     def at(address: int, size: int) -> DeviceArray:
         return DeviceArray(_bytes(address, size, ordinal), None)
 
-    if size := launcher(*arguments, at(0, 0).tensor) * _MIB:
+    if size := launcher(arguments, at(0, 0)) * _MIB:
         with driver.on(ordinal):
             workspace = at(int(driver.call("cuMemAllocAsync", size, stream)), size)
             try:
                 _zero_counters(workspace, stream)
-                launcher(*arguments, workspace.tensor)
+                launcher(arguments, workspace)
             finally:
                 driver.call("cuMemFreeAsync", workspace.address, stream)
