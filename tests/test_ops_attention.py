@@ -46,7 +46,7 @@ def inputs(queries, keys, size=64, width=None, heads=(2, 2), batch=1, dtype=bflo
 def full_tiles(monkeypatch):
     """The tiles of a problem that fills the chip, whatever the sizes are."""
     choose = _attention.choose
-    monkeypatch.setattr(_attention, "choose", lambda dtype, width, *rest: choose(dtype, width, 1000, 1000, 1))
+    monkeypatch.setattr(_attention, "choose", lambda dtype, width, *rest: choose(dtype, width, 1000, 1000, 1000, 1))
     monkeypatch.setattr(_attention._ATTENTIONS, "plans", {})
 
 
@@ -102,6 +102,11 @@ def test_scales_that_are_not_positive(backend, scale):
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": 50}], ids=str)
 def test_one_query_for_each_grouped_head(backend, options):
     check(backend, *inputs(1, 333, heads=(8, 2), batch=3), return_lse=True, **options)
+
+
+@pytest.mark.parametrize(("queries", "options"), [(1, {}), (40, {"causal": True, "window": 1100})], ids=str)
+def test_few_queries_split_their_many_keys(backend, queries, options):
+    check(backend, *inputs(queries, 1300, heads=(2, 1)), return_lse=True, **options)
 
 
 def test_heads_inside_tokens(backend, full_tiles):

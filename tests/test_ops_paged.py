@@ -22,8 +22,10 @@ def cache(lengths, rows, heads, widths, dtype):
     return *pools, table, sequences
 
 
-def check(backend, lengths, rows=16, heads=(8, 2), widths=(64, 64), dtype=ml_dtypes.bfloat16, stored=None, **options):
-    q = random(len(lengths), heads[0], widths[0], dtype=dtype, seed=99)
+def check(
+    backend, lengths, rows=16, heads=(8, 2), widths=(64, 64), dtype=ml_dtypes.bfloat16, stored=None, size=1, **options
+):
+    q = random(len(lengths), heads[0], widths[0], dtype=dtype, seed=99) * dtype(size)
     *pages, sequences = cache(lengths, rows, heads[1], widths, stored or dtype)
     out = backend.numpy(ct.ops.paged_attention(*map(backend.array, (q, *pages, np.int32(lengths))), **options))
     assert out.shape == (len(lengths), heads[0], widths[1]) and out.dtype == dtype
@@ -64,6 +66,11 @@ def test_an_fp8_cache_with_scales(backend):
     )
 
 
+@pytest.mark.parametrize("size", [2.0**-90, 1, 2.0**90])
+def test_bfloat16_queries_of_any_size_meet_an_fp8_cache(backend, size):
+    check(backend, [200, 70], stored=ml_dtypes.float8_e4m3fn, size=size, scale=0.125 / size)
+
+
 def test_float32(backend):
     check(backend, [100, 7], dtype=np.float32, widths=(32, 32))
 
@@ -77,7 +84,7 @@ def test_a_length_past_the_table_takes_all_of_it():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"q": random(2, 3, 8)}, "multiple of the cache's heads"),
+        ({"q": random(2, 3, 8)}, "multiple of the keys' heads"),
         ({"q": random(2, 4, 16)}, "one head size"),
         ({"q": random(2, 4, 1, 8)}, r"pass \[batch, heads, dim\]"),
         ({"lengths": np.int32([1])}, "one batch size"),

@@ -26,6 +26,13 @@ from cutile.runtime.memory import ArrayInfo
 B, H, Q, S, D, E = ct.axes("B H Q S D E")
 
 _WIDEST_HEAD = 256
+_FEW_KEYS = 1024
+
+
+def merge_softmax(a: ct.State, b: ct.State) -> dict[str, ct.Tile]:
+    top = ct.maximum(a.top, b.top)
+    first, second = ct.exp(a.top - top), ct.exp(b.top - top)
+    return {"top": top, "total": a.total * first + b.total * second, "acc": a.acc * first + b.acc * second}
 
 
 def attend(
@@ -57,7 +64,7 @@ def attend(
         stop = None if ahead is None else block.end(Q) + shift + ahead
         top = ct.full(block.shape(Q), dtype.limits[0], dtype)  # finite, so that a row with no key yet has no NaN
         total, acc = ct.zeros(block.shape(Q), dtype), ct.zeros(block.shape(Q, E), dtype)
-        for step in keys.walk({S: bs}, start=start, stop=stop):
+        for step in keys.walk({S: bs}, start=start, stop=stop, merge=merge_softmax):
             scores = ct.dot(q[step], k[step], over=D) * scale
             scores = tanh(scores) * cap if tanh else scores
             if behind is not None:
@@ -79,12 +86,28 @@ def _quick_tanh(x: ct.Tile) -> ct.Tile:
     return ct.fma(1 / (1 + ct.exp2(x * (2 * math.log2(math.e)))), -2.0, 1.0)
 
 
-def choose(dtype: ct.DType, width: int, heads: int, queries: int, room: int) -> tuple[int, int]:
-    """The queries and the keys in a tile, for `heads` sequences of `queries` on `room` multiprocessors."""
+def choose(dtype: ct.DType, width: int, heads: int, queries: int, keys: int, room: int) -> tuple[int, int, bool]:
+    """The queries and the keys in a tile, and whether to split the keys, for `heads` sequences on `room` blocks."""
+    tiles = heads * math.ceil(queries / (64 if dtype.size == 2 else 32))
+    splits = 2 * tiles <= room and keys > _FEW_KEYS
     if dtype.size > 2:
-        return 32, 32
-    bs = 128 if width <= 128 else 64
-    return (64 if queries <= 64 or heads * math.ceil(queries / 64) <= room else 128), bs
+        return 32, 32, splits
+    bq = 16 if splits and queries <= 16 else 64 if queries <= 64 or tiles <= room else 128  # few rows merge sooner
+    return bq, 128 if width <= 128 else 64, splits
+
+
+def head_rules(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, shared: int) -> dict[str, bool]:
+    """Whether each rule holds, by its fix, where the keys have `shared` heads."""
+    return {
+        "give the keys and the values one shape, but for the last dimension": k.shape[:-1] == v.shape[:-1],
+        "give q and the keys one head size": q.shape[-1] == k.shape[-1],
+        "give q a multiple of the keys' heads": q.shape[1] % shared == 0 if shared else q.shape[1] == 0,
+        f"use head sizes from 1 to {_WIDEST_HEAD}": all(1 <= info.shape[-1] <= _WIDEST_HEAD for info in (q, v)),
+    }
+
+
+def score_scale(q: ArrayInfo, scale: Any) -> float:
+    return q.shape[-1] ** -0.5 if scale is None else require_number("scale", scale, "a finite number", math.isfinite)
 
 
 def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, ragged: bool) -> None:
@@ -95,14 +118,7 @@ def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, ragged: bool) -> Non
             raise ct.TileError(f"{name} has shape {info.shape}", f"pass {layout}")
         if info.dtype is not q.dtype:
             raise ct.TileError(f"q holds {q.dtype} but {name} holds {info.dtype}", "convert them to one type")
-    heads, shared = q.shape[1], k.shape[1]
-    rules = {
-        "give k and v one shape, but for the last dimension": k.shape[:-1] == v.shape[:-1],
-        "give q and k one head size": q.shape[-1] == k.shape[-1],
-        "give q and k one batch size": ragged or q.shape[0] == k.shape[0],
-        "give q a multiple of k's heads": heads % shared == 0 if shared else heads == 0,
-        f"use head sizes from 1 to {_WIDEST_HEAD}": all(1 <= info.shape[-1] <= _WIDEST_HEAD for info in (q, v)),
-    }
+    rules = head_rules(q, k, v, k.shape[1]) | {"give q and k one batch size": ragged or q.shape[0] == k.shape[0]}
     for fix, holds in rules.items():
         if not holds:
             raise ct.TileError(f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}, as {layout}", fix)
@@ -122,8 +138,7 @@ def _check_ends(q_ends: ArrayInfo | None, k_ends: ArrayInfo | None) -> None:
 
 def _scalars(q: ArrayInfo, longest: int, scale: Any, soft_cap: Any, window: Any) -> list[Any]:
     """The kernel's scale, cap and window."""
-    scale = q.shape[-1] ** -0.5 if scale is None else require_number("scale", scale, "a finite number", math.isfinite)
-    cap = 1.0
+    scale, cap = score_scale(q, scale), 1.0
     if soft_cap is not None:
         cap = require_number("soft_cap", soft_cap, "a positive number", lambda value: 0 < value < math.inf)
     if window is not None:
@@ -170,14 +185,15 @@ def _plan(
         views = [_heads_as_queries(q, group), *operands[1:5], *(x and _heads_as_queries(x, group) for x in (out, lse))]
         heads, queries, group, causal = heads // group, group, 1, False
     batch = q_ends.shape[0] if q_ends else q.shape[0]
-    typical = queries // max(batch, 1) if ragged else queries
-    bq, bs = choose(q.dtype, max(q.shape[-1], v.shape[-1]), batch * heads, typical, processors(q))
+    typical = (queries // max(batch, 1), 0) if ragged else (queries, min(keys, window or keys))
+    bq, bs, splits = choose(q.dtype, max(q.shape[-1], v.shape[-1]), batch * heads, *typical, processors(q))
     flags = {
         "causal": causal,
         "tanh": None if soft_cap is None else _quick_tanh if q.dtype.size == 2 and soft_cap <= 256 else ct.tanh,
         "windowed": window is not None,
     }
-    schedule = ct.Schedule(reverse=[Q]) if ragged and causal else None  # a run's last tiles have the most work
+    last_first = [Q] if ragged and causal else None  # a run's last tiles have the most work
+    schedule = ct.Schedule(reverse=last_first, split="fill" if splits else None)
     kernel = specialise(attend, _specs(group, ragged, return_lse), schedule, bq=bq, bs=bs, **flags)
     return Plan(kernel, operands, views, scalars)
 

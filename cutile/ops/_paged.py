@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import cutile as ct
+from cutile.ops._attention import head_rules, merge_softmax, score_scale
 from cutile.ops._plans import (
     FLOATS,
     FP8,
@@ -24,13 +25,17 @@ from cutile.runtime.memory import ArrayInfo
 
 B, H, G, S, J, D, E = ct.axes("B H G S J D E")
 
-_WIDEST_HEAD = 256
+
+def _rescales(queries: ct.DType, keys: ct.DType) -> bool:
+    """fp8 widens to float16 in one instruction, and to bfloat16 in four."""
+    return keys in FP8 and queries is ct.bfloat16
 
 
-def merge_softmax(a: ct.State, b: ct.State) -> dict[str, ct.Tile]:
-    top = ct.maximum(a.top, b.top)
-    first, second = ct.exp(a.top - top), ct.exp(b.top - top)
-    return {"top": top, "total": a.total * first + b.total * second, "acc": a.acc * first + b.acc * second}
+def _in_float16(q: ct.Tile, scale: ct.Tile) -> tuple[ct.Tile, ct.Tile]:
+    """Each query times the power of two that brings it near float16's largest, and the scale that undoes that."""
+    wide = q.astype(ct.float32)
+    power = ct.maximum(ct.floor(ct.log2(abs(wide).max(D))) - 14, -120)
+    return (wide * ct.exp2(-power)).astype(ct.float16), scale * ct.exp2(power)
 
 
 def decode_attention(
@@ -48,12 +53,13 @@ def decode_attention(
 ) -> None:
     """The G query heads that share a head H of the cache are the rows of one tile."""
     dtype = q.dtype.arithmetic
-    narrow = ct.float16 if v.dtype in FP8 and q.dtype.size == 2 else q.dtype  # fp8 widens to it in one instruction
+    narrow = ct.float16 if v.dtype in FP8 and q.dtype.size == 2 else q.dtype
     for block in ct.blocks({B: 1, H: 1, G: bg}):
         top = ct.full(block.shape(G), dtype.limits[0], dtype)  # finite, so that a part with no key has no NaN
         total, acc = ct.zeros(block.shape(G), dtype), ct.zeros(block.shape(G, E), dtype)
+        query, factor = _in_float16(q[block], scale) if _rescales(q.dtype, k.dtype) else (q[block], scale)
         for step in block.walk({S: bs}, stop=lengths[block], merge=merge_softmax):
-            scores = ct.dot(q[step], k[step].astype(q.dtype), over=D) * scale
+            scores = ct.dot(query, k[step].astype(query.dtype), over=D) * factor
             before, top = top, ct.maximum(top, scores.max(S))
             weights, decay = ct.exp(scores - top), ct.exp(before - top)
             total = total * decay + weights.sum(S)
@@ -70,8 +76,9 @@ def choose(dtype: ct.DType, cache: ct.DType, group: int, width: int, room: int) 
         return 8, 32, ct.Schedule(split="stream")
     bg = next(size for size in (8, 16, 32, 64) if group <= size or size == 64)
     blocks = room - room % 16 or room  # so that equal sequences in the usual batches are cut alike, or not at all
-    depth = 2 if width * cache.size > 64 else 4
-    return bg, 128 if width * cache.size <= 128 else 64, ct.Schedule(split="stream", blocks=blocks, depth=depth)
+    row = width * cache.size
+    bs = 128 if row <= 128 else 64 if row <= 256 else 32
+    return bg, bs, ct.Schedule(split="stream", blocks=blocks, depth=2 if row > 64 else 4)
 
 
 def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, table: ArrayInfo, lengths: ArrayInfo) -> None:
@@ -87,11 +94,8 @@ def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, table: ArrayInfo, le
             found, "pass [batch, heads, dim], two of [page, row, kv_heads, dim], [batch, pages] and [batch]"
         )
     rules = {
-        "give the keys and the values one shape, but for the last dimension": k.shape[:-1] == v.shape[:-1],
-        "give q and the keys one head size": q.shape[-1] == k.shape[-1],
+        **head_rules(q, k, v, k.shape[2]),
         "give q, page_table and lengths one batch size": q.shape[0] == table.shape[0] == lengths.shape[0],
-        "give q a multiple of the cache's heads": q.shape[1] % k.shape[2] == 0 if k.shape[2] else q.shape[1] == 0,
-        f"use head sizes from 1 to {_WIDEST_HEAD}": all(1 <= info.shape[-1] <= _WIDEST_HEAD for info in (q, v)),
     }
     for fix in (fix for fix, holds in rules.items() if not holds):
         raise ct.TileError(found, fix)
@@ -106,14 +110,12 @@ def _plan(
     q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, table: ArrayInfo, lengths: ArrayInfo, scale: Any, *cache_scales: Any
 ) -> Plan:
     _check_arrays(q, k, v, table, lengths)
-    given = zip(
-        ["scale", "k_scale", "v_scale"], [q.shape[-1] ** -0.5 if scale is None else scale, *cache_scales], strict=True
-    )
-    scale, k_scale, v_scale = (require_number(name, x, "a finite number", math.isfinite) for name, x in given)
+    given = zip(["k_scale", "v_scale"], cache_scales, strict=True)
+    k_scale, v_scale = (require_number(name, x, "a finite number", math.isfinite) for name, x in given)
     out, heads = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype), k.shape[2]
     group = q.shape[1] // max(heads, 1)
     specs = {
-        "q": ct.read(B, H, G, D),
+        "q": ct.read(B, H, G, D, staging="swizzled" if _rescales(q.dtype, k.dtype) else None),
         "k": ct.read(S, H, D, paged={S: "table"}),
         "v": ct.read(S, H, E, paged={S: "table"}),
         "table": ct.read(B, J),
@@ -123,7 +125,9 @@ def _plan(
     bg, bs, schedule = choose(q.dtype, k.dtype, group, max(q.shape[-1], v.shape[-1]), processors(q))
     kernel, cache = specialise(decode_attention, specs, schedule, bg=bg, bs=bs), [k, v, table, lengths]
     views = [_by_kv_head(q, heads, group), *cache, _by_kv_head(out, heads, group)]
-    return Plan(kernel, [q, *cache, out], views, [scalar(scale * k_scale, q.dtype), scalar(v_scale, q.dtype)])
+    return Plan(
+        kernel, [q, *cache, out], views, [scalar(score_scale(q, scale) * k_scale, q.dtype), scalar(v_scale, q.dtype)]
+    )
 
 
 _DECODES = Planner(_plan, ["q", "k_pages", "v_pages", "page_table", "lengths"])

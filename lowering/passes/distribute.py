@@ -140,7 +140,7 @@ class _Blocks:
 
         def run(unit: Index) -> None:
             def part_of(steps: Index) -> list[Index]:
-                each, part = steps.ceil_divide(ways).max(1), unit % ways
+                each, part = steps.ceil_divide(ways).max(LEAST_STEPS if kernel["split"] == "fill" else 1), unit % ways
                 return [part * each, (part * each + each).min(steps), part, steps.ceil_divide(each).max(1), unit - part]
 
             self.run(self.order.places((unit // ways).named("tile"), self.counts), part_of)
