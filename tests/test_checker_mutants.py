@@ -148,7 +148,6 @@ def emulate(monkeypatch, capfd, tmp_path):
 
     def complaint(kernel, calls):
         monkeypatch.setattr(workspace, "_by_stream", {})  # a launch that is stopped leaves its counters as they are
-        monkeypatch.setattr("cutile.lowering.pipeline.level_of", lambda kernel: "hopper")  # even with no hopper.depend
         module = ct.Module(kernel.clone())
         for op in find(module.ir, "stage.processors"):  # as in the checks, one block takes all the tiles
             op.name, op.attributes = "tile.full", {"value": 1}

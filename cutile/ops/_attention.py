@@ -7,20 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import cutile as ct
-from cutile.ops._plans import (
-    ABSENT,
-    FLOATS,
-    Plan,
-    Planner,
-    library_op,
-    new_array,
-    processors,
-    require_dtype,
-    require_number,
-    scalar,
-    specialise,
-    view,
-)
+from cutile.ops._checks import FLOATS, require_dtype, require_number
+from cutile.ops._hardware import processors
+from cutile.ops._plans import ABSENT, MaybeOperand, Plan, Planner, library_op, new_array, scalar, specialise
+from cutile.ops._views import view
 from cutile.runtime.memory import ArrayInfo
 
 B, H, Q, S, D, E = ct.axes("B H Q S D E")
@@ -39,10 +29,10 @@ def attend(
     q: ct.Operand,
     k: ct.Operand,
     v: ct.Operand,
-    q_ends: ct.Operand | ct.Tile,
-    k_ends: ct.Operand | ct.Tile,
+    q_ends: MaybeOperand,
+    k_ends: MaybeOperand,
     out: ct.Operand,
-    lse: ct.Operand | ct.Tile,
+    lse: MaybeOperand,
     scale: ct.Tile,
     cap: ct.Tile,
     window: ct.Tile,

@@ -7,18 +7,10 @@ import numbers
 from typing import Any
 
 import cutile as ct
-from cutile.ops._hardware import suits_tma
-from cutile.ops._plans import (
-    FLOATS,
-    Plan,
-    Planner,
-    Shape,
-    library_op,
-    new_array,
-    processors,
-    require_dtype,
-    specialise,
-)
+from cutile.ops._checks import FLOATS, require_dtype
+from cutile.ops._hardware import processors, suits_tma
+from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
+from cutile.ops._views import Shape
 from cutile.runtime.memory import ArrayInfo
 
 B, H, W, N, R, S, C = ct.axes("B H W N R S C")

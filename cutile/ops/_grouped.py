@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import cutile as ct
-from cutile.ops._plans import FLOATS, FP8, Plan, Planner, library_op, new_array, require_dtype, specialise
+from cutile.ops._checks import FLOATS, FP8, require_dtype
+from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
 from cutile.runtime.memory import ArrayInfo
 
 G, M, N, K = ct.axes("G M N K")

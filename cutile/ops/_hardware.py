@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+from cutile.runtime import driver
 from cutile.runtime.facts import alignment
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.memory import HOST, ArrayInfo
+
+_H100_PROCESSORS = 132
+
+
+def processors(info: ArrayInfo) -> int:
+    """The multiprocessors of an array's GPU. The simulator takes the tiles of an H100."""
+    return _H100_PROCESSORS if info.device == HOST else driver.hopper(info.device).multiprocessors
 
 
 def suits_tma(info: ArrayInfo, unit: int) -> bool:

@@ -9,24 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import cutile as ct
-from cutile.ops._hardware import suits_tma
-from cutile.ops._plans import (
-    FLOATS,
-    FP8,
-    Dim,
-    Plan,
-    Planner,
-    Shape,
-    element_type,
-    library_op,
-    merge,
-    new_array,
-    numbered_axes,
-    processors,
-    require_dtype,
-    specialise,
-    view,
-)
+from cutile.ops._checks import FLOATS, FP8, element_type, require_dtype
+from cutile.ops._hardware import processors, suits_tma
+from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
+from cutile.ops._views import Dim, Shape, merge, numbered_axes, view
 from cutile.runtime.memory import ArrayInfo
 
 M, N, K = ct.axes("M N K")
@@ -49,8 +35,8 @@ _SUMS_TO_A_BLOCK, _MERGE_LATENCY = 12, 2000
 def product(
     a: ct.Operand,
     b: ct.Operand,
-    up: ct.Operand | ct.Tile,
-    bias: ct.Operand | ct.Tile,
+    up: MaybeOperand,
+    bias: MaybeOperand,
     out: ct.Operand,
     *,
     batches: int,

@@ -7,20 +7,10 @@ from typing import Any
 
 import cutile as ct
 from cutile.ops._attention import head_rules, merge_softmax, score_scale
-from cutile.ops._plans import (
-    FLOATS,
-    FP8,
-    Plan,
-    Planner,
-    library_op,
-    new_array,
-    processors,
-    require_dtype,
-    require_number,
-    scalar,
-    specialise,
-    view,
-)
+from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
+from cutile.ops._hardware import processors
+from cutile.ops._plans import Plan, Planner, library_op, new_array, scalar, specialise
+from cutile.ops._views import view
 from cutile.runtime.memory import ArrayInfo
 
 B, H, G, S, J, D, E = ct.axes("B H G S J D E")

@@ -1,33 +1,28 @@
-"""What the ops share on the host: checks, views, and plans that let a warm call skip every decision."""
+"""Plans, which let a warm call of an op skip every decision."""
 
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from sys import modules
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutile as ct
-from cutile.runtime import device, driver
+from cutile.ops._views import Shape
+from cutile.runtime import device
 from cutile.runtime.arrays import TORCH_TYPES, empty_like, is_traced, keep_until_done, restride
 from cutile.runtime.dispatch import Direct
 from cutile.runtime.facts import describe_operand
 from cutile.runtime.frames import Parameters, Result, present
-from cutile.runtime.memory import HOST, ArrayInfo, dense_strides, dtype_of
+from cutile.runtime.memory import HOST, ArrayInfo, dense_strides
 from cutile.runtime.tables import remember
 
+MaybeOperand = ct.Operand | ct.Tile  # what a kernel sees of an optional operand
 ABSENT = 0.0  # stands in a launch for an optional operand, whose parameter then has no spec
-FLOATS = (ct.bfloat16, ct.float16, ct.float32, ct.float64)
-FP8 = (ct.float8_e4m3fn, ct.float8_e5m2)
 
 _MOST_KERNELS = 4096
-_H100_PROCESSORS = 132
 _UNALLOCATED = -1
-
-Shape = tuple[int, ...]
 
 
 def library_op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -47,13 +42,6 @@ def library_op(function: Callable[Parameters, Result]) -> Callable[Parameters, R
             raise
 
     return call
-
-
-class Dim(NamedTuple):
-    """A dimension that several arrays share, with its stride in each."""
-
-    extent: int
-    strides: Shape
 
 
 class Plan:
@@ -167,54 +155,6 @@ def specialise(
 def new_array(like: ArrayInfo, shape: Shape, dtype: ct.DType) -> ArrayInfo:
     """Describes the result that a call will make."""
     return ArrayInfo(dtype, shape, dense_strides(shape), _UNALLOCATED, like.device)
-
-
-def merge(shape: Shape, strides: Sequence[Shape]) -> list[Dim]:
-    """The fewest dimensions that step through several arrays as `shape` does. None has an extent of 1."""
-    dims: list[Dim] = []
-    for extent, *steps in zip(shape, *strides, strict=True):
-        if extent == 1:
-            continue
-        if dims and dims[-1].strides == tuple(step * extent for step in steps):
-            extent *= dims.pop().extent
-        dims.append(Dim(extent, tuple(steps)))
-    return dims
-
-
-def view(info: ArrayInfo, dims: Sequence[tuple[int, int]]) -> ArrayInfo:
-    """An array under these extents and strides. It is the array itself if only strides that are never used differ."""
-    shape = tuple(extent for extent, _ in dims)
-    if shape == info.shape and all(n == 1 or new == old for (n, new), old in zip(dims, info.strides, strict=True)):
-        return info
-    return info._replace(shape=shape, strides=tuple(stride for _, stride in dims))
-
-
-def numbered_axes(prefix: str, count: int) -> list[ct.Axis]:
-    return [axis for number in range(count) for axis in ct.axes(f"{prefix}{number}")]
-
-
-def processors(info: ArrayInfo) -> int:
-    """The multiprocessors of an array's GPU. The simulator takes the tiles of an H100."""
-    return _H100_PROCESSORS if info.device == HOST else driver.hopper(info.device).multiprocessors
-
-
-def require_dtype(name: str, info: ArrayInfo, allowed: Sequence[ct.DType]) -> None:
-    if info.dtype not in allowed:
-        raise ct.TileError(f"{name} holds {info.dtype}", f"convert it to one of {', '.join(map(str, allowed))}")
-
-
-def require_number(name: str, value: Any, rule: str, holds: Callable[[float], bool]) -> float:
-    with suppress(OverflowError):
-        if isinstance(value, numbers.Real) and not isinstance(value, bool) and holds(float(value)):
-            return float(value)
-    raise ct.TileError(f"{name} is {value!r}", f"pass {rule}")
-
-
-def element_type(name: str, dtype: Any) -> ct.DType:
-    try:
-        return dtype_of(dtype)
-    except TypeError:  # it cannot be hashed
-        raise ct.TileError(f"{name} is {dtype!r}", "pass an element type, such as ct.bfloat16") from None
 
 
 def scalar(value: float, dtype: ct.DType) -> Any:

@@ -5,22 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import cutile as ct
+from cutile.ops._checks import FLOATS, require_dtype
 from cutile.ops._formats import STORED_TILE, K, N, specs
-from cutile.ops._plans import (
-    FLOATS,
-    Dim,
-    Plan,
-    Planner,
-    library_op,
-    merge,
-    new_array,
-    numbered_axes,
-    processors,
-    require_dtype,
-    specialise,
-    view,
-)
-from cutile.ops._weights import MaybeOperand, QuantizedWeight, reordered
+from cutile.ops._hardware import processors
+from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
+from cutile.ops._views import Dim, as_rows, merge, numbered_axes
+from cutile.ops._weights import QuantizedWeight, reordered
 from cutile.runtime.memory import ArrayInfo
 
 (M,) = ct.axes("M")
@@ -73,10 +63,7 @@ def _plan(a: ArrayInfo, *rest: Any) -> Plan:
     out = new_array(a, (*a.shape[:-1], shape[1]), a.dtype)
     dims = merge(a.shape[:-1], [a.strides[:-1], out.strides[:-1]]) or [Dim(1, (0, 0))]
     rows = [*numbered_axes("B", len(dims) - 1), M]
-    a_view, out_view = (
-        view(info, [*((dim.extent, dim.strides[place]) for dim in dims), (info.shape[-1], info.strides[-1])])
-        for place, info in enumerate([a, out])
-    )
+    a_view, out_view = as_rows(dims, a, out)
     every = specs(format, group, zeros is not None, a.dtype)
     every |= {"a": ct.read(*rows, K), "order": order and ct.read(K), "out": ct.write(*rows, N)}
     tile, schedule = choose(a.dtype, dims[-1].extent, shape[0], shape[1], processors(a))

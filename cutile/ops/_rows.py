@@ -8,22 +8,9 @@ from functools import partial
 from typing import Any
 
 import cutile as ct
-from cutile.ops._plans import (
-    FLOATS,
-    FP8,
-    Dim,
-    Plan,
-    Planner,
-    library_op,
-    merge,
-    new_array,
-    numbered_axes,
-    require_dtype,
-    require_number,
-    scalar,
-    specialise,
-    view,
-)
+from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
+from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, scalar, specialise
+from cutile.ops._views import Dim, as_rows, merge, numbered_axes
 from cutile.runtime.memory import ArrayInfo
 
 M, N = ct.axes("M N")
@@ -32,7 +19,6 @@ _WIDEST_HELD = 262_144  # the registers of a cluster of 16 blocks
 _BLOCK_ELEMENTS = 4096
 _STEP = 16_384
 
-Optional = ct.Operand | ct.Tile
 Cuts = tuple[tuple[ct.Axis, int], ...]
 
 
@@ -44,7 +30,7 @@ def _mean(x: ct.Tile) -> ct.Tile:
     return x.sum(N) / ct.extent(N)
 
 
-def _affine(x: ct.Tile, weight: Optional, bias: Optional, region: ct.Region) -> ct.Tile:
+def _affine(x: ct.Tile, weight: MaybeOperand, bias: MaybeOperand, region: ct.Region) -> ct.Tile:
     x = x * weight[region] if isinstance(weight, ct.Operand) else x
     return x + bias[region] if isinstance(bias, ct.Operand) else x
 
@@ -70,7 +56,7 @@ def softmax_walked(x: ct.Operand, y: ct.Operand, *, cuts: Cuts) -> None:
 
 
 def norm_held(
-    x: ct.Operand, weight: Optional, bias: Optional, y: ct.Operand, eps: ct.Tile, *, cuts: Cuts, centred: bool
+    x: ct.Operand, weight: MaybeOperand, bias: MaybeOperand, y: ct.Operand, eps: ct.Tile, *, cuts: Cuts, centred: bool
 ) -> None:
     for block in ct.blocks(dict(cuts)):
         row = _wide(x[block])
@@ -79,7 +65,7 @@ def norm_held(
 
 
 def norm_walked(
-    x: ct.Operand, weight: Optional, bias: Optional, y: ct.Operand, eps: ct.Tile, *, cuts: Cuts, centred: bool
+    x: ct.Operand, weight: MaybeOperand, bias: MaybeOperand, y: ct.Operand, eps: ct.Tile, *, cuts: Cuts, centred: bool
 ) -> None:
     for block in ct.blocks(dict(cuts)):
         mean = squares = ct.zeros({}, x.dtype.arithmetic)
@@ -141,10 +127,7 @@ def _plan(
     tile = choose(width)
     dims = _leading(x, y, tile[M])
     outer = numbered_axes("B", len(dims) - 1)
-    x_view, y_view = (
-        view(info, [*((dim.extent, dim.strides[place]) for dim in dims), (width, info.strides[-1])])
-        for place, info in enumerate([x, y])
-    )
+    x_view, y_view = as_rows(dims, x, y)
     specs = {"x": ct.read(*outer, M, N), "y": ct.write(*outer, M, N)}
     specs |= {name: ct.read(N) for name, info in vectors.items() if info}
     cuts = tuple((dict.fromkeys(outer, 1) | tile).items())

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from cutile import ops
+from cutile.ops._checks import element_type
 from cutile.ops._matmul import default_dtype
-from cutile.ops._plans import element_type
 from cutile.runtime.arrays import torch_dtype
 from cutile.runtime.memory import dtype_of
 

@@ -9,17 +9,18 @@ import numpy as np
 
 import cutile as ct
 from cutile.grammar.dtypes import Array
+from cutile.ops._checks import FLOATS, require_dtype, require_number
 from cutile.ops._formats import FORMATS, NF4, STORED_TILE, Codes, K, N, encode, specs
-from cutile.ops._plans import ABSENT, FLOATS, require_dtype, require_number, specialise
+from cutile.ops._plans import ABSENT, MaybeOperand, specialise
 from cutile.runtime.arrays import describe, empty_like, to_numpy
 from cutile.runtime.facts import describe_operand
 from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import HOST
 
 FormatName = Literal["int4", "int8", "int2", "nf4", "mxfp4", "fp8"]
-MaybeOperand = ct.Operand | ct.Tile
 
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # the field that holds each of a word's eight columns
+_ARRAYS = ("words", "scales", "zeros", "codebook", "order", "like")
 _LARGEST_GROUP = 2**24
 
 
@@ -68,11 +69,7 @@ class QuantizedWeight:
     @user_facing
     def to_device(self, device: int = 0) -> QuantizedWeight:
         """A copy on a GPU."""
-        names = [
-            name
-            for name in ("words", "scales", "zeros", "codebook", "order", "like")
-            if getattr(self, name) is not None
-        ]
+        names = [name for name in _ARRAYS if getattr(self, name) is not None]
         moved: dict[str, Any] = {name: ct.to_device(to_numpy(getattr(self, name)), device) for name in names}
         return replace(self, **moved)
 

@@ -1,0 +1,120 @@
+"""Arithmetic on one element."""
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, Uint16, Uint32, Uint64, cute
+
+
+def ptx(code: str, result: type[Numeric], *arguments: Numeric) -> Numeric:
+    return cute.arch.inline_ptx(code, write_only_types=[result], read_only_args=list(arguments), has_side_effects=False)
+
+
+def execute(code: str, arguments: list[Numeric], enabled: Boolean | bool = True) -> None:
+    if enabled is not True:
+        code = f"{{ .reg .pred p; setp.ne.u32 p, {{$r{len(arguments)}}}, 0; @p {code} }}"
+        arguments = [*arguments, Uint32(enabled)]
+    cute.arch.inline_ptx(code, read_only_args=arguments)
+
+
+def where(condition: Boolean, x: Numeric, y: Numeric) -> Numeric:
+    return type(x)(cutlass.select_(condition, x, y))
+
+
+def invert(x: Numeric) -> Numeric:
+    return x ^ Boolean(True) if isinstance(x, Boolean) else ~x
+
+
+def absolute(x: Numeric) -> Numeric:
+    return cute.math.abs(x) if type(x).is_float else where(x < 0, -x, x)
+
+
+def maximum(x: Numeric, y: Numeric) -> Numeric:
+    """NaN if either is."""
+    if isinstance(x, Float32):
+        return cute.arch.fmax(x, y, nan=True)
+    return where((x > y) | invert(x == x) if type(x).is_float else x > y, x, y)
+
+
+def minimum(x: Numeric, y: Numeric) -> Numeric:
+    """NaN if either is."""
+    if isinstance(x, Float32):
+        return cute.arch.fmin(x, y, nan=True)
+    return where((x < y) | invert(x == x) if type(x).is_float else x < y, x, y)
+
+
+def multiply_rounded(x: Numeric, y: Numeric) -> Numeric:
+    return ptx("mul.rn.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
+
+
+def and_xor(x: Numeric, y: Numeric, z: Numeric) -> Numeric:
+    return ptx("lop3.b32 {$w0}, {$r0}, {$r1}, {$r2}, 0x6a;", type(x), x, y, z)
+
+
+def divide_fast(x: Numeric, y: Numeric) -> Numeric:
+    return ptx("div.full.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
+
+
+def reciprocal(x: Numeric) -> Numeric:
+    return ptx("rcp.approx.ftz.f32 {$w0}, {$r0};", Float32, x)
+
+
+def exp2(x: Numeric) -> Numeric:
+    return cute.math.exp2(x, fastmath=isinstance(x, Float32))
+
+
+def square_root(x: Numeric) -> Numeric:
+    return ptx("sqrt.approx.f32 {$w0}, {$r0};", Float32, x) if isinstance(x, Float32) else cute.math.sqrt(x)
+
+
+def unsigned(x: Numeric) -> Numeric:
+    """By a bitcast, as a conversion would leave an extent signed."""
+    return x.bitcast(Uint64 if x.width == 64 else Uint32)
+
+
+def below(x: Numeric, limit: Numeric) -> Boolean:
+    """Whether 0 <= x < limit."""
+    wide = Int64 if isinstance(x, Int64) or isinstance(limit, Int64) else Int32
+    return unsigned(wide(x)) < unsigned(wide(limit))
+
+
+def quotient(x: Numeric, y: Numeric) -> Numeric:
+    """For an x that is not negative and a positive y."""
+    return type(x)(unsigned(x) // unsigned(y))
+
+
+def modulo(x: Numeric, y: int) -> Numeric:
+    return x - quotient(x, Int32(y)) * y
+
+
+def floor_divide(x: Numeric, y: Numeric) -> Numeric:
+    """Rounds down. A divisor of 0 gives 0."""
+    kind = type(x)
+    awkward = (y == 0) | (y == -1) if kind.signed else y == 0
+    return where(awkward, x * y, x // where(awkward, kind(1), y))
+
+
+def floor_modulo(x: Numeric, y: Numeric) -> Numeric:
+    return where(y == 0, y, x - floor_divide(x, y) * y)
+
+
+def shift_left(x: Numeric, count: Numeric) -> Numeric:
+    return where(unsigned(count) < x.width, x << (count & (x.width - 1)), type(x)(0))
+
+
+def shift_right(x: Numeric, count: Numeric) -> Numeric:
+    last = type(x)(x.width - 1)
+    return where(unsigned(count) < x.width, x >> (count & last), x >> last >> type(x)(1))
+
+
+def to_integer(x: Numeric, kind: type[Numeric], least: int, greatest: int) -> Numeric:
+    """Truncates and saturates. NaN gives 0."""
+    wide = kind if kind.width >= 32 else Int32
+    whole = ptx(f"cvt.rzi.{'s' if wide.signed else 'u'}{wide.width}.f{x.width} {{$w0}}, {{$r0}};", wide, x)
+    return kind(minimum(maximum(where(x == x, whole, wide(0)), wide(least)), wide(greatest)))
+
+
+def to_fp8_pair(x: Numeric, y: Numeric, format: str) -> Numeric:
+    return ptx(f"cvt.rn.satfinite.{format}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};", Uint16, x, y)
+
+
+def from_fp8_pair(bytes: Uint16, format: str) -> Numeric:
+    return ptx(f"cvt.rn.f16x2.{format}x2 {{$w0}}, {{$r0}};", Uint32, bytes)

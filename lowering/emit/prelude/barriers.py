@@ -1,0 +1,44 @@
+"""mbarriers, and cursors in their rings."""
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute
+
+from cutile.lowering.emit.prelude.arithmetic import execute, minimum, quotient, where
+from cutile.lowering.emit.prelude.memory import in_block
+
+
+def barriers(start: cute.Pointer, count: int, arrivals: int, thread: Int32) -> cute.Pointer:
+    """The first thread sets them up."""
+    first = cute.recast_ptr(start, dtype=Int64)
+
+    def set_up() -> None:
+        for number in range(count):
+            cute.arch.mbarrier_init(first + number, arrivals)
+
+    cutlass.if_generate(thread == 0, set_up)
+    return first
+
+
+def advance(slot: Int32, parity: Int32, depth: int) -> tuple[Int32, Int32]:
+    laps = slot == depth - 1
+    return where(laps, Int32(0), slot + 1), parity ^ Int32(laps)
+
+
+def skip(slot: Int32, parity: Int32, depth: int, count: Int32) -> tuple[Int32, Int32]:
+    laps = quotient(slot + count, Int32(depth))
+    return slot + count - laps * depth, parity ^ (laps & 1)
+
+
+def arrive(barrier: cute.Pointer, enabled: Boolean | bool = True) -> None:
+    execute("mbarrier.arrive.shared::cta.b64 _, [{$r0}];", [barrier.toint()], enabled)
+
+
+def expect(barrier: cute.Pointer, bytes: int) -> None:
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier, bytes)
+
+
+def arrive_in_cluster(barrier: cute.Pointer, thread: Int32, blocks: int) -> None:
+    """The first threads each arrive in one block."""
+    place = in_block(barrier.toint(), minimum(thread, Int32(blocks - 1)))
+    execute("mbarrier.arrive.shared::cluster.b64 _, [{$r0}];", [place], thread < blocks)

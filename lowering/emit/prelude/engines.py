@@ -1,0 +1,121 @@
+"""TMA and the tensor cores, through CuTe's atoms."""
+
+from cutlass import Float32, Int32, Int64, Numeric, Uint32, cute
+from cutlass.cute.nvgpu import OperandMajorMode, cpasync
+from cutlass.cute.nvgpu import warpgroup as wg
+
+from cutile.lowering.emit.prelude.arithmetic import where
+from cutile.lowering.emit.prelude.tiles import unrolled, viewed
+
+
+def swizzle_of(span: int) -> cute.Swizzle:
+    return cute.make_swizzle(max(span.bit_length() - 5, 0), 4, 3)
+
+
+def shared_tile(pointer: cute.Pointer, kind: type[Numeric], rows: int, columns: int, span: int) -> cute.Tensor:
+    """A tile in shared memory whose rows are cut into swizzled panels of `span` bytes."""
+    panel = span * 8 // kind.width or columns
+    layout = cute.make_layout((rows, (panel, columns // panel)), stride=(panel, (1, rows * panel)))
+    return cute.make_tensor(cute.recast_ptr(pointer, swizzle_of(span), kind), layout)
+
+
+def transposed(tile: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
+
+
+def tensor_map(
+    op: cute.atom.CopyOp,
+    tensor: cute.Tensor,
+    kind: type[Numeric],
+    dims: tuple[int | None, ...],
+    rows: int,
+    columns: int,
+    span: int,
+) -> tuple[cute.CopyAtom, cute.Tensor]:
+    """A TMA atom for boxes of the first two `dims`, and its tensor of coordinates. An extent of 1 has any stride."""
+    shape = [Int32(1 if dim is None else tensor.shape[dim]) for dim in dims]
+    strides = [where(n == 1, Int64(16), Int64(tensor.stride[dim or 0])) for dim, n in zip(dims, shape, strict=True)]
+    layout = cute.make_layout(tuple(shape), stride=(strides[0], 1, *strides[2:]))
+    view = cute.make_tensor(cute.recast_ptr(tensor.iterator, dtype=kind), layout)
+    box = cute.make_composed_layout(swizzle_of(span), 0, cute.make_layout((rows, columns), stride=(columns, 1)))
+    atom, coordinates = cpasync.make_tiled_tma_atom(op, view, box, (rows, columns))
+    return atom, coordinates
+
+
+def tma_operands(
+    atom: cute.CopyAtom, coordinates: cute.Tensor, origin: tuple[Int32, ...], box: cute.Tensor
+) -> tuple[cute.Tensor, cute.Tensor]:
+    shape = tuple(cute.size(box, [mode]) for mode in range(2))
+    window = cute.local_tile(cute.domain_offset(origin, coordinates), shape, (0,) * len(origin))
+    modes = cute.group_modes(box, 0, 2), cute.group_modes(window, 0, 2)
+    shared, in_tensor = cpasync.tma_partition(atom, 0, cute.make_layout(1), *modes)
+    return shared, in_tensor
+
+
+def tma_load(
+    atom: cute.CopyAtom,
+    coordinates: cute.Tensor,
+    origin: tuple[Int32, ...],
+    box: cute.Tensor,
+    barrier: cute.Pointer,
+    **multicast: Numeric,
+) -> None:
+    shared, source = tma_operands(atom, coordinates, origin, box)
+    cute.copy(atom, source, shared, tma_bar_ptr=barrier, **multicast)
+
+
+def tma_store(atom: cute.CopyAtom, coordinates: cute.Tensor, origin: tuple[Int32, ...], box: cute.Tensor) -> None:
+    shared, target = tma_operands(atom, coordinates, origin, box)
+    cute.copy(atom, shared, target)
+
+
+def wgmma(
+    result: cute.Tensor,
+    a: cute.Tensor,
+    b: cute.Tensor,
+    rows: int,
+    group: Int32,
+    groups: int,
+    adds: bool,
+    a_kind: type[Numeric] | None = None,
+) -> None:
+    """Starts result (+)= a @ b.T, in which `groups` warpgroups take 64 of the rows each in turn.
+
+    `b` is a shared tile, and so is `a` unless `a_kind` gives the type that its registers hold.
+    """
+    columns, depth = cute.size(b, [0]), cute.size(b, [1])
+    source = wg.OperandSource.RMEM if a_kind else wg.OperandSource.SMEM
+    majors = [OperandMajorMode.MN if cute.rank(x) > 1 and cute.rank(x, [0]) > 1 else OperandMajorMode.K for x in (a, b)]
+    kinds, shape = (a_kind or a.element_type, b.element_type), (64, columns, 256 // b.element_type.width)
+    if kinds[0].width == 16:
+        op = wg.MmaF16BF16Op(kinds[0], Float32, shape, source, *majors)
+    elif kinds[0].width == 8:
+        op = (wg.MmaF8Op if kinds[0].is_float else wg.mma.MmaI8Op)(*kinds, result.element_type, shape, source, *majors)
+    else:
+        # The DSL's compiler has the tf32 atom, but no Python class admits its types.
+        op = type("MmaTF32Op", (wg.MmaF8Op,), {"_verify": lambda self: None})(*kinds, Float32, shape, source, *majors)
+    mma = cute.make_tiled_mma(op, (groups, 1, 1))
+    mine = mma.get_slice(group * 128)
+    if a_kind:
+        order = cute.make_ordered_layout(mma.partition_shape_A((rows, depth)), order=(0, 2, 1))
+        fragment = mma.make_fragment_A(order.shape)
+        words = viewed(a, Uint32)
+        cute.make_tensor(cute.recast_ptr(fragment.iterator, dtype=Uint32), words.layout).store(words.load())
+        left = cute.make_tensor(fragment.iterator, order)
+    else:
+        left = mma.make_fragment_A(mine.partition_A(a))
+    right = mma.make_fragment_B(mine.partition_B(b))
+    total = cute.make_tensor(result.iterator, mma.partition_shape_C((rows, columns)))
+    steps = cute.size(right, [2])
+
+    def step(k: Int32) -> None:
+        mma.set(wg.Field.ACCUMULATE, adds or k > 0)
+        cute.gemm(mma, total, left[None, None, k], right[None, None, k], total)
+
+    wg.fence()
+    if steps > 4 and columns >= 64:  # quicker to compile, but it can leave a move or two beside each instruction
+        unrolled(steps)(step)
+    else:
+        for k in range(steps):
+            step(k)
+    wg.commit_group()

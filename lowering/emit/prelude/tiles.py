@@ -1,0 +1,81 @@
+"""Tiles in registers."""
+
+from collections.abc import Callable
+
+import cutlass
+from cutlass import Float32, Int32, Numeric, Uint32, cute
+from cutlass._mlir.dialects import llvm
+
+from cutile.lowering.emit.prelude.arithmetic import execute
+
+
+def pinned(x: Numeric) -> Numeric:
+    """Keeps the compiler from moving what is computed from `x` to an earlier place, such as out of a loop."""
+    constraints = "=f,0" if isinstance(x, Float32) else "=r,0"
+    return type(x)(llvm.inline_asm(type(x).mlir_type, [x.ir_value()], "", constraints, has_side_effects=True))
+
+
+def unrolled(*bounds: int) -> Callable[[Callable[[Int32], None]], None]:
+    """Runs a function over a range. It is traced once and unrolled by LLVM, like a `for` with `unroll_full`.
+
+    A `for` costs the DSL several times as much to trace, as it carries every tile that its body touches.
+    """
+
+    def run(body: Callable[[Int32], None]) -> None:
+        for counter in cutlass.for_generate(*bounds, unroll=cutlass.LoopUnroll(full=True)):
+            body(counter)
+            cutlass.yield_out()
+
+    return run
+
+
+def registers(count: int, kind: type[Numeric]) -> cute.Tensor:
+    return cute.make_rmem_tensor(count, kind)
+
+
+def filled(count: int, value: Numeric) -> cute.Tensor:
+    tile = registers(count, type(value))
+    tile.fill(value)
+    return tile
+
+
+def move(to: cute.Tensor, tile: cute.Tensor) -> None:
+    to.store(tile.load().to(to.element_type))
+
+
+def viewed(tile: cute.Tensor, kind: type[Numeric]) -> cute.Tensor:
+    """The same registers as another type."""
+    count = cute.size(tile) * tile.element_type.width // kind.width
+    return cute.make_tensor(cute.recast_ptr(tile.iterator, dtype=kind), count)
+
+
+def copy_of(tile: cute.Tensor) -> cute.Tensor:
+    copy = registers(cute.size(tile), tile.element_type)
+    move(copy, tile)
+    return copy
+
+
+def settle(tile: cute.Tensor) -> None:
+    """Keeps the uses of a product after the wait that has just covered it."""
+
+    @unrolled(cute.size(tile))
+    def _(r: Int32) -> None:
+        tile[r] = pinned(tile[r])
+
+
+def uniform(x: Numeric) -> Numeric:
+    """Tells ptxas that a warp's lanes agree on a number, so that it need not allow for them to branch apart."""
+    return cute.arch.shuffle_sync(x, 0)
+
+
+def anchor(tile: cute.Tensor) -> None:
+    """A side effect that hangs on every register of a tile. If it ever happens, it is a sleep of no time."""
+    view = viewed(tile, Uint32)
+    words = [view[r] for r in range(cute.size(view))]
+    while len(words) > 1:
+        three = [word.ir_value() for word in (*words, Uint32(0))[:3]]
+        words = [
+            *words[3:],
+            Uint32(llvm.inline_asm(Uint32.mlir_type, three, "lop3.b32 $0, $1, $2, $3, 0x96;", "=r,r,r,r")),
+        ]
+    execute("nanosleep.u32 0;", [], words[0] == 1)
