@@ -46,36 +46,31 @@ class Steady:
 
 
 def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
-    """Builds the bounds of the steady steps that come before `stop`, by interval analysis."""
-    counter = loop.body.arguments[0]
+    """Builds the bounds of the steady steps that come before `stop`, by interval analysis. No step is negative."""
+    counter, start = loop.body.arguments[0], b.index(loop.operands[0])
     inside = {value for op in within(loop) for value in op.results} | set(loop.body.arguments[1:])
     guards = [op.operands[0] for op in loop.body.ops if op.name == "tile.if" and find(op, "stage.put")]
-    lows, highs, settled = [], [], {}
+    settled: dict[Value, bool] = {}
+    forms: list[Form] = []
     for test, outcome in _wished_outcomes(loop):
-        forms = _excess(test, outcome, inside)
-        terms = {term for form in forms for term in form.terms if isinstance(term, Value)}
-        if test in settled or counter not in terms or any(term in inside or is_tile(term.type) for term in terms):
-            continue
-        settled[test] = outcome
-        if test not in guards:
-            highs.append(_may_wrap(b, test, loop, inside).where(loop.operands[0], stop))
-        for form in forms:
-            slope = form.terms.get(counter, 0)
-            if not form.terms and form.constant <= 0:
-                continue
-            rest = _evaluated(b, form.plus(Form(0, {counter: slope}), -1))
-            if slope < 0:
-                lows.append((rest + (-slope - 1)).floor_divide(-slope))
-            else:
-                highs.append((0 - rest).floor_divide(slope) + 1 if slope else (rest <= 0).where(stop, loop.operands[0]))
-    start, last = b.index(loop.operands[0]), stop.max(loop.operands[0])
-    for low in lows:
-        start = start.max(low).min(last)
-    for high in highs:
-        last = last.min(high).max(start)
-    guards_fill = next(iter(settled), None) in guards
-    first, last = (b.index(b.cast(bound.value, counter.dtype)) for bound in (start, last))
-    return Steady(first.named("steady_start") if lows else None, last.named("steady_stop"), settled, guards_fill)
+        excess = _excess(test, outcome, inside)
+        terms = {term for form in excess for term in form.terms if isinstance(term, Value)}
+        if test not in settled and counter in terms and not any(x in inside or is_tile(x.type) for x in terms):
+            settled[test] = outcome
+            forms += [form for form in excess if form.terms or form.constant > 0]
+    first, last = start, _may_wrap(b, [test for test in settled if test not in guards], loop, inside).where(start, stop)
+    for form in forms:
+        slope = form.terms.get(counter, 0)
+        rest = form.plus(Form(0, {counter: slope}), -1)
+        if slope < 0:
+            first = first.max(_evaluated(b, rest.plus(Form(-slope - 1))).max(0) // -slope).min(stop.max(start))
+        elif slope > 0:
+            last = last.min(_evaluated(b, Form(slope).plus(rest, -1)).max(0) // slope)
+        else:
+            last = (_evaluated(b, rest) <= 0).where(last, start)
+    begins, ends = (b.index(b.cast(bound.value, counter.dtype)) for bound in (first, last.max(first)))
+    late_start = None if first is start else begins.named("steady_start")
+    return Steady(late_start, ends.named("steady_stop"), settled, next(iter(settled), None) in guards)
 
 
 def _wished_outcomes(loop: Op) -> Iterator[tuple[Value, bool]]:
@@ -107,27 +102,30 @@ def _is_outer_scalar(inside: set[Value], value: Value) -> bool:
     return value not in inside and not is_tile(value.type)
 
 
-def _may_wrap(b: Rewriter, test: Value, loop: Op, inside: set[Value]) -> Index:
-    """Whether the arithmetic behind a comparison might overflow in some step, which its forms know nothing of."""
-    risk = b.index(b.constant(False, BOOL))
+def _may_wrap(b: Rewriter, tests: list[Value], loop: Op, inside: set[Value]) -> Index:
+    """Whether the arithmetic behind some comparisons might overflow in a step, which their forms know nothing of."""
+    sums: dict[Value, Index] = {}
 
     @cache
     def magnitude(value: Value) -> Index:
-        nonlocal risk
         op, number = value.source, value.tile.count if made_by(value, "tile.iota") else constant_of(value)
         if value is loop.body.arguments[0]:
-            return magnitude(loop.operands[0]).max(magnitude(loop.operands[1]))
+            return magnitude(loop.operands[1])
         if number is None and _is_outer_scalar(inside, value):
             return b.index(b.math("abs", b.cast(value, F32)))
         if number is not None or op is None or op.name not in _MAGNITUDES:
             return b.index(b.constant(math.inf if number is None else abs(number), F32))
         bound = b.index(b.math(_MAGNITUDES[op.name], magnitude(op.operands[0]), magnitude(op.operands[-1])))
-        if _MAGNITUDES[op.name] != "max":
-            risk |= bound > 0.99 * value.dtype.limits[1]
+        for part in op.operands if _MAGNITUDES[op.name] == "add" else ():
+            sums.pop(part, None)  # as the sum is no smaller
+        sums.update({value: bound} if _MAGNITUDES[op.name] != "max" else {})
         return bound
 
-    for side in maker(test).operands:
+    for side in (side for test in tests for side in maker(test).operands):
         magnitude(side)
+    risk = b.index(b.constant(False, BOOL))
+    for value, bound in sums.items():
+        risk |= bound > 0.99 * value.dtype.limits[1]
     return risk
 
 
@@ -144,5 +142,6 @@ def _excess(test: Value, outcome: bool, inside: set[Value]) -> list[Form]:
 def _evaluated(b: Rewriter, form: Form) -> Index:
     total = b.index(b.constant(form.constant, I64))
     for term, factor in form.terms.items():
-        total += b.index(b.cast(b.extent(term).value if isinstance(term, str) else term, I64)) * factor
+        multiple = (b.extent(term) if isinstance(term, str) else b.index(term)).widened() * abs(factor)
+        total = total + multiple if factor > 0 else total - multiple
     return total
