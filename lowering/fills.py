@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import BOOL
@@ -13,6 +14,8 @@ from cutile.lowering import scratch
 from cutile.lowering.grid import rank_along, rank_stride
 from cutile.lowering.hardware import BOX_SIDE, aligned_elements, edge_multiple
 from cutile.lowering.rewrite import Index, Rewriter, is_tile
+
+_MANY_LINES = 8  # for a thread to copy, from which it pays to test a whole box's bounds at once
 
 
 @dataclass
@@ -42,10 +45,11 @@ class Fill:
         side = {axis: _box_side(min(size, share[axis])) for axis, size in side.items()}
         box, to = BufferType(type.dtype, tuple(side.items()), type.swizzle), "multicast" if sharers > 1 else "load"
         map = b.value("hopper.tensor_map", access.tensor, axes=access.axes, box=box, to=to)
-        across = share[columns] // side[columns]
+        across, boxes = share[columns] // side[columns], math.prod(share[axis] // side[axis] for axis in side)
 
         def copy_box(number: Index) -> None:
-            at = {axis: number // across * side[axis] for axis in outer} | {columns: number % across * side[columns]}
+            row, column = (number // across, number % across) if boxes > across else (b.index(0), number)
+            at = {axis: row * side[axis] for axis in outer} | {columns: column * side[columns]}
             at[split] += member * share[split]
             moves = at | {axis: at[axis] % self.source["piece"] for axis in outer if "piece" in self.source.attributes}
             indices = [
@@ -57,7 +61,6 @@ class Fill:
                 "hopper.tma_load", map, self.buffer, barriers, slot, mask, *places, *scratch.offsets(b, self.buffer, at)
             )
 
-        boxes = math.prod(share[axis] // side[axis] for axis in side)
         b.loop(0, boxes, [], copy_box, unroll=min(boxes, 4))
 
     def _sharing(self, b: Rewriter, cluster: dict[str, int]) -> tuple[int, Index, Value]:
@@ -82,7 +85,7 @@ class Fill:
         return found
 
     def is_inside(self, b: Rewriter) -> Index:
-        """Whether all of the box lies inside the array and the limits, as a bulk copy needs."""
+        """Whether all of the box lies inside the array and the limits, so that no line needs a test."""
         access, sizes, found = self.access, self.buffer.buffer.sizes, b.index(b.constant(True, BOOL))
         for number, (index, axis) in enumerate(zip(access.indices, access.axes, strict=True)):
             extent = b.index(b.value("stage.dimension", access.tensor, number=number))
@@ -106,7 +109,15 @@ class Fill:
             if access.unit_axis != type.shape[-1][0]:
                 squares = type.dtype.size == 1 and run >= 4 and type.shape[-1][1] % 16 == 0
                 by, run = ("transpose", 4) if squares else ("sync", 1)
-        b.op("hopper.copy", self.buffer, *access.operands, vector=run, by=by, threads=threads, **access.attributes)
+
+        def copy(part: Access, checked: bool | None = None) -> None:
+            how: dict[str, Any] = {"vector": run, "by": by, "threads": threads, "checked": checked}
+            b.op("hopper.copy", self.buffer, *part.operands, **how, **part.attributes)
+
+        if self.source["delivery"] != "bulk" and math.prod(type.sizes.values()) >= _MANY_LINES * run * threads:
+            b.branch(self.is_inside(b), lambda: copy(access._replace(counts={}), False), lambda: copy(access))
+        else:
+            copy(access)
 
 
 def _box_side(size: int) -> int:

@@ -10,7 +10,7 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType
 from cutile.lowering.emit.memory import bounds_checks, shared_address, start_copy
-from cutile.lowering.emit.writer import Writer, digit_of, kind, times, total, translates
+from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
 from cutile.lowering.hardware import VECTOR_BYTES
 
 _WORDS_IN_FLIGHT = 16
@@ -40,22 +40,40 @@ class _Copy:
         self.piece = {self.unit: op["vector"]} | ({self.last: VECTOR_BYTES} if op["by"] == "transpose" else {})
         self.count = _pieces(self.buffer.buffer, self.piece)
         self.laps = -(-self.count // op["threads"])
-        self.base = w.assign("base", f"address({', '.join([self.tensor, *(w[i] for i in self.access.indices)])})")
+        self.own = self.first_place()
+        starts = [total(w[i], self.own.get(axis or "", "")) for i, axis in zip(*self.access[1:3], strict=True)]
+        self.base = w.assign("base", f"address({', '.join([self.tensor, *starts])})")
+
+    def first_place(self) -> dict[str, str]:
+        """The place of this thread's first piece, if those of its later laps lie at the same steps from it in all."""
+        sides = [size // self.piece.get(axis, 1) for axis, size in self.buffer.buffer.shape]
+        if self.laps == 1 or not all(n.bit_count() == 1 for n in (*sides, self.op["threads"])):
+            return {}
+        return _deal(self.w, self.buffer.buffer, self.piece, self.unit, self.thread())
+
+    def thread(self) -> str:
+        return digit_of("thread", 1, self.op["threads"], self.w.threads)
 
     @contextmanager
-    def at_piece(self, lap: str) -> Iterator[tuple[str, dict[str, str]]]:
-        """The number and the place of this thread's piece in a lap, if it has one."""
+    def at_piece(self, lap: str) -> Iterator[dict[str, str]]:
+        """The steps from `own` to this thread's piece in a lap, if it has one."""
         w, threads = self.w, self.op["threads"]
-        number = w.assign("piece", f"{times(lap, threads)} + {digit_of('thread', 1, threads, w.threads)}")
+        number = w.assign("piece", total(times(lap, threads), "" if self.own else self.thread()))
         with w.indented(f"if {number} < {self.count}:") if self.count % threads else nullcontext():
-            yield number, _deal(w, self.buffer.buffer, self.piece, self.unit, number)
+            yield _deal(w, self.buffer.buffer, self.piece, self.unit, number)
 
-    def source(self, at: Mapping[str, str]) -> tuple[str, str]:
-        """A place's address, and whether it is to be read."""
-        steps = [at[axis] if axis else "0" for axis in self.access.axes]
-        index = [total(self.w[start], step) for start, step in zip(self.access.indices, steps, strict=True)]
-        enabled = " & ".join(bounds_checks(self.w, self.access, index, at))
-        return f"{self.base} + offset({', '.join([self.tensor, *steps])})", enabled
+    def place(self, steps: Mapping[str, str]) -> dict[str, str]:
+        return {axis: grouped(total(self.own.get(axis, ""), step)) for axis, step in steps.items()}
+
+    def target(self, steps: Mapping[str, str]) -> str:
+        return shared_address(self.w, self.buffer, self.place(steps))
+
+    def source(self, steps: Mapping[str, str]) -> tuple[str, str]:
+        """A piece's address, and whether it is to be read."""
+        at, (_, starts, axes, _) = self.place(steps), self.access
+        index = [total(self.w[start], at.get(axis or "", "")) for start, axis in zip(starts, axes, strict=True)]
+        enabled = " & ".join(bounds_checks(self.w, self.access, index, at, self.op.get("checked", True))) or "True"
+        return f"{self.base} + offset({', '.join([self.tensor, *(steps.get(a or '', '0') for a in axes)])})", enabled
 
     def load(self, line: str, first: str, at: Mapping[str, str]) -> None:
         self.w.line(f'load({line}, {first}, {self.op["vector"]}, "global", {", ".join(self.source(at))})')
@@ -66,30 +84,31 @@ class _Copy:
     def by_async(self) -> None:
         with (
             self.w.indented(f"for lap in cutlass.range({self.laps}, unroll={math.gcd(self.laps, 8)}):"),
-            self.at_piece("lap") as (_, at),
+            self.at_piece("lap") as at,
         ):
-            start_copy(self.w, self.op, at, *self.source(at))
+            start_copy(self.w, self.op, self.place(at), self.target(at), *self.source(at))
 
     def by_sync(self) -> None:
         """All the loads of a batch come before its stores, so that they are in flight together."""
         w, vector = self.w, self.op["vector"]
-        batch = math.gcd(self.laps, _WORDS_IN_FLIGHT // max(vector * self.buffer.dtype.size // 4, 1))
+        words = _WORDS_IN_FLIGHT * (1 if self.op.get("checked", True) else 2)  # tests of bounds take registers too
+        batch = math.gcd(self.laps, words // max(vector * self.buffer.dtype.size // 4, 1))
         with w.indented(f"for lap in cutlass.range(0, {self.laps}, {batch}, unroll=1):"):
             line = self.registers(batch * vector)
-            with w.unrolled(batch), self.at_piece("lap + r") as (_, at):
+            with w.unrolled(batch), self.at_piece("lap + r") as at:
                 self.load(line, times("r", vector), at)
-            with w.unrolled(batch), self.at_piece("lap + r") as (_, at):
-                w.line(f'store({line}, {times("r", vector)}, {vector}, "shared", {shared_address(w, self.buffer, at)})')
+            with w.unrolled(batch), self.at_piece("lap + r") as at:
+                w.line(f'store({line}, {times("r", vector)}, {vector}, "shared", {self.target(at)})')
 
     def by_transpose(self) -> None:
         w, laps = self.w, f"for lap in cutlass.range({self.laps}, unroll={math.gcd(self.laps, 2)}):"
-        with w.indented(laps), self.at_piece("lap") as (number, at):
+        with w.indented(laps), self.at_piece("lap") as at:
             line = self.registers(4 * VECTOR_BYTES)
             with w.unrolled(VECTOR_BYTES):
                 self.load(line, "r * 4", at | {self.last: f"{at[self.last]} + r"})
             with w.unrolled(4):  # lanes differ, to use all the banks
-                byte = w.assign("byte", f"(r + ({number} >> 1)) & 3")
-                address = shared_address(w, self.buffer, at | {self.unit: f"{at[self.unit]} + {byte}"})
+                byte = w.assign("byte", "(r + (thread >> 1)) & 3")
+                address = self.target(at | {self.unit: f"{at[self.unit]} + {byte}"})
                 w.line(f'store(column_of_bytes({line}, {byte}), 0, 4, "shared", {address})')
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 from cutile.grammar.dialects.stage import Access
@@ -37,12 +37,17 @@ def shared_address(w: Writer, buffer: Value, at: Mapping[str, str]) -> str:
     return total(f"{grouped(w[buffer])}.toint()", f"swizzle({offset}, {span})" if span > VECTOR_BYTES else offset)
 
 
-def _by_parts(w: Writer, buffer: Value, layout: Layout) -> str:
-    """A swizzled address where the thread and the register set different bits, so that the register's are constants."""
-    type = buffer.buffer
-    own = byte_offset(type, {axis: w.thread_place(layout, axis) for axis in type.sizes})
-    step = byte_offset(type, {axis: w.register_place(axis) for axis in type.sizes})
-    return f"{grouped(w[buffer])}.toint() + swizzle_sum({own}, {step}, {type.swizzle})"
+def _own_address(w: Writer, buffer: Value, layout: Layout, offsets: Sequence[Value] = ()) -> str:
+    """Where a thread's element is. If it and the register set different bits, the register's swizzle is a constant."""
+    type, sizes = buffer.buffer, [digit.size for digit in layout.threads + layout.registers]
+    own = {axis: w.thread_place(layout, axis) for axis in type.sizes}
+    step = {axis: w.register_place(axis) for axis in type.sizes}
+    binary = all(size.bit_count() == 1 for size in [*sizes, *type.sizes.values()])
+    if binary and type.swizzle > VECTOR_BYTES and all(constant_of(offset) == 0 for offset in offsets):
+        parts = f"{byte_offset(type, own)}, {byte_offset(type, step)}"
+        return f"{grouped(w[buffer])}.toint() + swizzle_sum({parts}, {type.swizzle})"
+    starts = dict(zip(type.sizes, (w.element(x) if x.tile.shape else w.number(x) for x in offsets), strict=False))
+    return shared_address(w, buffer, {axis: total(starts.get(axis, ""), own[axis], step[axis]) for axis in type.sizes})
 
 
 def pointer(w: Writer, buffer: Value, offset: str, multiple: int) -> str:
@@ -65,19 +70,8 @@ def _shared_access(w: Writer, op: Op) -> None:
     tile, buffer, *offsets = op.results + op.operands
     layout, vector = w.layout_of(tile), op["vector"]
     registers = w.allocate(tile) if op.results else w.registers(tile)
-    sizes = [*(digit.size for digit in layout.threads + layout.registers), *buffer.buffer.sizes.values()]
-    binary = all(size.bit_count() == 1 for size in sizes) and all(constant_of(offset) == 0 for offset in offsets)
-    separable = binary and buffer.buffer.swizzle > VECTOR_BYTES
     with w.each_register(layout, vector):
-        at = {
-            axis: total(
-                w.element(offset) if offset.tile.shape else w.number(offset),
-                w.thread_place(layout, axis),
-                w.register_place(axis),
-            )
-            for (axis, _), offset in zip(buffer.buffer.shape, offsets, strict=True)
-        }
-        address = w.assign("place", _by_parts(w, buffer, layout) if separable else shared_address(w, buffer, at))
+        address = w.assign("place", _own_address(w, buffer, layout, offsets))
         first = " & ".join(w.is_first_replica(layout)) or "True"
         if op.results:
             w.line(f'load({registers}, r, {vector}, "shared", {address})')
@@ -136,7 +130,7 @@ def _global_access(w: Writer, op: Op) -> None:
         if op.name == "hopper.gather":
             at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in layout.shape}
             with w.indented(f"if {' & '.join(first)}:") if (first := w.is_first_replica(layout)) else nullcontext():
-                start_copy(w, op, at, address, enabled)
+                start_copy(w, op, at, _own_address(w, op.operands[0], layout), address, enabled)
         elif op.results:
             w.line(f"""load({registers}, r, {vector}, "global", {address}, {enabled})""")
             w.names[tile] = registers if tile.tile.shape else f"{registers}[0]"
@@ -147,19 +141,18 @@ def _global_access(w: Writer, op: Op) -> None:
             w.line(f'store({registers}, r, {vector}, "global", {address}, {enabled})')
 
 
-def start_copy(w: Writer, op: Op, at: Mapping[str, str], source: str, enabled: str) -> None:
-    buffer, access, vector = op.operands[0], Access.of(op), op["vector"]
-    unit, size = access.unit_axis or "", buffer.dtype.size
+def start_copy(w: Writer, op: Op, at: Mapping[str, str], to: str, source: str, enabled: str) -> None:
+    access, vector, size = Access.of(op), op["vector"], op.operands[0].dtype.size
+    if enabled == "True":
+        return w.line(f"copy_async({to}, {source}, {vector * size}, {vector * size})")
+    unit = access.unit_axis or ""
     dim = access.axes.index(unit)
-    index, valid = access.indices[dim], f"{kind(access.indices[dim].dtype)}({vector})"
-    valid = f"minimum({valid}, {kind(index.dtype)}({_extent(w, access.tensor, dim)}) - ({w[index]} + {at[unit]}))"
-    valid = (
-        f"minimum(Int32({valid}), {w[access.counts[unit]]} - {at[unit]})"
-        if unit in access.counts
-        else f"Int32({valid})"
-    )
+    index, wide = access.indices[dim], kind(access.indices[dim].dtype)
+    valid = f"Int32(minimum({wide}({vector}), {wide}({_extent(w, access.tensor, dim)}) - ({w[index]} + {at[unit]})))"
+    if unit in access.counts:
+        valid = f"minimum({valid}, {w[access.counts[unit]]} - {at[unit]})"
     valid = w.assign("valid", f"where({enabled}, {valid} * {size}, Int32(0))")
-    w.line(f"copy_async({shared_address(w, buffer, at)}, {source}, {vector * size}, {valid})")
+    w.line(f"copy_async({to}, {source}, {vector * size}, {valid})")
 
 
 @translates("stage.workspace")
