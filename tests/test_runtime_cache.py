@@ -36,8 +36,7 @@ compiler.compile_file, compiler.require_tools = compile_file, lambda name: "cc"
 
 WITHOUT_THE_DSL = """
 import sys
-sys.modules["cutlass"] = sys.modules["nvidia_cutlass_dsl"] = Nonefrom types import SimpleNamespace
-
+sys.modules["cutlass"] = sys.modules["nvidia_cutlass_dsl"] = None
 import numpy as np, cutile as ct
 x = np.arange(32 * 64, dtype=np.float32).reshape(32, 64)
 """

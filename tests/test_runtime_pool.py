@@ -1,6 +1,7 @@
 """The reuse of dropped results."""
 
 import functools
+import gc
 import weakref
 
 import pytest
@@ -39,6 +40,16 @@ def test_a_view_or_a_capsule_keeps_memory_from_being_reused(calls):
     busy, capsule = {view.base.address, exported.address}, exported.__dlpack__()
     del exported
     assert busy.isdisjoint(empty(256).address for _ in range(4 * pool.BATCH)) and capsule
+
+
+def test_a_result_dropped_in_a_cycle_is_not_freed_as_well(calls):
+    cycle = [empty(256)]
+    address = cycle[0].address
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert address in driver._bindings().buffers
+    assert address in {empty(256).address for _ in range(2 * pool.BATCH)}
 
 
 @pytest.mark.parametrize(("size", "count", "most"), [(1, 5000, 1600), (MIB, 600, 256), (100 * MIB, 3, 0)])

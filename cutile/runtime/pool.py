@@ -25,6 +25,7 @@ class Lease:
 
     def __init__(self, block: Allocation, pool: Pool) -> None:
         self.block, self.pool = block, pool
+        pool.leased.add(block)
 
     def __del__(self) -> None:
         self.pool.cool(self.block)
@@ -35,6 +36,7 @@ class Pool:
 
     def __init__(self, device: int) -> None:
         self.device = device
+        self.leased: set[Allocation] = set()  # or a block in a cycle of garbage would be freed as well as given back
         self._cooling: deque[Allocation] = deque()
         self._cooling_bytes = 0
         self._limits = _MOST_COOLING, _MOST_COOLING_BYTES  # a lease may end at exit, when globals are gone
@@ -60,6 +62,7 @@ class Pool:
             return Allocation(size, self.device)
 
     def cool(self, block: Allocation) -> None:
+        self.leased.discard(block)
         most, most_bytes = self._limits
         if len(self._cooling) < most and self._cooling_bytes + block.size <= most_bytes:
             self._cooling_bytes += block.size
