@@ -89,7 +89,8 @@ def trend(value: Value, position: Value, depth: int = 0) -> int:
         first, second = (trend(operand, position, depth + 1) for operand in op.operands)
         return max(min(first - second if op.name == "math.sub" else first + second, 1), -1)
     scaled = op.name in ("math.max", "math.mul", "math.quot", "math.floordiv", "math.cast")
-    return trend(op.operands[0], position, depth + 1) if scaled else 0
+    sign = -1 if op.name == "math.mul" and (constant_of(op.operands[1]) or 0) < 0 else 1
+    return sign * trend(op.operands[0], position, depth + 1) if scaled else 0
 
 
 def multiple_of(value: Value, axes: Axes, depth: int = 0) -> int:

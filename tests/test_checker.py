@@ -224,7 +224,8 @@ def test_a_bulk_copy_must_stay_inside():
 def test_an_edit_that_verifies_is_refused_with_a_message(level, name, changes):
     case = pipelines.case("threads")
     kernel = lower(case.bound().ir, level)
-    find(kernel, name)[0].attributes |= changes
+    for op in find(kernel, name):
+        op.attributes |= changes
     with pytest.raises(ct.TileError) as caught:
         ct.parse(to_text(kernel)).check(*case.arguments)
     assert caught.value.fix and caught.value.location

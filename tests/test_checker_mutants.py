@@ -84,7 +84,7 @@ def test_the_overrun_path_is_among_the_mutants():
 
 def test_a_phase_has_ended_for_one_who_knows_of_all_its_arrivals():
     """With two masked steps, the producer's wait for a slot of V tells it that the next slot of K is free as well."""
-    case = pipelines.attention_case(depth=2)
+    case = pipelines.attention_case(depth=2, strip=1)  # the tile with no steady step comes first
     kernel = case.lowered()
     wait = [op for op in find(kernel, "hopper.wait") if op.operands[0].name == "k_empty"][-1]
     assert wait not in check(kernel, case.arguments).unreached

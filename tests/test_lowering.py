@@ -14,6 +14,7 @@ from ml_dtypes import bfloat16
 import cutile as ct
 from cutile.lowering.pipeline import lower
 from cutile.lowering.rewrite import find
+from cutile.simulator import simulate
 
 ROOT = Path(__file__).parent.parent
 M, N, K, Q, S, D, E = ct.axes("M N K Q S D E")
@@ -107,6 +108,19 @@ def test_attention_written_otherwise_is_overlapped_with_no_mask_in_its_steady_lo
     assert whole.count("math.fma") == whole.count("math.exp2") == 1
     assert [op["by"] for op in find(steady, "hopper.shuffle")] == ["max"]
     assert len(find(steady, "hopper.meet")) == 2
+
+
+@pytest.mark.parametrize(
+    ("bounds", "first"), [(up_to_the_diagonal, 3), (lambda block, w: {"start": block.start(Q)}, 0)]
+)
+def test_the_heaviest_tile_goes_first(capsys, bounds, first):
+    def announced(block, window):
+        ct.print("tile", block.start(Q) // 128)
+        return bounds(block, window)
+
+    kernel = attention(MASKS["kept"][0], announced).with_schedule(ct.Schedule(blocks=1))
+    simulate(lower((call := kernel.bind(*(blank(512, 64) for _ in "qkvo"), 0.125, 0))[0]), *call[1:])
+    assert capsys.readouterr().out.splitlines()[0] == f"tile = {first}"
 
 
 @pytest.mark.parametrize("window", [1, 130, 2**31 - 1])
