@@ -9,8 +9,8 @@ from cutile.ops._checks import FLOATS, require_dtype
 from cutile.ops._formats import STORED_TILE, K, N, specs
 from cutile.ops._hardware import processors
 from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
-from cutile.ops._views import Dim, as_rows, merge, numbered_axes
-from cutile.ops._weights import QuantizedWeight, reordered
+from cutile.ops._views import Dim, Shape, as_rows, merge, numbered_axes
+from cutile.ops._weights import QuantizedWeight
 from cutile.runtime.memory import ArrayInfo
 
 (M,) = ct.axes("M")
@@ -22,7 +22,6 @@ def quantized_product(
     scales: ct.Operand,
     zeros: MaybeOperand,
     codebook: MaybeOperand,
-    order: MaybeOperand,
     out: ct.Operand,
     *,
     batches: int,
@@ -32,8 +31,14 @@ def quantized_product(
     for block in ct.blocks({**dict.fromkeys(numbered_axes("B", batches), 1), N: bn, M: bm}):
         acc = ct.zeros(block.shape(M, N), a.dtype.arithmetic)
         for step in block.walk({K: bk}):
-            acc += ct.dot(w[step], a[reordered(step, order)], over=K)
+            acc += ct.dot(w[step], a[step], over=K)
         out[block] = acc
+
+
+def gather(a: ct.Operand, order: ct.Operand, out: ct.Operand, *, batches: int) -> None:
+    """Brings the columns of `a` into the order of a weight's stored rows, once for all the product's tiles."""
+    for block in ct.blocks({**dict.fromkeys(numbered_axes("B", batches), 1), M: 4, K: 256}):
+        out[block] = a[block.at({K: order[block]})]
 
 
 def choose(dtype: ct.DType, rows: int, depth: int, columns: int, room: int) -> tuple[tuple[int, int, int], ct.Schedule]:
@@ -50,9 +55,8 @@ def choose(dtype: ct.DType, rows: int, depth: int, columns: int, room: int) -> t
     return tile, ct.Schedule(split="stream", cluster={}, depth=4 if is_short else None)
 
 
-def _plan(a: ArrayInfo, *rest: Any) -> Plan:
-    *arrays, format, group, shape = rest
-    words, _, zeros, _, order = arrays
+def _rows(a: ArrayInfo, words: ArrayInfo, shape: Shape, width: int) -> tuple[ArrayInfo, list[ct.Axis], list[ArrayInfo]]:
+    """A new result with rows of some width, the axes before the last, and views of `a` and the result with those."""
     require_dtype("a", a, FLOATS)
     if a.shape[-1:] != shape[:1]:
         raise ct.TileError(f"a has shape {a.shape} and the weight has {shape}", "pass [..., K] and [K, N]")
@@ -60,19 +64,29 @@ def _plan(a: ArrayInfo, *rest: Any) -> Plan:
         raise ct.TileError(
             f"a is on {a.place} but the weight is on {words.place}", "move one, as with weight.to_device()"
         )
-    out = new_array(a, (*a.shape[:-1], shape[1]), a.dtype)
+    out = new_array(a, (*a.shape[:-1], width), a.dtype)
     dims = merge(a.shape[:-1], [a.strides[:-1], out.strides[:-1]]) or [Dim(1, (0, 0))]
-    rows = [*numbered_axes("B", len(dims) - 1), M]
-    a_view, out_view = as_rows(dims, a, out)
-    every = specs(format, group, zeros is not None, a.dtype)
-    every |= {"a": ct.read(*rows, K), "order": order and ct.read(K), "out": ct.write(*rows, N)}
-    tile, schedule = choose(a.dtype, dims[-1].extent, shape[0], shape[1], processors(a))
-    kernel = specialise(quantized_product, every, schedule, batches=len(dims) - 1, tile=tile)
+    return out, [*numbered_axes("B", len(dims) - 1), M], as_rows(dims, a, out)
+
+
+def _plan_gather(a: ArrayInfo, order: ArrayInfo, shape: Shape) -> Plan:
+    out, rows, (a_view, out_view) = _rows(a, order, shape, shape[0])
+    every = {"a": ct.read(*rows, K), "order": ct.read(K), "out": ct.write(*rows, K)}
+    return Plan(specialise(gather, every, batches=len(rows) - 1), [a, order, out], [a_view, order, out_view])
+
+
+def _plan(a: ArrayInfo, *rest: Any) -> Plan:
+    *arrays, format, group, shape = rest
+    words, _, zeros, _ = arrays
+    out, rows, (a_view, out_view) = _rows(a, words, shape, shape[1])
+    every = specs(format, group, zeros is not None, a.dtype) | {"a": ct.read(*rows, K), "out": ct.write(*rows, N)}
+    tile, schedule = choose(a.dtype, a_view.shape[-2], shape[0], shape[1], processors(a))
+    kernel = specialise(quantized_product, every, schedule, batches=len(rows) - 1, tile=tile)
     return Plan(kernel, [a, *arrays, out], [a_view, *arrays, out_view])
 
 
-_OPTIONAL = ["zeros", "codebook", "order"]
-_PRODUCTS = Planner(_plan, ["a", "words", "scales", *_OPTIONAL], optional=_OPTIONAL)
+_GATHERS = Planner(_plan_gather, ["a", "order"])
+_PRODUCTS = Planner(_plan, ["a", "words", "scales", "zeros", "codebook"], optional=["zeros", "codebook"])
 
 
 @library_op
@@ -80,5 +94,7 @@ def quantized_matmul(a: Any, weight: QuantizedWeight) -> Any:
     """`a @ weight` of `[..., K]` and `[K, N]`. The weight is decoded in the type of `a`, which the result has too."""
     if not isinstance(weight, QuantizedWeight):
         raise ct.TileError(f"weight is a {type(weight).__name__}", "pass the result of ct.ops.quantize(w)")
-    arrays = (a, *weight.arrays)
+    if weight.order is not None:
+        a = _GATHERS.find((a, weight.order), weight.shape).run(a, weight.order, None)[-1]
+    arrays = (a, weight.words, weight.scales, weight.zeros, weight.codebook)
     return _PRODUCTS.find(arrays, weight.format, weight.group, weight.shape).run(*arrays, None)[-1]

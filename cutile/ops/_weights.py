@@ -28,12 +28,7 @@ def decode(
     w: ct.Operand, scales: ct.Operand, zeros: MaybeOperand, codebook: MaybeOperand, order: MaybeOperand, out: ct.Operand
 ) -> None:
     for block in ct.blocks({N: STORED_TILE, K: STORED_TILE}):
-        out[reordered(block, order)] = w[block]
-
-
-def reordered(region: ct.Region, order: MaybeOperand) -> ct.Region:
-    """The region with K sent from a weight's stored rows to the rows that they stand for."""
-    return region.at({K: order[region]}) if isinstance(order, ct.Operand) else region
+        out[block.at({K: order[block]}) if isinstance(order, ct.Operand) else block] = w[block]
 
 
 @dataclass(frozen=True, eq=False)
