@@ -89,7 +89,8 @@ def test_steps_that_come_from_a_reduction_are_refused():
         lower(kernel.trace(small_integers(3, 50), np.ones((3, 4), np.int32), small_integers(3)).ir)
 
 
-def test_a_merge_is_not_padded_for_the_products_before_it():
+@pytest.mark.parametrize("width", [24, 64, 96, 100])
+def test_a_merge_is_not_padded_for_the_products_before_it(width):
     @ct.kernel(q=ct.read(Q, K), k=ct.read(M, K), v=ct.read(M, N), out=ct.write(Q, N))
     def layers(q, k, v, out):
         for block in ct.blocks({Q: 4}):
@@ -98,8 +99,9 @@ def test_a_merge_is_not_padded_for_the_products_before_it():
                 acc += ct.dot(ct.dot(q[step], k[step], over=K).astype(ct.float16), v[step], over=M)
             out[block] = acc
 
-    q, k, v = (small_integers(*shape, dtype=np.float16) for shape in [(7, 64), (400, 64), (400, 64)])
-    report = layers.check(q, k, v, np.zeros((7, 64), np.float32))
+    q, k, v = (small_integers(*shape, dtype=np.float16) for shape in [(7, 64), (400, 64), (400, width)])
+    report = layers.check(q, k, v, np.zeros((7, width), np.float32))
+    assert str(ct.parse(text := str(ct.Module(report.lowered)))) == text
     assert_array_equal(report.outputs["out"], q.astype(float) @ k.T @ v)
     assert {op.result.tile.sizes["Q"] for op in find(report.lowered, "hopper.wgmma")} == {64}
     assert {op.result.tile.sizes["Q"] for op in find(report.lowered, "hopper.load")} == {4}

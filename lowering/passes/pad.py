@@ -29,12 +29,14 @@ def pad(kernel: Op) -> Op:
     padded = _padded_sides(kernel)
     if not padded:
         return kernel
-    apart = [(op, arm, arm.ops) for op in find(kernel, "tile.if") for arm in op.bodies if _gains_apart(arm, padded)]
+    for_products = {side for side, size in padded.items() if (side[1] * size).bit_count() == 1}
+    arms = [(op, arm) for op in find(kernel, "tile.if") for arm in op.bodies]
+    apart = [(op, arm, arm.ops) for op, arm in arms if _gains_apart(arm, for_products)]
     for _, arm, _ in apart:
         arm.ops = []
     _pad(kernel, kernel.body, padded)
     for branch, arm, arm.ops in apart:
-        _pad(kernel, arm, _padded_sides(together(arm.ops)))
+        _pad(kernel, arm, {side: size for side, size in padded.items() if side not in for_products})
         b, ending = Rewriter.of(kernel, arm), arm.ops.pop()
         b.location = ending.location
         b.op("tile.yield", *(_repeated(b, x, y.tile) for x, y in zip(ending.operands, branch.results, strict=True)))
@@ -43,13 +45,12 @@ def pad(kernel: Op) -> Op:
     return kernel
 
 
-def _gains_apart(arm: Block, padded: dict[Side, int]) -> bool:
-    """Whether an arm of a branch loops over tiles of its own, which only products elsewhere would make larger."""
-    whole, sides = together(arm.ops), {side for value in arm.yielded for side in value.tile.shape if side in padded}
-    if not sides or not find(whole, "stage.for") or find(whole, "tile.dot", "tile.if"):
+def _gains_apart(arm: Block, sides: set[Side]) -> bool:
+    """Whether an arm of a branch loops over tiles of its own, with no product, and yields some with those sides."""
+    whole = together(arm.ops)
+    if all(sides.isdisjoint(value.tile.shape) for value in arm.yielded) or find(whole, "tile.dot", "tile.if"):
         return False
-    own = not any(is_tile(value.type) for value in inputs(whole))
-    return own and all((side[1] * padded[side]).bit_count() == 1 for side in sides)
+    return bool(find(whole, "stage.for")) and not any(is_tile(value.type) for value in inputs(whole))
 
 
 def _repeated(b: Rewriter, x: Value, type: ValueType) -> Value:
