@@ -106,6 +106,23 @@ def test_cumulative_sums_of_a_product(lowered, axis):
     assert_array_equal(lowered(kernel, a, b, np.zeros((192, 24), np.float32)), expected)
 
 
+def test_a_producer_that_decodes_has_scratch_of_its_own():
+    spec = ct.read(K, N, field="u8", along=K, dtype=ct.bfloat16, staged=True)
+
+    @ct.kernel(a=ct.read(M, K), w=spec, seen=ct.write(K, N), out=ct.write(M, N))
+    def kernel(a, w, seen, out):
+        for block in ct.blocks({N: 64}):
+            acc = 0
+            for step in block.walk({K: 32}):
+                seen[step] = w[step]
+                acc += ct.dot(a[step], w[step], over=K)
+            out[block] = acc
+
+    a, w = small_integers(8, 128, dtype=ct.bfloat16.numpy), abs(small_integers(128, 80, dtype=int))
+    report = kernel.check(a, ct.repack(w, spec), np.zeros(w.shape, np.float32), np.zeros((8, 80), np.float32))
+    assert_array_equal(report.outputs["out"], a.astype(float) @ w)
+
+
 @pytest.mark.parametrize("dtype", [ct.bfloat16, ct.float16], ids=str)
 def test_every_int8_zero_point_is_subtracted_exactly(lowered, dtype):
     spec = ct.read(M, N, field="u4", dtype=dtype, zero="zeros")

@@ -51,14 +51,14 @@ def allocate(kernel: Op) -> Op:
         note(kernel, f"the ring of {ring.result.name} has {ring['depth']} slots of {slot_bytes(ring):,} bytes")
     find(kernel, "stage.launch")[0].attributes["shared"] = end
 
-    needless = _first_sync(kernel)
+    needless, counts = _first_sync(kernel), {op: _team_count(kernel, sizes[op]) for op in offsets}
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op is needless:
             return []
         if op.name != "stage.scratch":
             return None
-        copies, count = op.get("copies", 1), _team_count(kernel, sizes[op])
+        copies, count = op.get("copies", 1), counts[op]
         buffer = b.value("hopper.shared", type=op.result.type, offset=offsets[op], copies=copies * count)
         return buffer if count == 1 else b.value("stage.slot", buffer, (team_number(b, sizes[op]) * copies).value)
 
