@@ -165,6 +165,12 @@ def layer(batch, side, channels, stride=1):
     return Case(f"{batch}x{side}x{side}x{channels}-stride{stride}", operands, {"stride": stride, "padding": 1}, flops)
 
 
+def delivered(case, delivery):
+    specs = {name: replace(spec, delivery=delivery) for name, spec in kernels.matmul.specs.items() if name != "c"}
+    kernel = ct.Kernel(kernels.matmul.function, {**kernels.matmul.specs, **specs})
+    return replace(case, label=f"{case.label}-delivery={delivery}", settings={"kernel": kernel})
+
+
 def scheduled(case, kernel, tile=None, **fields):
     label = ",".join(f"{name}={value}" for name, value in fields.items()).replace("'", "").replace(" ", "")
     settings = {"kernel": kernel.with_schedule(ct.Schedule(**fields)), **(tile or {})}
@@ -206,6 +212,7 @@ SCHEDULES = [
     scheduled(_CUBE, kernels.matmul),
     *(scheduled(_CUBE, kernels.matmul, **{name: x}) for name, values in _CHANGES.items() for x in values),
     *(scheduled(_CUBE, kernels.matmul, _NARROW, producer=False, prefetch=x) for x in ("slots", "registers")),
+    *(delivered(_CUBE, delivery) for delivery in ("async", "sync")),
     scheduled(_CUBE, kernels.matmul, _NARROW, pingpong=True),
     scheduled(_CUBE, kernels.matmul, _NARROW, warpgroups=1),
     *(scheduled(_LONG, kernels.matmul, _NARROW, split=split) for split in (4, "fill", "stream")),
