@@ -165,7 +165,7 @@ def wgmma_wait(op: Op, axes: Axes) -> list[Type]:
 
 @declare("hopper.barriers", attributes={"offset": int, "count": int, "arrivals": int}, effect="write")
 def barriers(op: Op, axes: Axes) -> list[Type]:
-    """`count` mbarriers, which the block's first thread initialises to expect so many arrivals in each phase."""
+    """`count` mbarriers, which the block's first warp initialises to expect so many arrivals in each phase."""
     return [HandleType("barriers")]
 
 

@@ -62,9 +62,7 @@ def barrier_of(warp: Warp, barriers: Op, slot: Array, block: Block, by_tma: bool
     """An mbarrier that a warp is about to use. TMA and other blocks see its initialisation only through a fence."""
     found: _Barriers | None = block.parts.get(barriers)
     if found is None or not warp.follows(block.warps[0], found.made):
-        message = (
-            f"{warp} uses {_name(barriers)}, which the first thread of block {block.rank} may not have initialised"
-        )
+        message = f"{warp} uses {_name(barriers)}, which the first warp of block {block.rank} may not have initialised"
         raise Fault("race", message, "put a hopper.sync of the block, or of the cluster, after the mbarriers are made")
     needs_fence = by_tma or block is not warp.block
     if needs_fence and (found.fenced == clocks.NEVER or not warp.follows(block.warps[0], found.fenced)):

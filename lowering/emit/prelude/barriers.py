@@ -8,14 +8,11 @@ from cutile.lowering.emit.prelude.memory import in_block
 
 
 def barriers(start: cute.Pointer, count: int, arrivals: int, thread: Int32) -> cute.Pointer:
-    """The first thread sets them up."""
+    """The first warp's lanes set up one each at a time."""
     first = cute.recast_ptr(start, dtype=Int64)
-
-    def set_up() -> None:
-        for number in range(count):
-            cute.arch.mbarrier_init(first + number, arrivals)
-
-    cutlass.if_generate(thread == 0, set_up)
+    for done in range(0, count, 32):
+        set_up = cute.arch.mbarrier_init
+        cutlass.if_generate(thread < min(count - done, 32), set_up, input_args=[first + done + thread, arrivals])
     return first
 
 
