@@ -1,5 +1,7 @@
 """One call of each of the library's kernels at its default schedule, for the checks that need no GPU."""
 
+import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from unittest import mock
@@ -31,7 +33,12 @@ class Call(NamedTuple):
 
 
 def blank_inputs(case, ordinal=0):
-    return list(case.inputs(lambda x: device.empty(x.stored, x.dtype, ordinal), lambda x: ct.to_device(x, ordinal)))
+    """The floats lie side by side, so that which of their lines clash in a cache does not change from run to run."""
+    sizes = [math.prod(x.shape) * x.dtype.size for x in case.operands if not x.indices and not x.format]
+    *starts, total = itertools.accumulate((size + -size % 256 for size in sizes), initial=0)
+    memory = device.empty((total,), ct.uint8, ordinal)
+    pieces = (memory[start : start + size] for start, size in zip(starts, sizes, strict=True))
+    return list(case.inputs(lambda x: next(pieces).view(x.dtype).reshape(x.stored), lambda x: ct.to_device(x, ordinal)))
 
 
 def _attention(count, dim, causal=False, seen=1.0, **options):

@@ -21,7 +21,7 @@ from tests.pretend import ORDINAL, PretendGpu
 
 ROOT = Path(__file__).parent.parent
 SHAPES = {"matmul": [(4096, 4096)] * 3, "attention": [(1, 8, 4096, 128)] * 4}
-COLD_COMPILE_SECONDS = {"matmul": (2.45, 1.3), "attention": (2.3, 2.3)}
+COLD_COMPILE_SECONDS = {"matmul": (2.45, 0.42), "attention": (2.3, 0.63)}  # the goals are Triton's, on two cores
 
 FIRST_LAUNCH = """
 import numpy as np, cutile as ct
