@@ -133,13 +133,16 @@ def decode(batch, tokens, page=16, longest=None):
     """Llama 8B's heads, which read 4 KB a token. The first sequence may be the `longest`."""
     lengths = np.array([longest or tokens] + [tokens] * (batch - 1))
     counts = -(-lengths // page)
-    used = np.arange(counts.max()) < counts[:, None]
-    pages = np.zeros(used.shape, np.int32)
-    pages[used] = np.random.default_rng(0).permutation(counts.sum())
+
+    def shuffled_pages(q, k, v, table, _):
+        used = np.arange(table[1]) < counts[: table[0], None]
+        return np.random.default_rng(0).permutation(k[0]).take(used.cumsum(), mode="wrap").reshape(table)
+
     cache = Operand((int(counts.sum()), page, 8, 128))
-    indices = (Operand(x.shape, ct.int32, indices=lambda *shapes, x=x: x) for x in (pages, lengths))
+    table = Operand((batch, int(counts.max())), ct.int32, indices=shuffled_pages)
+    stops = Operand((batch,), ct.int32, indices=lambda q, *rest: lengths[: q[0]])
     label = f"{batch}x{tokens}{f'-longest{longest}' if longest else ''}-page{page}"
-    return Case(label, (Operand((batch, 32, 128)), cache, cache, *indices))
+    return Case(label, (Operand((batch, 32, 128)), cache, cache, table, stops))
 
 
 def quantized(m, n, k, format="int4"):
