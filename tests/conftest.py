@@ -1,6 +1,7 @@
 """Fixtures for tests that run both in the simulator and as compiled kernels."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from cutile import simulator
 from cutile.runtime import loader
 from cutile.runtime.arrays import to_numpy
 from cutile.runtime.device import to_device
-from cutile.runtime.driver import why_no_gpu
+from cutile.runtime.driver import hopper, why_no_gpu
 
 
 class Backend(NamedTuple):
@@ -42,6 +43,13 @@ def torch_gpu(request, monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("PyTorch has no GPU")
     return "cuda"
+
+
+@pytest.fixture
+def emulator():
+    """For tests that a real GPU cannot run, and whose kernels are therefore not packed."""
+    if "emulator" not in hopper(0).name or not find_spec("cutlass"):
+        pytest.skip("this needs an emulator and the DSL")
 
 
 @pytest.fixture

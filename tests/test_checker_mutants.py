@@ -15,7 +15,7 @@ import cutile as ct
 from benchmarks import kernels
 from cutile.lowering.pipeline import lower
 from cutile.lowering.rewrite import find
-from cutile.runtime import driver, workspace
+from cutile.runtime import workspace
 from cutile.simulator import Fault, check
 from cutile.simulator.checker import outputs_of
 from cutile.simulator.interpreter import Machine
@@ -140,10 +140,8 @@ def blind_spot(victim, fault):
 
 
 @pytest.fixture
-def emulate(monkeypatch, capfd, tmp_path):
+def emulate(emulator, monkeypatch, capfd, tmp_path):
     """Gives the emulator's first complaint about some calls of a kernel, in three orders of its warps."""
-    if "emulator" not in driver.hopper(0).name:
-        pytest.skip("a real GPU would hang on these, or not notice")
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # it leaves a file there with each complaint
 
     def complaint(kernel, calls):

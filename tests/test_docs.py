@@ -37,7 +37,7 @@ def test_page(code, tmp_path, request):
     if request.config.getoption("--fill-cache"):
         code = "import pytest, tests.pretend; tests.pretend.PretendGpu(pytest.MonkeyPatch(), compiles=True)" + code
     (tmp_path / "page.py").write_text(code, encoding="utf-8")
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "PYTHONUTF8": "1"}
     done = subprocess.run(
         [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, encoding="utf-8"
     )

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import cutile as ct
-from benchmarks import cycles, sass, static
+from benchmarks import sass, static
 from benchmarks.library import LIBRARY
-from cutile.runtime import driver, loader
+from cutile.runtime import loader
 
 
 @pytest.mark.parametrize("name", LIBRARY)
@@ -23,9 +23,7 @@ def test_rules_and_baseline(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", sorted(set(ct.ops.__all__) - {"QuantizedWeight", "quantize"}))
-def test_traffic_and_grid(op):
-    if driver.gpu(0).name != cycles.EMULATOR:
-        pytest.skip("only an emulator counts these")
+def test_traffic_and_grid(op, emulator):
     command = [sys.executable, "-m", "benchmarks.cycles", op]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert done.returncode == 0 and op in done.stdout, done.stdout + done.stderr

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -183,6 +184,8 @@ def test_a_borrowed_array_is_held_until_its_kernel_has_finished(pretend, monkeyp
 @pytest.mark.gpu
 @pytest.mark.parametrize("imports", ["", "import cutlass.cutlass_dsl.tvm_ffi_provider"])
 def test_a_fault_in_a_launch_is_one_error_whether_or_not_the_dsl_is_loaded(imports):
+    if imports and not find_spec("cutlass"):
+        pytest.skip("the DSL is not installed")
     script = f"""
 import numpy as np, cutile as ct
 from test_runtime_arrays import double, numbers
