@@ -117,6 +117,16 @@ def test_gptq_tensors_keep_their_values(backend, symmetric, reordered):
     check_product(backend, random(7, 256, dtype=np.float16), weight, dense)
 
 
+def test_reordered_gptq_rows_are_gathered_for_many_ragged_tiles(backend):
+    rng = np.random.default_rng(3)
+    codes, zeros, groups = rng.integers(0, 16, (320, 72)), rng.integers(0, 16, (5, 72)), rng.permutation(320) // 64
+    scales = random(5, 72, dtype=np.float16)
+    tensors = packed(codes.T).T, packed((zeros - 1) % 16), scales, groups.astype(np.int32)
+    weight = ct.ops.QuantizedWeight.from_gptq(*map(backend.array, tensors))
+    dense = (codes - zeros[groups]).astype(np.float16) * scales[groups]
+    check_product(backend, random(3, 167, 320, dtype=np.float16), weight, dense)
+
+
 def test_awq_and_gptq_v2_tensors_keep_their_values():
     codes, zeros, scales = layer()
     dense, order = (codes - zeros.repeat(64, 0)).astype(np.float16) * scales.repeat(64, 0), [0, 2, 4, 6, 1, 3, 5, 7]
