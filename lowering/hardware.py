@@ -44,9 +44,13 @@ def swizzled(dtype: DType, *shape: tuple[str, int]) -> BufferType:
     return BufferType(dtype, shape, span if span >= VECTOR_BYTES else 0)
 
 
+def rounded_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
 def footprint(buffer: BufferType) -> int:
     """The bytes from one copy of a buffer to the next."""
-    return -(-buffer.bytes // alignment(buffer)) * alignment(buffer)
+    return rounded_up(buffer.bytes, alignment(buffer))
 
 
 def alignment(buffer: BufferType) -> int:

@@ -29,7 +29,7 @@ class Order:
     """Numbers the tiles of a grid that has `counts` along its axes: row by row, or else in strips."""
 
     def __init__(self, kernel: Op, b: Rewriter, grid: Grid, counts: Places) -> None:
-        self.b, self.counts, self.reversed = b, counts, kernel.get("reverse", ())
+        self.counts, self.reversed = counts, kernel.get("reverse", ())
         self.strips = _strips(kernel, b, grid, counts)
         for axis in self.reversed:
             if axis not in counts:

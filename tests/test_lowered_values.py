@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from yardstick import small_integers
 
 import cutile as ct
 from cutile.lowering.pipeline import lower
@@ -23,10 +24,6 @@ def lowered(request):
         return placed[-1].numpy()
 
     return run
-
-
-def small_integers(*shape, dtype=np.float32):
-    return np.random.default_rng(0).integers(-2, 3, shape).astype(dtype)
 
 
 MASKS = {

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from yardstick import small_integers
 
 import cutile as ct
 from cutile.lowering.pipeline import lower
@@ -354,10 +355,6 @@ def test_a_product_stored_at_a_negative_place_is_clipped(backend):
 def test_a_pass_out_of_order_is_refused():
     with pytest.raises(ct.TileError, match="meetings needs passes before it"):
         lower(matmul.trace(blank(8, 8), blank(8, 8), blank(8, 8)).ir, passes=["meetings"])
-
-
-def small_integers(*shape, dtype=np.float32):
-    return np.random.default_rng(0).integers(-2, 3, shape).astype(dtype)
 
 
 def assert_exact(kernel, *arrays):

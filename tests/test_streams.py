@@ -3,16 +3,13 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from yardstick import small_integers
 
 import cutile as ct
 from cutile.lowering.pipeline import lower
 from cutile.lowering.rewrite import find
 
 B, M, N, K, Q = ct.axes("B M N K Q")
-
-
-def small_integers(*shape, dtype=np.float32):
-    return np.random.default_rng(0).integers(-2, 3, shape).astype(dtype)
 
 
 def sums(order, **fields):

@@ -1,4 +1,4 @@
-"""Data for the library's tests, and their measure of error: the rounding of the result's own type."""
+"""Data for tests, and their measure of error: the rounding of the result's own type."""
 
 import ml_dtypes
 import numpy as np
@@ -6,6 +6,10 @@ import numpy as np
 
 def random(*shape, dtype=ml_dtypes.bfloat16, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def small_integers(*shape, dtype=np.float32):
+    return np.random.default_rng(0).integers(-2, 3, shape).astype(dtype)
 
 
 def wide(array):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
-from cutile.lowering.hardware import BARRIER_BYTES, SHARED_BYTES, WARPGROUP, alignment, footprint
+from cutile.lowering.hardware import BARRIER_BYTES, SHARED_BYTES, WARPGROUP, alignment, footprint, rounded_up
 from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, note, rewrite, together, users, within
 from cutile.lowering.slots import least_depth, slot_bytes
 from cutile.lowering.teams import team_number, teams
@@ -30,9 +30,9 @@ class _Place(NamedTuple):
     def clashes(self, other: _Place) -> bool:
         """Teams that run side by side are out of step, so they can reuse only their own copies."""
         lined_up = self.teams == other.teams and (self.teams is None or self.start == other.start)
-        together = max(self.life.start, other.life.start) < min(self.life.stop, other.life.stop)
+        at_once = max(self.life.start, other.life.start) < min(self.life.stop, other.life.stop)
         overlap = self.start < other.start + other.size and other.start < self.start + self.size
-        return overlap and (together or not lined_up)
+        return overlap and (at_once or not lined_up)
 
 
 def allocate(kernel: Op) -> Op:
@@ -72,10 +72,6 @@ def _first_sync(kernel: Op) -> Op | None:
         return None
     following = launch.body.ops[launch.body.ops.index(first) + 1]
     return following if following.name == "stage.sync" else None
-
-
-def rounded_up(offset: int, multiple: int) -> int:
-    return offset + -offset % multiple
 
 
 def spare_bytes(kernel: Op) -> int:

@@ -9,7 +9,7 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, axes_of, schedule_of
 from cutile.lowering.budgets import EXCHANGES, REGISTERS, blocks_per_tile, largest_tile, power_of_two, registers_of
 from cutile.lowering.grid import Grid
-from cutile.lowering.hardware import MMA_ROWS, MOST_THREADS, SHARED_BYTES, WARPGROUP
+from cutile.lowering.hardware import MMA_ROWS, MOST_THREADS, SHARED_BYTES, WARPGROUP, rounded_up
 from cutile.lowering.passes.chain import only_accumulates
 from cutile.lowering.rewrite import (
     Replacement,
@@ -119,7 +119,7 @@ def _choose_threads(kernel: Op) -> None:
     for level in find(kernel, "stage.level")[1:2]:
         wanted = level.get("most", MOST_THREADS) * SCOPE_THREADS[level["scope"]]
         most = MOST_THREADS if level.get("spread") == "one_each" else 2 * WARPGROUP
-        threads = max(threads, min(wanted + -wanted % WARPGROUP, most))
+        threads = max(threads, min(rounded_up(wanted, WARPGROUP), most))
     threads = min(threads, 4 * WARPGROUP) if kernel["producer"] else threads
     if "warpgroups" not in kernel.attributes:
         note(kernel, f"a block has {threads} threads" + f", which share {elements} elements" * (elements > 1))

@@ -15,7 +15,7 @@ from cutile.grammar.layout import Digit, Layout
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType, ValueType
 from cutile.lowering import scratch
-from cutile.lowering.hardware import WARP, swizzled
+from cutile.lowering.hardware import WARP, rounded_up, swizzled
 from cutile.lowering.registers import by_warp, folded, laid_out, layout_of, register_sources, renumbered
 from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, note, rewrite
 
@@ -92,7 +92,7 @@ def _moved(b: Rewriter, op: Op, kernel: Op) -> Value:
     sizes, before = x.tile.sizes, max(-offset, 0)
     last = next((digit.axis for digit in layout.registers[:1] + layout.threads if digit.axis), None)
     if axis:  # rows keep their alignment and their swizzle
-        before += -before % 16 if axis == last else 0
+        before = rounded_up(before, 16) if axis == last else before
         reach = before + max(sizes[axis], offset + type.sizes.get(axis, 1))
         sizes[axis] = reach + (-reach % math.gcd(sizes[axis], 128) if axis == last else 0)
     shape = sorted(sizes.items(), key=lambda side: side[0] == last)

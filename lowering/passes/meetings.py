@@ -19,8 +19,8 @@ from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.budgets import register_split
 from cutile.lowering.fills import Fill
-from cutile.lowering.hardware import BARRIER_BYTES, WARP, WARPGROUP, alignment, footprint
-from cutile.lowering.passes.allocate import RING_ALIGNMENT, rounded_up
+from cutile.lowering.hardware import BARRIER_BYTES, WARP, WARPGROUP, alignment, footprint, rounded_up
+from cutile.lowering.passes.allocate import RING_ALIGNMENT
 from cutile.lowering.passes.prune import prune
 from cutile.lowering.rewrite import Index, Replacement, Rewriter, find, rewrite, within
 from cutile.lowering.slots import delivery_of, sources_of

@@ -21,6 +21,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Projection, ValueType
 from cutile.lowering.affine import reaches_edge
+from cutile.lowering.orders import digits, product
 from cutile.lowering.rewrite import Index, Rewriter, constant_of
 
 _FAR_OUTSIDE = -(2**30)
@@ -239,20 +240,17 @@ class _Windows:
         """One loop for all the walk's axes, so that a pipeline runs through it unbroken."""
         b, tiles = self.b, op["tiles"]
         counts = {axis: self.window(op.operands[0], axis).count(size) for axis, size in tiles.items()}
-        total = b.index(1)
-        for count in counts.values():
-            total *= count
+        total = product(b, counts)
 
         def step(counter: Index, *carried: Value) -> None:
-            region, whole = dict(self.regions[op.operands[0]]), counter.value
-            for number, axis in reversed(list(enumerate(tiles))):
-                position, counter = (counter % counts[axis], counter // counts[axis]) if number else (counter, counter)
+            region = dict(self.regions[op.operands[0]])
+            for axis, position in digits(counter, counts).items():
                 window = self.window(op.operands[0], axis).cut(position, tiles[axis])
-                region[axis] = _named(replace(window, steps=(*window.steps, whole)), axis)
+                region[axis] = _named(replace(window, steps=(*window.steps, counter.value)), axis)
             self.regions[op.body.arguments[0]] = region
             for old, new in zip(op.body.arguments[1:], carried, strict=True):
                 self.values[old], new.name = new, old.name
-            self.walked += [(axis, whole) for axis in tiles]
+            self.walked += [(axis, counter.value) for axis in tiles]
             self.block(op.body)
             del self.walked[-len(tiles) :]
             b.location = op.location
