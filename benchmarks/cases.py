@@ -5,6 +5,7 @@ functions in `peers.py`.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -55,11 +56,20 @@ class Case:
     def run(self, function, *inputs):
         return function(*inputs, **self.options, **self.settings)
 
+    def shrunk(self, most):
+        """The same case with each extent cut to at most `most`, which keeps those that were equal so."""
+        operands = [x._replace(shape=tuple(min(extent, most) for extent in x.shape), scale=1.0) for x in self.operands]
+        return replace(self, operands=tuple(operands))
+
 
 @functools.cache
 def _quantized(operand):
-    values = np.random.default_rng(0).standard_normal(operand.shape, np.float32) * operand.scale
-    return ct.ops.quantize(values.astype(operand.dtype.numpy), format=operand.format)
+    """A strip of columns is quantised and then repeated, as a whole layer would take the host many seconds."""
+    (k, n), strip = operand.shape, math.gcd(operand.shape[1], 1024)
+    values = np.random.default_rng(0).standard_normal((k, strip), np.float32) * operand.scale
+    weight = ct.ops.quantize(values.astype(operand.dtype.numpy), format=operand.format)
+    scales, zeros = (x if x is None else np.tile(x, n // strip) for x in (weight.scales, weight.zeros))
+    return replace(weight, shape=(k, n), words=np.tile(weight.words, (n // strip, 1, 1)), scales=scales, zeros=zeros)
 
 
 @dataclass(frozen=True)
@@ -243,6 +253,7 @@ TINY = {
 _TINY_PEERS = {"attention": "cudnn", "paged_attention": "copy", "grouped_matmul": "grouped_mm"}
 
 COPIES = ("copy", "negate")
+REHEARSAL_EXTENT = 32
 
 GROUPS = [
     Group("matmul", op("matmul"), "matmul", ("cublas",), ("triton",), 0.97, 1.10, LARGE),

@@ -1,6 +1,5 @@
-"""Draws our speed relative to the peers, from the JSON of a run on a GPU: a row for each group, a dot for each case."""
+"""Draws our speed relative to the peers on a GPU: a row for each group, a dot for each case."""
 
-import json
 import math
 import statistics
 from html import escape
@@ -8,8 +7,8 @@ from pathlib import Path
 
 import click
 
+from benchmarks import report
 from benchmarks.cases import GROUPS
-from benchmarks.report import Result
 
 _LEFT, _WIDTH, _TOP, _ROW = 330, 520, 60, 24
 _TICKS = (0.25, 0.5, 1, 2, 4)
@@ -20,12 +19,10 @@ rect.ahead { fill: #8fd0b0 } rect.behind { fill: #f0b48c } circle { fill: #222; 
 """
 
 
-def speeds(run):
+def speeds(results):
     """Each group that has results, with each case's speed relative to its fastest rival."""
-    infos = [entry["extra_info"] for entry in run["benchmarks"] if "seconds" in entry["extra_info"]]
     for group in GROUPS:
-        results = [Result(group, x["case"], x["seconds"], "", {}) for x in infos if x["group"] == group.name]
-        if found := {result.label: speed for result in results if (speed := result.speed(group.rivals))}:
+        if found := {x.label: speed for x in results if x.group is group and (speed := x.speed(group.rivals))}:
             yield group, found
 
 
@@ -48,12 +45,11 @@ def _row(group, found, y):
     yield f'<text x="{_LEFT + _WIDTH + 12}" y="{y + 4}">{mean:.2f}×</text>'
 
 
-def draw(run):
-    rows = list(speeds(run))
+def draw(results):
+    rows = list(speeds(results))
     if not rows:
         raise click.ClickException("this run has no results from a GPU")
-    gpu = next(entry["extra_info"]["gpu"] for entry in run["benchmarks"] if "gpu" in entry["extra_info"])
-    bottom, title = _TOP + _ROW * len(rows), f"Speed relative to the peer on {escape(gpu)}"
+    bottom, title = _TOP + _ROW * len(rows), f"Speed relative to the peer on {escape(results[0].gpu)}"
     parts = [f'<text x="12" y="22">{title}: the geometric mean, each case (dots), and the bar to reach (|)</text>']
     for tick in _TICKS:
         parts.append(
@@ -67,11 +63,12 @@ def draw(run):
 
 
 @click.command()
-@click.argument("run", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-def main(run):
-    """Write an SVG beside RUN, a file that `make baseline` or `pack/run` wrote."""
-    run.with_suffix(".svg").write_text(draw(json.loads(run.read_bytes())), "utf-8")
-    click.echo(f"wrote {run.with_suffix('.svg')}")
+@click.argument("results", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def main(results):
+    """Write an SVG beside RESULTS, a file that `make race` or `pack/run` wrote, and print its tables."""
+    found = report.load(results)
+    results.with_suffix(".svg").write_text(draw(found), "utf-8")
+    click.echo("\n".join([*report.by_case(found), "", *report.by_group(found)]))
 
 
 if __name__ == "__main__":

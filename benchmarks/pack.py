@@ -19,7 +19,7 @@ import pytest
 
 import cutile as ct
 from benchmarks import test_host
-from benchmarks.cases import GROUPS
+from benchmarks.cases import GROUPS, REHEARSAL_EXTENT
 from benchmarks.library import blank_inputs
 from benchmarks.sweep import SWEEPS
 from cutile.runtime import cache
@@ -38,7 +38,7 @@ def pretend():
 def compile_group(index):
     """Compiles one group's kernels, and returns what went wrong."""
     group, failures = GROUPS[index], []
-    for case in group.cases:
+    for case in [*group.cases, group.cases[0].shrunk(REHEARSAL_EXTENT)]:
         try:
             inputs = blank_inputs(case)
             case.run(group.ours, *inputs)

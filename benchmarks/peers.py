@@ -8,12 +8,15 @@ import itertools
 import math
 
 import torch
+from torch._inductor import config as inductor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 MOST_CALLS = 256
+COMPILING = ("compiled", "flex", "triton")  # the peers that take seconds to compile, and keep the result on disk
 
 torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms at a first call
+inductor.autotune_local_cache = False  # or a choice that was timed while other processes used the GPU would stand
 
 
 def _attention(q, k, v, causal, modify=None):

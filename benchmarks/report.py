@@ -1,9 +1,11 @@
-"""The tables that end a run."""
+"""Results from a GPU, the file that keeps them, and the tables that end a run."""
 
+import json
 import statistics
+from datetime import date
 from typing import NamedTuple
 
-from benchmarks.cases import Group
+from benchmarks.cases import GROUPS, Group
 
 
 class Result(NamedTuple):
@@ -14,11 +16,27 @@ class Result(NamedTuple):
     seconds: dict[str, float]
     rate: str
     absent: dict[str, str]
+    gpu: str
 
     def speed(self, peers):
         """Ours relative to the fastest of some peers, or None if none of them ran."""
         times = [self.seconds[peer] for peer in peers if peer in self.seconds]
         return min(times) / self.seconds["cutile"] if times else None
+
+
+def save(path, result):
+    """Appends a line of JSON."""
+    fields = result._asdict() | {"group": result.group.name, "date": str(date.today())}
+    fields["seconds"] = {name: float(f"{seconds:.4g}") for name, seconds in result.seconds.items()}
+    with path.open("a") as file:
+        print(json.dumps(fields), file=file)
+
+
+def load(path):
+    """The last result of each case."""
+    groups, lines = {group.name: group for group in GROUPS}, map(json.loads, path.read_bytes().splitlines())
+    last = {(x["group"], x["label"]): x for x in lines}.values()
+    return [Result(groups[x["group"]], *(x[field] for field in Result._fields[1:])) for x in last]
 
 
 def table(rows):

@@ -3,7 +3,6 @@
 import pytest
 
 from benchmarks.cases import GROUPS
-from benchmarks.report import Result
 
 
 class _DeviceClock:
@@ -24,18 +23,11 @@ class _DeviceClock:
 def test_device(group, case, torch, benchmark, results):
     from benchmarks.timing import ROUNDS, Race
 
-    race = Race(case, group.reference)
-    race.enter_ours("cutile", group.ours)
-    for peer in group.rivals + group.also:
-        race.enter_peer(peer)
+    race = Race(group, case)
 
     def one_round():
         race.round()
         _DeviceClock.now += race.times["cutile"][-1]
 
     benchmark.pedantic(one_round, rounds=ROUNDS)
-    seconds = race.medians()
-    benchmark.extra_info.update(
-        group=group.name, case=case.label, seconds=seconds, absent=race.absent, gpu=torch.cuda.get_device_name()
-    )
-    results.append(Result(group, case.label, seconds, race.rate(seconds["cutile"]), race.absent))
+    results.append(race.result())

@@ -8,6 +8,7 @@ import torch
 
 import cutile as ct
 from benchmarks import peers
+from benchmarks.report import Result
 
 TOLERANCE = 1e-2  # of the norm of the error, against float32; rounding to bfloat16 alone gives 2e-3
 ROUNDS = 15
@@ -56,15 +57,18 @@ def _seconds(work):
 class Race:
     """Contenders on one case. Each is checked and captured as it enters, and each round replays them all in turn."""
 
-    def __init__(self, case, reference):
+    def __init__(self, group, case):
         torch.cuda.empty_cache()
-        self.case, self.reference = case, peers.REFERENCES[reference]
+        self.group, self.case, self.reference = group, case, peers.REFERENCES[group.reference]
         self.sets = [random_inputs(case, "cuda")]
         self.expected = expected_result(case, self.reference, self.sets[0])
         size = sum(map(_size, self.sets[0]))
         self.bytes = size + self.expected.numel() * 2
         self.sets += [random_inputs(case, "cuda") for _ in range(peers.rotations(size) - 1)]
         self.graphs, self.times, self.absent = {}, {}, {}
+        self.enter("cutile", functools.partial(case.run, group.ours), self.sets)
+        for peer in group.rivals + group.also:
+            self.enter_peer(peer)
 
     def enter(self, name, function, sets):
         if (result := function(*sets[0])) is not None:  # a copy has none
@@ -80,9 +84,6 @@ class Race:
         if outputs[0] is not None:
             check(f"{name}, replayed,", outputs[0], self.expected)
         self.graphs[name], self.times[name] = (graph, calls, (function, sets)), []
-
-    def enter_ours(self, name, function):
-        self.enter(name, functools.partial(self.case.run, function), self.sets)
 
     def enter_peer(self, name):
         """A peer that cannot run the case is left out, with its reason."""
@@ -101,10 +102,8 @@ class Race:
             torch.cuda._sleep(100_000)  # keeps the GPU busy until the graph has been submitted
             self.times[name].append(_seconds(graph.replay) / calls)
 
-    def medians(self):
-        return {name: statistics.median(times) for name, times in self.times.items()}
-
-    def rate(self, seconds):
-        if self.case.flops:
-            return f"{self.case.flops / seconds / 1e12:.0f} TFLOP/s"
-        return f"{self.bytes / seconds / 1e9:.0f} GB/s"
+    def result(self):
+        seconds = {name: statistics.median(times) for name, times in self.times.items()}
+        work, unit = (self.case.flops / 1e12, "TFLOP/s") if self.case.flops else (self.bytes / 1e9, "GB/s")
+        rate = f"{work / seconds['cutile']:.0f} {unit}"
+        return Result(self.group, self.case.label, seconds, rate, self.absent, torch.cuda.get_device_name())

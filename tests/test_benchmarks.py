@@ -12,19 +12,13 @@ from benchmarks.library import Call
 from cutile.grammar.schedule import FIELDS
 
 
-def shrunk(case):
-    """The same case with each extent cut to at most 16, which keeps those that were equal so."""
-    operands = [x._replace(shape=tuple(min(extent, 16) for extent in x.shape), scale=1.0) for x in case.operands]
-    return dataclasses.replace(case, operands=tuple(operands))
-
-
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group.name)
 def test_each_group_computes_what_its_reference_does(group):
     pytest.importorskip("torch")
     from benchmarks import peers, timing
 
     assert all(hasattr(peers, peer) for peer in group.rivals + group.also)
-    for case in map(shrunk, (group.cases[0], group.cases[-1])):
+    for case in (group.cases[0].shrunk(16), group.cases[-1].shrunk(16)):
         inputs = timing.random_inputs(case, "cpu")
         expected = timing.expected_result(case, peers.REFERENCES[group.reference], inputs)
         timing.check(group.name, case.run(group.ours, *inputs), expected)
@@ -39,8 +33,8 @@ def test_every_op_and_every_field_of_a_schedule_is_timed():
 def test_the_table_of_ratios():
     group = dataclasses.replace(GROUPS[0], rivals=("a", "b"), also=("c", "d"), bar=0.9, goal=1.1)
     results = [
-        report.Result(group, "one", {"cutile": 1.0, "a": 2.0, "b": 3.0, "c": 4.0}, "", {}),
-        report.Result(group, "two", {"cutile": 2.0, "b": 1.0}, "", {"a": "no such kernel"}),
+        report.Result(group, "one", {"cutile": 1.0, "a": 2.0, "b": 3.0, "c": 4.0}, "", {}, "H100"),
+        report.Result(group, "two", {"cutile": 2.0, "b": 1.0}, "", {"a": "no such kernel"}, "H100"),
     ]
     rows = [line.split() for line in report.by_group(results)[1:]]
     assert rows[0][-6:] == ["1.000", "0.500", "two", "0.90", "1.10", "bar"]
@@ -49,12 +43,15 @@ def test_the_table_of_ratios():
     assert [report.verdict(seconds, 6, 3) for seconds in (2, 4, 7)] == ["goal", "bar", "MISSED"]
 
 
-def test_the_chart_puts_each_case_at_its_ratio():
-    def entry(case, **seconds):
-        return {"extra_info": {"group": "matmul", "case": case, "seconds": seconds, "gpu": "<H100>"}}
+def test_the_chart_puts_each_case_at_its_last_saved_ratio(tmp_path):
+    def save(case, **seconds):
+        report.save(tmp_path / "results", report.Result(GROUPS[0], case, seconds, "", {}, "<H100>"))
 
-    cases = [entry("a<b", cutile=1, cublas=2), entry("even", cutile=3, cublas=3), entry("alone", cutile=1)]
-    picture = ElementTree.fromstring(chart.draw({"benchmarks": [{"extra_info": {}}, *cases]}))
+    save("even", cutile=1, cublas=3)
+    save("a<b", cutile=1, cublas=2)
+    save("even", cutile=3, cublas=3)
+    save("alone", cutile=1)
+    picture = ElementTree.fromstring(chart.draw(report.load(tmp_path / "results")))
     ticks = {text.text: text.get("x") for text in picture.findall("{*}text")}
     dots = {dot[0].text: dot.get("cx") for dot in picture.findall("{*}circle")}
     assert dots == {"a<b: 2.00": ticks["2×"], "even: 1.00": ticks["1×"]} and "1.41×" in ticks

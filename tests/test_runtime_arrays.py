@@ -182,6 +182,7 @@ def test_a_borrowed_array_is_held_until_its_kernel_has_finished(pretend, monkeyp
 
 
 @pytest.mark.gpu
+@pytest.mark.faults_gpu
 @pytest.mark.parametrize("imports", ["", "import cutlass.cutlass_dsl.tvm_ffi_provider"])
 def test_a_fault_in_a_launch_is_one_error_whether_or_not_the_dsl_is_loaded(imports):
     if imports and not find_spec("cutlass"):
