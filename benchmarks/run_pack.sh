@@ -23,7 +23,7 @@ tarfile.open(pack / "cutile.tar.xz").extractall(work, filter="data")
 for wheel in pack.glob("*.whl"):
     zipfile.ZipFile(wheel).extractall(work / "site")
 UNPACK
-export PYTHONPATH=$work/source:$work/site CUTILE_CACHE_DIR=$work/cache PYTHONUNBUFFERED=1
+export PYTHONPATH=$work/source:$work/site${PYTHONPATH:+:$PYTHONPATH} CUTILE_CACHE_DIR=$work/cache PYTHONUNBUFFERED=1
 cd "$work/source"
 
 limit=${LIMIT:-540}
