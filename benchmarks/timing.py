@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 import statistics
 
 import torch
@@ -11,7 +12,7 @@ from benchmarks import peers
 from benchmarks.report import Result
 
 TOLERANCE = 1e-2  # of the norm of the error, against float32; rounding to bfloat16 alone gives 2e-3
-ROUNDS = 15
+ROUNDS = 21
 _SECONDS_A_GRAPH = 3e-3
 
 
@@ -94,10 +95,8 @@ class Race:
             self.absent[name] = f"{type(error).__name__}: {str(error).strip()[:100]!r}"
 
     def round(self):
-        """Times each contender once. Who goes first rotates, since a GPU's clock follows its recent load."""
-        names = list(self.graphs)
-        first = len(self.times[names[0]]) % len(names)
-        for name in names[first:] + names[:first]:
+        """Times each contender once. The order is random, since a GPU's clock follows its recent load."""
+        for name in random.sample(list(self.graphs), len(self.graphs)):
             graph, calls, _ = self.graphs[name]
             torch.cuda._sleep(100_000)  # keeps the GPU busy until the graph has been submitted
             self.times[name].append(_seconds(graph.replay) / calls)

@@ -69,7 +69,10 @@ def uniform(x: Numeric) -> Numeric:
 
 
 def anchor(tile: cute.Tensor) -> None:
-    """A side effect that hangs on every register of a tile. If it ever happens, it is a sleep of no time."""
+    """A side effect that hangs on every register of a tile. If it ever happens, it is a sleep of no time.
+
+    The warp votes on it, as a predicate that could differ between lanes takes the whole loop off the uniform datapath.
+    """
     view = viewed(tile, Uint32)
     words = [view[r] for r in range(cute.size(view))]
     while len(words) > 1:
@@ -78,4 +81,4 @@ def anchor(tile: cute.Tensor) -> None:
             *words[3:],
             Uint32(llvm.inline_asm(Uint32.mlir_type, three, "lop3.b32 $0, $1, $2, $3, 0x96;", "=r,r,r,r")),
         ]
-    execute("nanosleep.u32 0;", [], words[0] == 1)
+    execute("nanosleep.u32 0;", [], cute.arch.vote_any_sync(words[0] == 1))
