@@ -29,7 +29,7 @@ def check_level(kernel: Op) -> None:
     if not levels and any(not op.name.startswith(("tile.", "math.")) for op in ops):
         return
     _require_one_level(kernel, levels)
-    cutters = {op.body.arguments[0]: op for op in ops if op.name in ("tile.level", "tile.walk")}
+    cutters = cutters_of(kernel)
     for op, around in _with_levels(kernel.body, ()):
         try:
             if not around:
@@ -138,7 +138,7 @@ def _check_store(store: Op, levels: tuple[Op, ...], cutters: dict[Value, Op], ax
     is_scatter = any(axis in tensor.tensor.axes for axis, _ in region.region.routes)
     if tensor.tensor.access == "accumulate" or is_scatter:
         return
-    path = set(_cut_by(region, cutters))
+    path = set(cut_by(region, cutters))
     for level in levels:
         scope, dealt = level["scope"], _distributed_axes(level, tensor.tensor, axes)
         if lacking := [axis for axis in dealt if axis not in tensor.tensor.axes]:
@@ -162,7 +162,12 @@ def racing_store(name: str, axes: list[str], scope: str) -> TileError:
     )
 
 
-def _cut_by(region: Value, cutters: dict[Value, Op]) -> Iterator[Op]:
+def cutters_of(kernel: Op) -> dict[Value, Op]:
+    """The levels and the walks, by the regions that they give their bodies."""
+    return {op.body.arguments[0]: op for op in kernel.body.walk() if op.name in ("tile.level", "tile.walk")}
+
+
+def cut_by(region: Value, cutters: dict[Value, Op]) -> Iterator[Op]:
     """The ops by which a region came from the whole, last first."""
     while isinstance(region.type, RegionType) and (op := region.source or cutters.get(region)):
         yield op

@@ -9,7 +9,7 @@ from typing import Any
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import Location, TileError
 from cutile.grammar.schedule import Schedule
-from cutile.grammar.types import Axis, BufferType, RegionType, TensorType, Type, ValueType
+from cutile.grammar.types import Axis, BufferType, RegionType, TensorType, Type, ValueType, binds
 
 FORMAT_VERSION = 1
 
@@ -140,7 +140,7 @@ def launch_extents(kernel: Op) -> list[str]:
 def free_axes(kernel: Op) -> list[str]:
     """The axes whose extents a call supplies, because no tensor binds them."""
     tensors = [argument.type for argument in kernel.body.arguments if isinstance(argument.type, TensorType)]
-    bound = {dim for tensor in tensors for dim in tensor.dims}
+    bound = {binds(dim) for tensor in tensors for dim in tensor.dims}
     return [
         name for name, axis in axes_of(kernel).items() if axis.extent is None and not axis.fuses and name not in bound
     ]

@@ -25,13 +25,20 @@ class Axis:
     """`tile.axis<multiple: 8, size: large>`: what is known of an extent at compile time.
 
     `extent` is set for an axis that a tile takes whole, and for an empty one. Any other extent is at least 1.
-    A fused axis runs over the axes that it `fuses`, last fastest, so its extent is their product.
+    A fused axis runs over the axes that it `fuses`, last fastest, so its extent is their product. `most` is a tighter
+    bound than that of its size class, for an axis whose indices are multiplied.
     """
 
     extent: int | None = None
     multiple: int = 1
     size: SizeClass = "large"
     fuses: tuple[str, ...] = ()
+    most: int | None = None
+
+    @property
+    def greatest(self) -> int:
+        """The greatest extent that it can have."""
+        return (self.most or SIZE_CLASSES[self.size]) if self.extent is None else self.extent
 
     @property
     def index_dtype(self) -> DType:
@@ -40,11 +47,34 @@ class Axis:
 
 @dataclass(frozen=True)
 class Projection:
-    """`tile.map<{H: 1}, divisor: 4>`: a dimension indexed by floor((Σ coefficient·axis + offset) / divisor)."""
+    """`tile.map<{H: 1}, divisor: 4>`: a dimension indexed by floor((Σ coefficient·axis + offset) / divisor).
+
+    A dimension that is longer than a `large` axis has a `huge` axis of its own, which `length` names.
+    """
 
     terms: tuple[tuple[str, int], ...]
     offset: int = 0
     divisor: int = 1
+    length: str | None = None
+
+    @property
+    def is_quotient(self) -> bool:
+        """Whether it only divides one axis, so that it gives no greater index than it is given."""
+        return len(self.terms) == 1 and self.terms[0][1] == 1 and not self.offset
+
+    @property
+    def common_factor(self) -> int:
+        """What can be cancelled from the coefficients and the divisor, and rounding down from the offset."""
+        return math.gcd(self.divisor, *(coefficient for _, coefficient in self.terms))
+
+    def limit(self, coefficient: int) -> int:
+        """The greatest index that a term takes in 64 bits. One beyond that counts as it, and so cannot wrap round."""
+        return SIZE_CLASSES["huge"] // len(self.terms) // abs(coefficient)
+
+
+def binds(dim: str | Projection) -> str | None:
+    """The axis whose extent is a dimension's length, if there is one."""
+    return dim if isinstance(dim, str) else dim.length
 
 
 @dataclass(frozen=True)

@@ -155,6 +155,8 @@ def _check_shape(record: object, shape: Shape) -> None:
 def _check_axis(axis: Axis) -> None:
     most = SIZE_CLASSES[axis.size]
     _require(1 <= axis.multiple <= most, axis, "has an impossible multiple", f"give one from 1 to {most}")
+    if axis.most is not None:
+        _require(axis.multiple <= axis.most <= most, axis, "has an impossible bound", f"give {axis.multiple} to {most}")
     if axis.extent is not None:
         _require(0 <= axis.extent <= most, axis, "has an extent outside its size class", f"give one from 0 to {most}")
         _require(axis.extent % axis.multiple == 0, axis, "has an extent that is no such multiple", "drop the multiple")

@@ -1,19 +1,23 @@
-"""What can be proved of an integer value: linear bounds on it, and a number that divides it."""
+"""What can be proved of an integer value: its range, a number that divides it, and linear bounds on it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cutile.grammar.declare import Axes
-from cutile.grammar.dtypes import I32, I64
-from cutile.grammar.nodes import Value
+from cutile.grammar.dtypes import I32, I64, DType
+from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import Projection
 from cutile.lowering.rewrite import ancestry, constant_of, made_by
 
 _DEEPEST = 12
 _MOST_FORMS = 16
+_LONGEST_CHAIN = 48
+_GREATEST_INDEX = 2**31 - 2**23  # in 32 bits, which leaves room to pad a tile
 
 
 @dataclass(frozen=True)
@@ -93,19 +97,103 @@ def trend(value: Value, position: Value, depth: int = 0) -> int:
     return sign * trend(op.operands[0], position, depth + 1) if scaled else 0
 
 
-def multiple_of(value: Value, axes: Axes, depth: int = 0) -> int:
+class Known(NamedTuple):
+    """Every element of a value lies from `low` to `high`, and is a multiple of `multiple`, which is 0 if it is 0."""
+
+    low: int
+    high: int
+    multiple: int = 1
+
+    @property
+    def is_index(self) -> bool:
+        """Whether 32 bits hold it."""
+        return self.low >= -_GREATEST_INDEX and self.high <= _GREATEST_INDEX
+
+    def corners(self, other: Known, combine: Callable[[int, int], int]) -> tuple[int, int]:
+        """The range of a function that rises or falls with each of two values."""
+        results = [combine(x, y) for x in (self.low, self.high) for y in (other.low, other.high)]
+        return min(results), max(results)
+
+
+def numerator(dim: Projection, indices: Iterable[Known]) -> Known:
+    """What a projection in its lowest terms divides, given the index of each term."""
+    pairs, common = zip(indices, dim.terms, strict=True), dim.common_factor
+    terms = [index.corners(Known(factor, factor), operator.mul) for index, (_, factor) in pairs]
+    low, high = (dim.offset + sum(ends[side] for ends in terms) for side in range(2))
+    return Known(low // common, high // common)
+
+
+_MONOTONIC: dict[str, Callable[[int, int], int]] = {
+    "math.add": operator.add,
+    "math.sub": operator.sub,
+    "math.min": min,
+    "math.max": max,
+}
+
+
+class Integers:
+    """The range and the divisor of each integer value. One that may wrap has all the range of its type."""
+
+    def __init__(self, axes: Axes) -> None:
+        self.axes = axes
+        self.known: dict[Value, Known] = {}
+
+    def of(self, value: Value, depth: int = 0) -> Known:
+        if value not in self.known:
+            op = value.source if value.dtype.is_integer and depth < _LONGEST_CHAIN else None
+            found = self._result(op, lambda position: self.of(op.operands[position], depth + 1)) if op else None
+            self.known[value] = _in_type(found, value.dtype)
+        return self.known[value]
+
+    def _result(self, op: Op, of: Callable[[int], Known]) -> Known | None:
+        if op.name == "tile.full":
+            return Known(int(op["value"]), int(op["value"]), abs(int(op["value"])))
+        if op.name == "tile.iota":
+            return Known(0, op.result.tile.count - 1)
+        if op.name == "tile.extent":
+            axis = self.axes[op["axis"]]
+            return Known(1 if axis.extent is None else axis.extent, axis.greatest, axis.multiple)
+        if op.name in ("tile.start", "tile.valid"):
+            return Known(0, self.axes[op["axis"]].greatest)
+        if op.name == "tile.project":
+            return _projected(op["map"], [*map(of, range(len(op.operands)))])
+        if op.name in ("tile.broadcast", "math.cast"):
+            return of(0) if op.operands[0].dtype.is_integer else None
+        if op.name == "math.where":
+            return Known(min(of(1).low, of(2).low), max(of(1).high, of(2).high), _shared(of(1), of(2)))
+        return _binary(op.name, of(0), of(1)) if op.name.startswith("math.") and len(op.operands) == 2 else None
+
+
+def _projected(dim: Projection, indices: list[Known]) -> Known | None:
+    if any(max(-x.low, x.high) > dim.limit(factor) for x, (_, factor) in zip(indices, dim.terms, strict=True)):
+        return None
+    total, divisor = numerator(dim, indices), dim.divisor // dim.common_factor
+    return Known(total.low // divisor, total.high // divisor)
+
+
+def _binary(name: str, x: Known, y: Known) -> Known | None:
+    if name in _MONOTONIC:
+        return Known(*x.corners(y, _MONOTONIC[name]), _shared(x, y))
+    if name == "math.mul":
+        return Known(*x.corners(y, operator.mul), multiple if (multiple := x.multiple * y.multiple) < 2**64 else 1)
+    if name == "math.floordiv" and y.low > 0:
+        return Known(*x.corners(y, operator.floordiv))
+    if name == "math.mod" and y.low > 0:
+        return Known(0, y.high - 1)
+    return Known(0, y.high) if name == "math.and" and y.low >= 0 else None
+
+
+def _shared(x: Known, y: Known) -> int:
+    return math.gcd(x.multiple, y.multiple)
+
+
+def _in_type(found: Known | None, dtype: DType) -> Known:
+    least, greatest = map(int, (dtype if dtype.is_integer else I64).limits)
+    if found and least <= found.low and found.high <= greatest:
+        return found
+    return Known(least, greatest, found.multiple if found else 1)
+
+
+def multiple_of(value: Value, axes: Axes) -> int:
     """A number that divides every element of `value`; 0 if the value is 0."""
-    op, number = value.source, constant_of(value)
-    if number is not None:
-        return abs(int(number))
-    if op is None or depth > _DEEPEST:
-        return 1
-    if op.name == "tile.extent":
-        return axes[op["axis"]].multiple
-    if op.name == "math.mul":
-        return math.prod(multiple_of(operand, axes, depth + 1) for operand in op.operands)
-    if op.name in ("math.add", "math.sub", "math.min", "math.max", "math.where", "math.cast", "tile.broadcast"):
-        operands = op.operands[op.name == "math.where" :]
-        if all(operand.dtype.is_integer for operand in operands):
-            return math.gcd(*(multiple_of(operand, axes, depth + 1) for operand in operands))
-    return 1
+    return Integers(axes).of(value).multiple

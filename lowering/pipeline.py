@@ -25,6 +25,7 @@ from cutile.lowering.passes.hoist import hoist
 from cutile.lowering.passes.layouts import layouts
 from cutile.lowering.passes.meetings import meetings
 from cutile.lowering.passes.multiply import multiply
+from cutile.lowering.passes.narrow import narrow, saturate
 from cutile.lowering.passes.order import order
 from cutile.lowering.passes.pad import pad
 from cutile.lowering.passes.prefetch import prefetch
@@ -46,7 +47,7 @@ Pass = Callable[[Op], Op]
 
 # fmt: off
 _TO_STAGE: list[Pass] = [
-    windows, fold, gathers, fold, share, contract, shapes, pad, repeats, fold, unmask, hoist,
+    narrow, windows, fold, gathers, saturate, fold, share, contract, shapes, pad, repeats, fold, unmask, hoist,
     products, multiply, halos, early, fold, hoist, rings, decode, widen, algebra, order, fold, hoist,
     choose, rotate, chain, prefetch, split, distribute, roles, fold,
 ]

@@ -128,6 +128,10 @@ class Index:
     def widened(self) -> Index:
         return Index(self.builder, self.builder.cast(self.value, I64))
 
+    def signed(self) -> Index:
+        """In the narrower of the two index types that holds any value of its own type."""
+        return self.narrowed() if self.value.dtype.arithmetic is I32 else self.widened()
+
     def named(self, name: str) -> Index:
         self.value.name = self.value.name or name
         return self

@@ -51,7 +51,7 @@ def run_of(value: Value, axis: str, size: int, axes: Axes, depth: int = 0) -> Ru
     start = run.counts_from or 0
     if op.name == "math.add" or (op.name == "math.sub" and counting == [0]):
         return Run(length, math.gcd(start, multiple_of(other, axes)))
-    if op.name == "tile.broadcast" or (op.name == "math.cast" and op.operands[0].dtype is I32 and value.dtype is I64):
+    if op.name == "tile.broadcast" or (op.name == "math.cast" and {op.operands[0].dtype, value.dtype} == {I32, I64}):
         return run
     if op.name in ("math.floordiv", "math.mod") and counting == [0] and (divisor := int(constant_of(other) or 0)) > 0:
         length = math.gcd(length, start, divisor)

@@ -122,6 +122,7 @@ class _Survey:
             within = (step - before) // each.max(1)
             return groups * self.size + within.narrowed(), before + within * each
 
-        _, *found = self.over_groups([wide_zero, *[zero, wide_zero, zero] * 2], search)
+        no_steps = b.index(b.constant(0, self.steps.count.dtype))
+        _, *found = self.over_groups([wide_zero, *[zero, wide_zero, no_steps] * 2], search)
         (first, before), (last, _) = tile_of(start, *found[:3]), tile_of(stop - 1, *found[3:])
         return Stretch(total, clusters, first, (start < total).where(last + 1, first), before)

@@ -79,6 +79,12 @@ def running(x, y):
         y[block] = x[block].cumsum(N)
 
 
+@ct.kernel(x=ct.read(2 * M - 1, boundary="clamp"), table=ct.read(K, M), y=ct.write(M))
+def every_other(x, table, row, y):
+    for block in ct.blocks({M: 128}):
+        y[block] = x[block] + table[block.at({K: row})]
+
+
 def matmul(schedule=None, dtype=np.float16, **constants):
     kernel = product.with_schedule(schedule or ct.Schedule())
     return kernel.trace(*(np.zeros((256, 256), dtype) for _ in "abc"), **constants)
@@ -99,6 +105,7 @@ CASES = {
     lambda: running.trace(*(np.zeros((4, 512), np.float32) for _ in "xy")): "scan",
     lambda: taps.trace(halves(100, 32), halves(3, 32), halves(49)): "halos",
     lambda: unpacked.trace(np.zeros(512, np.int32), halves(4096)): "decode",
+    lambda: every_other.trace(halves(4096), halves(3, 2048), np.int64(1), halves(2048)): "narrow saturate",
 }
 TRACES = {name: trace for trace, names in CASES.items() for name in names.split()}
 

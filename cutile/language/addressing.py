@@ -7,9 +7,11 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from cutile.grammar.dtypes import I64
 from cutile.grammar.layout import Digit
+from cutile.language.context import build
 from cutile.language.functions import maximum, minimum
-from cutile.language.overhang import Span, iota
+from cutile.language.overhang import Span, iota, join_spans
 from cutile.language.regions import Region, extent
 from cutile.language.specs import Axis, Dim, Piece, TileSpec, as_quotient, axes_in, own_axis
 from cutile.language.tiles import Tile, as_tile
@@ -29,11 +31,12 @@ def _over(x: Tile, divisor: int) -> Tile:
 
 
 def project(dim: Dim, index: Callable[[str], Tile]) -> Tile:
-    """A dimension's index, given that of each axis."""
-    if isinstance(dim, str):
-        return index(dim)
-    terms = total(_times(index(axis), coefficient) for axis, coefficient in dim.terms)
-    return _over(terms + dim.offset if dim.offset else terms, dim.divisor)
+    """A dimension's index, given that of each axis. If it could be greater than those, it has 64 bits."""
+    if quotient := as_quotient(dim):
+        return _over(index(quotient[0]), quotient[1])
+    indices = [index(axis) for axis in axes_in(dim)]
+    value = build().value("tile.project", *(x.value for x in indices), map=dim)
+    return Tile(value, join_spans(x.spans for x in indices))
 
 
 def _counting(first: Tile, axis: Axis, count: int) -> Tile:
@@ -49,10 +52,13 @@ class Box(NamedTuple):
 
 
 class Addresses:
-    """The indices of one load or store. `region` is the caller's, with its clamped axes sent to their indices."""
+    """The indices of one load or store. `region` is the caller's, with its clamped axes sent to their indices.
 
-    def __init__(self, name: str, spec: TileSpec, region: Region) -> None:
-        self.name, self.spec, self.region = name, spec, region
+    `slots` is the axis of the page table that counts pages.
+    """
+
+    def __init__(self, name: str, spec: TileSpec, region: Region, slots: str | None) -> None:
+        self.name, self.spec, self.region, self.slots = name, spec, region, slots
         self.own, self.boundary = spec.own_axes(name), dict(spec.boundary)
         self._unclamped, self._indices = region, dict[int, Tile]()
         for position, dim in enumerate(spec.dims):
@@ -93,8 +99,11 @@ class Addresses:
         is_own_length = position in self.own and not per_element and position != self.spec.paged
         if quotient and not is_own_length:
             axis, divisor = quotient
-            return extent(axis) if divisor == 1 else (extent(axis) + (divisor - 1)) // divisor
-        return _times(extent(self.own[position]), per_element or 1)
+            return extent(axis) if divisor == 1 else (extent(axis) - 1) // divisor + 1
+        elements = extent(self.own[position])
+        if self.slots and position == self.spec.paged:
+            return elements.astype(I64) * extent(self.slots)
+        return elements.astype(I64) * per_element if per_element else elements
 
     def projected(self) -> dict[Axis, Tile]:
         """The indices of the array's own axes that are neither paged nor cut into pieces."""

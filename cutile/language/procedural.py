@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from cutile.grammar.dtypes import F32, DType
+from cutile.grammar.dtypes import F32, I32, DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
-from cutile.grammar.types import TensorType
+from cutile.grammar.types import Axis, TensorType
 from cutile.language import shaping
 from cutile.language.addressing import project
 from cutile.language.context import current
@@ -18,8 +18,9 @@ from cutile.language.declaring import Dimension
 from cutile.language.operands import Operand
 from cutile.language.promotion import as_dtype
 from cutile.language.regions import Region
-from cutile.language.specs import Dim, dimension
+from cutile.language.specs import Dim, as_quotient, dimension
 from cutile.language.tiles import Tile, TileLike, shape_of
+from cutile.lowering.affine import Integers
 from cutile.runtime.frames import user_facing
 
 
@@ -56,6 +57,12 @@ def _keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {name: x for name, x in inspect.signature(function).parameters.items() if x.kind is x.KEYWORD_ONLY}
 
 
+def _narrowest(index: Tile, dim: Dim) -> Tile:
+    """A projection's index, as int32 if that holds it at all the extents that a module of this trace may serve."""
+    loosest = {name: Axis(size="huge" if axis.size == "huge" else "large") for name, axis in current().axes.items()}
+    return index.astype(I32) if not as_quotient(dim) and Integers(loosest).of(index.value).is_index else index
+
+
 class Computed(Operand):
     """A procedural operand in a trace. `known` holds the kernel's arguments and constants."""
 
@@ -78,7 +85,7 @@ class Computed(Operand):
                     f"give the kernel a scalar or a constant {name}",
                 )
         spans = self._spans(region)
-        values = spec.function(*(project(dim, region.index) for dim in spec.dims), **keywords)
+        values = spec.function(*(_narrowest(project(dim, region.index), dim) for dim in spec.dims), **keywords)
         tile = shaping.full(shape_of(spans), values, spec.dtype)
         if extra := tile.value.tile.sizes.keys() - spans.keys():
             raise TileError(f"the function of {self.value.name} gives a tile along {min(extra)}", "reduce that axis")

@@ -203,12 +203,13 @@ def extent(axis: AxisLike) -> Tile:
     return Tile(current().once(("extent", name), lambda: build().value("tile.extent", axis=name)), {})
 
 
-def blocks(tiles: Mapping[Any, int], *, runs: Mapping[Any, Operand] | None = None) -> Steps[Region]:
+def blocks(tiles: Mapping[Any, int], *, runs: Mapping[Any, Operand] | None = None, rest: bool = False) -> Steps[Region]:
     """The tiles that blocks take, in parallel, for the one `for` statement that holds a kernel's work.
 
-    With `runs={M: ends}`, `M` is tiled afresh in each group's run, and each block knows its group.
+    With `runs={M: ends}`, `M` is tiled afresh in each group's run, and each block knows its group. With
+    `rest` too, what lies past the last end is the run of one more group, whose number is `len(ends)`.
     """
-    level = Op("tile.level", [], {"scope": "block", "tiles": _tile_sizes(tiles)})
+    level = Op("tile.level", [], {"scope": "block", "tiles": _tile_sizes(tiles)} | ({"rest": True} if rest else {}))
     if runs is not None:
         if len(by_axis(runs, "runs", "{M: ends}")) != 1:
             raise TileError(f"blocks are dealt over the runs of one axis, not {len(runs)}", "use region.run for others")

@@ -16,7 +16,7 @@ from cutile.language.context import build, current
 from cutile.language.functions import minimum
 from cutile.language.operands import Operand
 from cutile.language.overhang import sizes_of
-from cutile.language.promotion import fits
+from cutile.language.promotion import fits, promote
 from cutile.language.regions import Region, extent
 from cutile.language.shaping import broadcast, staged
 from cutile.language.specs import Axis, TileSpec, own_axis
@@ -103,8 +103,11 @@ class Served(Operand):
             )
         return codebook
 
+    def _addresses(self, region: Region) -> Addresses:
+        return Addresses(self.name, self.spec, region, self._table().type.axes[-1] if self.spec.table else None)
+
     def _load(self, region: Region) -> Tile:
-        spec, spans, addresses = self.spec, self._spans(region), Addresses(self.name, self.spec, region)
+        spec, spans, addresses = self.spec, self._spans(region), self._addresses(region)
         routes, present = addresses.projected(), None
         if spec.table:
             routes |= self._pages(addresses, last_for_beyond=True)
@@ -166,7 +169,7 @@ class Served(Operand):
         pages, rows, slots = own_axis(self.name, "page"), addresses.own[position], table.type.axes[-1]
         index, size = addresses.index(position), max(current().fix_extent(rows.name), 1)
         slot = index // size
-        entry = table[region.at({slots: slot})]
+        entry = table[region.at({slots: slot})].astype(promote(table.dtype, I32))
         page = minimum(entry, extent(pages) - 1) if last_for_beyond else entry
         listed = slot < extent(slots)
         listed = listed & (slot >= 0) if addresses.escapes(position) else listed
@@ -177,7 +180,7 @@ class Served(Operand):
 
     def _store(self, region: Region, tile: Tile) -> None:
         self._require_no_race(region)
-        addresses = Addresses(self.name, self.spec, region)
+        addresses = self._addresses(region)
         routes = addresses.elements()[0] | (self._pages(addresses, last_for_beyond=False) if self.spec.table else {})
         for position, axis in addresses.own.items():
             if addresses.escapes(position):

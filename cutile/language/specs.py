@@ -165,8 +165,7 @@ def as_quotient(dim: Dim) -> tuple[str, int] | None:
     """The axis and the divisor of a dimension such as `K` or `K // 32`."""
     if isinstance(dim, str):
         return dim, 1
-    is_quotient = len(dim.terms) == 1 and dim.terms[0][1] == 1 and not dim.offset
-    return (dim.terms[0][0], dim.divisor) if is_quotient else None
+    return (dim.terms[0][0], dim.divisor) if dim.is_quotient else None
 
 
 class Piece(NamedTuple):

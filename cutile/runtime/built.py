@@ -66,6 +66,7 @@ def _demands(variant: Variant) -> tuple[int, ...]:
         sum(tensor.align + tensor.forward + (tensor.unit is not None) for tensor in tensors),
         sum(axis.multiple for axis in axes),
         -sum(list(SIZE_CLASSES).index(axis.size) for axis in axes),
+        sum(axis.most is not None for axis in axes),
         len(variant.ir.get("positive", ())),
     )
 

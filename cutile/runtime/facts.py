@@ -13,13 +13,12 @@ import numpy as np
 from cutile.grammar.dtypes import BOOL, F32, I32, I64, DType, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
-from cutile.grammar.types import SIZE_CLASSES, Axis, SizeClass, TensorType, ValueType
+from cutile.grammar.types import SIZE_CLASSES, Axis, Projection, SizeClass, TensorType, ValueType, binds
 from cutile.runtime.arrays import describe, is_array
 from cutile.runtime.device import WIDEST_ALIGNMENT
 from cutile.runtime.memory import HOST, ArrayInfo, dtype_of
 
 LEAST_POSITIVE, GREATEST_POSITIVE = 2.0**-60, 2.0**60
-_MOST_TILES = 2**31 - 1
 
 Parameter = TensorType | ValueType
 
@@ -32,6 +31,7 @@ class Call:
     types: tuple[Parameter, ...]
     values: Sequence[ArrayInfo | Number]
     extents: dict[str, int]
+    python_floats: tuple[int, ...] = ()  # the positions of the scalars that have no type of their own
 
     @property
     def arrays(self) -> dict[int, ArrayInfo]:
@@ -98,9 +98,9 @@ def alignment(info: ArrayInfo, unit: int | None) -> int:
 def tensor_facts(name: str, declared: TensorType, info: ArrayInfo) -> TensorType:
     """The declared type with the array's own unit dimension, alignment and direction."""
     if len(info.shape) != len(declared.dims):
-        dims = ", ".join(dim if isinstance(dim, str) else "…" for dim in declared.dims)
+        listed = ", ".join(dim if isinstance(dim, str) else "…" for dim in declared.dims)
         raise TileError(
-            f"{name} has shape {info.shape}, but is declared with {len(declared.dims)} dimensions, [{dims}]",
+            f"{name} has shape {info.shape}, but is declared with {len(declared.dims)} dimensions, [{listed}]",
             "reshape the array, or give its spec one axis for each dimension",
         )
     if info.is_empty:  # libraries disagree on an empty array's strides, and nothing of it is moved
@@ -109,7 +109,14 @@ def tensor_facts(name: str, declared: TensorType, info: ArrayInfo) -> TensorType
     last = len(info.shape) - 1
     fallback = last if last >= 0 and last not in strides else None
     unit = max((dim for dim, stride in strides.items() if stride == 1), default=fallback)
-    return replace(declared, unit=unit, align=alignment(info, unit), forward=min(strides.values(), default=1) > 0)
+    forward = min(strides.values(), default=1) > 0
+    dims = tuple(_measured(dim, f"{name}.{place}", info.shape[place]) for place, dim in enumerate(declared.dims))
+    return replace(declared, dims=dims, unit=unit, align=alignment(info, unit), forward=forward)
+
+
+def _measured(dim: str | Projection, name: str, length: int) -> str | Projection:
+    """A projected dimension that 32 bits cannot index gets an axis of its own, for its length."""
+    return dim if isinstance(dim, str) or dim.length or size_class(length) != "huge" else replace(dim, length=name)
 
 
 def scalar(name: str, value: Any) -> tuple[DType, Number]:
@@ -126,6 +133,11 @@ def scalar(name: str, value: Any) -> tuple[DType, Number]:
         return F32, float(value)
     fix = f"declare it, as in {name}=ct.read(M)" if is_array(value) else "make it keyword-only to pass any constant"
     raise TileError(f"{name} has no spec, so is a run-time scalar, but was given {type(value).__name__}", fix)
+
+
+def python_floats(args: Sequence[Any]) -> tuple[int, ...]:
+    typed = np.generic | numbers.Integral
+    return tuple(index for index, x in enumerate(args) if isinstance(x, numbers.Real) and not isinstance(x, typed))
 
 
 def stated_scalar(name: str, dtype: DType, value: Any) -> Number:
@@ -157,10 +169,10 @@ def bind(
 
     for index, (name, type, value) in enumerate(zip(names, declared, values, strict=True)):
         if isinstance(type, TensorType) and isinstance(value, ArrayInfo):
-            types[index] = tensor_facts(name, type, value)
-            for position, (dim, extent) in enumerate(zip(type.dims, value.shape, strict=True)):
-                if isinstance(dim, str):
-                    settle(dim, extent, f"{name} (dimension {position} of {value.shape})")
+            types[index] = found = tensor_facts(name, type, value)
+            for position, (dim, extent) in enumerate(zip(found.dims, value.shape, strict=True)):
+                if (bound := binds(dim)) is not None:
+                    settle(bound, extent, f"{name} (dimension {position} of {value.shape})")
     for axis, extent in given.items():
         if isinstance(extent, bool) or not isinstance(extent, numbers.Integral) or int(extent) < 0:
             raise TileError(f"the extent of axis {axis} is given as {extent!r}", "give a whole number, 0 or more")
@@ -183,7 +195,7 @@ def all_extents(kernel: Op, extents: Mapping[str, int]) -> dict[str, int]:
 
 
 def count_tiles(kernel: Op, extents: Mapping[str, int]) -> int | None:
-    """How many tiles the block level has at most, or None if lowering has distributed it."""
+    """How many tiles the block level has at most, or None if lowering has distributed it. Refuses too large a call."""
     level = next((op for op in kernel.body.ops if op.name == "tile.level"), None)
     if level is None:
         return None
@@ -191,11 +203,29 @@ def count_tiles(kernel: Op, extents: Mapping[str, int]) -> int | None:
     if level.operands:  # each run may end in a partial tile
         counts[level["runs"]] += extents[level.operands[0].tensor.axes[0]]
     tiles: int = math.prod(counts.values())
-    if tiles > _MOST_TILES:
+    ops = [kernel, *kernel.body.walk()]
+    parts = max([1, *(op["split"] for op in ops if isinstance(op.get("split"), int))])
+    if tiles * parts > SIZE_CLASSES["large"]:
         raise TileError(
-            f"this call has {tiles} tiles ({' × '.join(f'{n} along {axis}' for axis, n in counts.items())}), "
-            "and a launch takes fewer than 2^31",
+            f"this call has {tiles} tiles ({' × '.join(f'{n} along {axis}' for axis, n in counts.items())})"
+            f"{f' in {parts} parts each' * (parts > 1)}, and a launch takes at most 2^31 - 2^24",
             "use larger tiles, or walk an axis inside the block",
             level.location,
         )
+    for op in ops:
+        _require_64_bits(op, extents)
     return tiles
+
+
+def _require_64_bits(op: Op, extents: Mapping[str, int]) -> None:
+    """Refuses the extents at which even 64-bit arithmetic on an op's indices, or on its steps, would wrap."""
+    dims = op.operands[0].tensor.projections if op.name in ("tile.load", "tile.store") else ()
+    for dim in [op["map"]] if op.name == "tile.project" else dims:
+        for axis, factor in dim.terms:
+            if extents.get(axis, 0) > dim.limit(factor):
+                message = f"a projection multiplies {axis} by {factor}, which at its extent of {extents[axis]} needs"
+                raise TileError(f"{message} over 62 bits", "reduce the ratio to its lowest terms", op.location)
+    if "tiles" in op.attributes and op.get("scope") != "block":
+        spans = {**extents, **dict(op.operands[0].region.cuts)}
+        if (steps := math.prod(-(-spans[axis] // size) for axis, size in op["tiles"].items())) > SIZE_CLASSES["huge"]:
+            raise TileError(f"this loop has {steps} tiles, which is over 2^62", "nest two loops", op.location)

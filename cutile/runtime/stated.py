@@ -9,7 +9,8 @@ from typing import Any
 from cutile.grammar.dtypes import Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
-from cutile.grammar.types import SIZE_CLASSES, Axis, TensorType
+from cutile.grammar.types import Axis, TensorType
+from cutile.lowering.widths import Widths
 from cutile.runtime import facts
 from cutile.runtime.facts import Call
 from cutile.runtime.memory import ArrayInfo
@@ -62,14 +63,17 @@ def specialise(kernel: Op, call: Call) -> Op:
     copy = kernel.clone()
     for argument, type in zip(copy.body.arguments, call.types, strict=True):
         argument.type = type
-    copy.attributes["axes"] = {
+    lengths = {name: axis for name, axis in found.items() if name not in axes_of(kernel)}  # of huge projections
+    copy.attributes["axes"] = lengths | {
         name: _axis_facts(name, axis, found.get(name), extents[name]) for name, axis in axes_of(kernel).items()
     }
-    state_positive(copy, call)
+    state_facts(copy, call)
     return copy
 
 
-def state_positive(kernel: Op, call: Call) -> None:
+def state_facts(kernel: Op, call: Call) -> None:
+    """Adds to a first-level kernel which of its scalars are positive, and the bounds that keep its indices narrow."""
+    kernel.attributes["axes"] = Widths(kernel).bounded_axes(facts.all_extents(kernel, call.extents))
     kernel.attributes.pop("positive", None)
     if call.positive:
         kernel.attributes["positive"] = call.positive
@@ -91,7 +95,12 @@ def _axis_facts(name: str, stated: Axis, found: Axis | None, extent: int) -> Axi
 def axis_holds(axis: Axis, extent: int) -> bool:
     if axis.extent is not None:
         return axis.extent == extent
-    return 0 < extent <= SIZE_CLASSES[axis.size] and extent % axis.multiple == 0
+    return 0 < extent <= axis.greatest and extent % axis.multiple == 0
+
+
+def axes_hold(kernel: Op, call: Call) -> bool:
+    extents = facts.all_extents(kernel, call.extents)
+    return all(axis_holds(axis, extents[name]) for name, axis in axes_of(kernel).items())
 
 
 def require_facts(kernel: Op, call: Call, done: str, fix: str) -> None:
@@ -103,10 +112,10 @@ def require_facts(kernel: Op, call: Call, done: str, fix: str) -> None:
 def broken_facts(kernel: Op, call: Call) -> Iterator[str]:
     """Each fact that the kernel states and the call's arguments do not bear out."""
     for name, extent in facts.all_extents(kernel, call.extents).items():
-        axis = axes_of(kernel)[name]
-        if not axis_holds(axis, extent):
-            most = SIZE_CLASSES[axis.size]
-            yield f"axis {name} is a multiple of {axis.multiple} from 1 to {most} (it is {extent})"
+        if (axis := axes_of(kernel).get(name)) is None:
+            yield f"32 bits index the projected dimension {name} (its length is {extent})"
+        elif not axis_holds(axis, extent):
+            yield f"axis {name} is a multiple of {axis.multiple} from 1 to {axis.greatest} (it is {extent})"
     for index, info in call.arrays.items():
         name, stated, found = call.names[index], kernel.body.arguments[index].tensor, call.types[index]
         assert isinstance(found, TensorType)

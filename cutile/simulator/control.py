@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections.abc import Iterator
 
@@ -17,26 +16,33 @@ from cutile.simulator.memory import Tensor
 from cutile.simulator.regions import Region, Route, Window
 
 
-def _runs(whole: Region, axis: str, ends: Tensor) -> Iterator[Region]:
-    stops = ends.array.tolist()
+def _runs(whole: Region, level: Op, ends: Tensor) -> Iterator[Region]:
+    axis, stops = level["runs"], ends.array.tolist()
+    if level.get("rest"):
+        stops = [*(min(stop, stops[-1]) for stop in stops), whole.windows[axis].end]
     for group, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
-        yield whole.narrowed(ends.type.axes[0], group, group + 1).narrowed(axis, start, stop)
+        own = Region(whole.windows | {ends.type.axes[0]: Window(group, group + 1)}, {})
+        yield own.narrowed(axis, start, stop)
+
+
+def instances(interpreter: Interpreter, level: Op, over: Tensor | Region | None = None) -> Iterator[Region]:
+    """The regions that a level deals out."""
+    whole = over if isinstance(over, Region) else Region.whole(interpreter.extents)
+    for region in _runs(whole, level, over) if isinstance(over, Tensor) else [whole]:
+        yield from region.tiles(level["tiles"])
 
 
 @handles("tile.level")
-def _level(interpreter: Interpreter, op: Op, over: Tensor | Region | None = None) -> Running:
-    whole = over if isinstance(over, Region) else Region.whole(interpreter.extents)
-    for region in _runs(whole, op["runs"], over) if isinstance(over, Tensor) else [whole]:
-        for tile in region.tiles(op["tiles"]):
-            yield from interpreter.run(op.body, [tile])
+def _level(interpreter: Interpreter, op: Op, *over: Tensor | Region) -> Running:
+    for tile in instances(interpreter, op, *over):
+        yield from interpreter.run(op.body, [tile])
     return ()
 
 
 @handles("tile.walk")
 def _walk(interpreter: Interpreter, op: Op, region: Region, *initial: Array) -> Running:
     carried: Results = initial
-    steps = region.tiles(op["tiles"])
-    for step in steps if region.steps is None else itertools.islice(steps, *region.steps):
+    for step in region.tiles(op["tiles"], region.steps):
         carried = yield from interpreter.run(op.body, [step, *carried])
     return carried
 

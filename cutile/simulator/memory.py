@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from cutile.grammar.dialects.shapes import aligned
+from cutile.grammar.dialects.tiles import projected
 from cutile.grammar.dtypes import Array
 from cutile.grammar.types import Projection, TensorType, ValueType
 from cutile.simulator.regions import Region
-
-_BEYOND_ANY_ARRAY = 2**58  # terms are clipped to this, so that a wild index cannot wrap back into range
 
 
 def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -25,14 +24,6 @@ def _coordinates(region: Region, axis: str, tile: ValueType) -> Array:
     if axis not in tile.sizes:
         return np.asarray(start, np.int64)
     return aligned(np.arange(start, start + tile.sizes[axis]), (axis,), tile.axes)
-
-
-def _project(projection: Projection, coordinates: dict[str, Array]) -> Array:
-    total = np.asarray(projection.offset, np.int64)
-    for axis, coefficient in projection.terms:
-        bound = _BEYOND_ANY_ARRAY // abs(coefficient)
-        total = total + coefficient * np.clip(coordinates[axis], -bound, bound)
-    return total // projection.divisor
 
 
 def _single_place(projection: Projection, region: Region, sizes: dict[str, int], within_windows: bool) -> int | None:
@@ -82,6 +73,13 @@ class Tensor:
         else:
             self.array[indices] = value[inside]
 
+    def flat_indices(self, region: Region, tile: ValueType) -> Array:
+        """The row-major index of the element at each place of a tile, or -1 where that overhangs or lies outside."""
+        inside, indices = self._elements(region, tile, within_windows=True)
+        flat = np.full(tile.dimensions, -1, np.int64)
+        flat[inside] = np.ravel_multi_index(indices, self.array.shape) if inside.any() and indices else 0
+        return flat
+
     def _box(self, region: Region, tile: ValueType, within_windows: bool) -> Array | None:
         """A view of the tile's leading places that lie in the array, in the tile's order of axes, if that is a box."""
         sizes, kept = tile.sizes, []
@@ -101,7 +99,7 @@ class Tensor:
     def _elements(self, region: Region, tile: ValueType, within_windows: bool) -> tuple[Array, tuple[Array, ...]]:
         """Which places of the tile lie in the array, and the index of each of those in every dimension."""
         coordinates = {axis: _coordinates(region, axis, tile) for axis in self.axes}
-        indices = [_project(projection, coordinates) for projection in self.projections]
+        indices = [projected(dim, (coordinates[axis] for axis, _ in dim.terms)) for dim in self.projections]
         inside = np.ones(tile.dimensions, bool)
         for index, extent in zip(indices, self.array.shape, strict=True):
             inside &= (index >= 0) & (index < extent)

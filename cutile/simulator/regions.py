@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -42,12 +42,13 @@ class Region(NamedTuple):
     def routed(self, axis: str, route: Route) -> Region:
         return Region(self.windows, self.routes | {axis: route})
 
-    def tiles(self, sizes: Mapping[str, int]) -> Iterator[Region]:
-        """The tiles of this region, last axis fastest."""
-        starts = [range(*self.windows[axis], size) for axis, size in sizes.items()]
-        for corner in itertools.product(*starts) if all(starts) else ():
-            cuts = {
-                axis: Window(start, min(start + size, self.windows[axis].end))
-                for (axis, size), start in zip(sizes.items(), corner, strict=True)
-            }
+    def tiles(self, sizes: Mapping[str, int], steps: Window | None = None) -> Iterator[Region]:
+        """The tiles of this region, last axis fastest, or only those that have the numbers in `steps`."""
+        starts = {axis: range(*self.windows[axis], size) for axis, size in sizes.items()}
+        total = math.prod(map(len, starts.values()))
+        for number in range(*Window(0, total).narrowed(*steps)) if steps else range(total):
+            cuts = {}
+            for axis, along in reversed(starts.items()):
+                number, place = divmod(number, len(along))
+                cuts[axis] = self.windows[axis].narrowed(along[place], along[place] + along.step)
             yield Region(self.windows | cuts, self.routes)

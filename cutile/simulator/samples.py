@@ -11,7 +11,7 @@ import numpy as np
 from cutile.grammar.dtypes import F32, Array, DType, Number, convert
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
-from cutile.grammar.types import SIZE_CLASSES, Projection, TensorType
+from cutile.grammar.types import Projection, TensorType
 from cutile.runtime.memory import dtype_of
 
 _BATCH = 2
@@ -105,7 +105,7 @@ def _default_extents(kernel: Op, tiles: float, steps: float) -> dict[str, int]:
         wanted = sizes[name] * (tiles if name in written else steps) if name in sizes else untiled
         rows = [tensor for tensor in tensors if tensor.unit is not None and tensor.dims[tensor.unit] == name]
         step = math.lcm(axis.multiple, *(max(tensor.align // tensor.dtype.size, 1) for tensor in rows))
-        count = min(math.ceil(wanted / step), SIZE_CLASSES[axis.size] // step)
+        count = min(math.ceil(wanted / step), axis.greatest // step)
         extents[name] = count * step if axis.extent is None else axis.extent
     return extents
 
@@ -129,7 +129,7 @@ def _reach(dim: Projection, extents: Mapping[str, int]) -> int:
 
 
 def _shape(type: TensorType, extents: Mapping[str, int]) -> list[int]:
-    return [_reach(dim, extents) for dim in type.projections]
+    return [extents[dim.length] if dim.length else _reach(dim, extents) for dim in type.projections]
 
 
 def _invent(type: TensorType, extents: Mapping[str, int], random: np.random.Generator) -> Array:

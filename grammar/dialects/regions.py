@@ -40,6 +40,9 @@ def kernel(op: Op, axes: Axes) -> list[Type]:
         if isinstance(argument.type, TensorType):
             for axis in argument.type.axes:
                 _axis(axis, axes)
+            for dim in argument.type.projections:
+                if dim.length is not None and _axis(dim.length, axes).size != "huge":
+                    raise TileError(f"{dim.length} is a projection's length, but is not huge", "leave length out")
         elif argument.tile.shape:
             raise TileError(f"the argument {argument.name} is a tile", "pass a tensor or a scalar")
     return []
@@ -79,7 +82,7 @@ def _level_arguments(op: Op, axes: Axes) -> list[Type]:
 @declare(
     "tile.level",
     "over?",
-    {"scope": Scope, "tiles": dict[str, int], "runs?": str, "spread?": Spread},
+    {"scope": Scope, "tiles": dict[str, int], "runs?": str, "rest?": bool, "spread?": Spread},
     effect="body",
     bodies="each",
     arguments=_level_arguments,
@@ -89,11 +92,14 @@ def level(op: Op, axes: Axes) -> list[Type]:
 
     A kernel has one level over blocks, and all its effects lie within. If that is `over` a tensor of cumulative ends
     along one group axis, the axis `runs` is tiled afresh in each group's run, and the region cuts the group axis to
-    that group. Ends are clipped to the extent, and should not decrease.
+    that group. Ends are clipped to the extent, and should not decrease. With `rest`, they are clipped to the last end,
+    and what lies past that is the run of one more group, whose number is the group axis's extent.
 
     A level of a narrower scope is `over` a region, whose tiles it deals to the instances by `spread`. It may use the
     scalars and regions around it, but not the tiles.
     """
+    if op.get("rest") and "runs" not in op.attributes:
+        raise TileError("only a level over runs has a rest", "give it runs, or leave rest out")
     if op["scope"] != "block" and "runs" not in op.attributes:
         return []
     if "spread" in op.attributes:
@@ -158,7 +164,7 @@ def walk(op: Op, axes: Axes) -> list[Type]:
 def merge(op: Op, axes: Axes) -> list[Type]:
     """Gives back a walk's results, and says how to combine two such states, should the walk be split.
 
-    The body takes the state of some steps and that of the steps after them. The walk's initial state must be neutral.
+    The body takes the state of some steps, and that which the steps after them reach from a state that it ignores.
     """
     types = [value.type for value in op.operands]
     require_yields(op.body, types)

@@ -108,7 +108,7 @@ def for_(op: Op, axes: Axes) -> list[Type]:
     {"scope": Scope, "axes": tuple[str, ...], "spread?": Spread, "most?": int},
     effect="write",
     bodies="each",
-    arguments=lambda op, axes: [INDEX] * len(op.operands),
+    arguments=lambda op, axes: [count.tile for count in op.operands],
 )
 def level(op: Op, axes: Axes) -> list[Type]:
     """Runs its body for each position in a grid of tiles, in parallel. The grid has at `most` so many."""
@@ -133,7 +133,7 @@ def share(op: Op, axes: Axes) -> list[Type]:
     Then the workspace slot of part 0, and the slots from one part to the next. Until the blocks are dealt out, there is
     one part.
     """
-    return [INDEX] * 6
+    return [op.operands[0].tile, op.operands[0].tile, *[INDEX] * 4]
 
 
 @declare("stage.workspace", "slots?", effect="read", typed=True)

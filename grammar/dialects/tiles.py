@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,10 +11,10 @@ import numpy as np
 from cutile.grammar.declare import Axes, declare
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.shapes import aligned, joined, require_integer_scalar
-from cutile.grammar.dtypes import BOOL, F32, I32, Array, DType, Number, convert
+from cutile.grammar.dtypes import BOOL, F32, I32, I64, Array, DType, Number, convert
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
-from cutile.grammar.types import Type, ValueType
+from cutile.grammar.types import Projection, Type, ValueType
 
 Combiner = Literal["add", "mul", "max", "min"]
 
@@ -62,6 +63,28 @@ def iota(op: Op, axes: Axes) -> list[Type]:
 @iota.means
 def _iota(op: Op) -> Array:
     return np.arange(op.result.tile.count, dtype=np.int32)
+
+
+@declare("tile.project", "indices*", {"map": Projection})
+def project(op: Op, axes: Axes) -> list[Type]:
+    """What a projection makes of an integer scalar or tile for each of its terms, in 64 bits."""
+    if len(op.operands) != len(op["map"].terms) or not all(index.dtype.is_integer for index in op.operands):
+        raise TileError("tile.project needs an integer index for each term of its map", "check the operands")
+    return [ValueType.of(I64, joined(index.tile.shape for index in op.operands))]
+
+
+@project.means
+def _project(op: Op, *indices: Array) -> Array:
+    pairs = zip(indices, op.operands, strict=True)
+    return projected(op["map"], (aligned(array, index.tile.axes, op.result.tile.axes) for array, index in pairs))
+
+
+def projected(dim: Projection, indices: Iterable[Array]) -> Array:
+    total = np.asarray(dim.offset, np.int64)
+    for index, (_, coefficient) in zip(indices, dim.terms, strict=True):
+        limit = dim.limit(coefficient)
+        total = total + coefficient * np.clip(index.astype(np.int64), -limit, limit)
+    return np.asarray(total // dim.divisor)
 
 
 @declare("tile.broadcast", "x", typed=True)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 
 from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dtypes import I64
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
 from cutile.lowering.holding import for_threads, hold, in_fills, is_known_early
@@ -23,6 +24,7 @@ from cutile.lowering.rewrite import (
     enclosing,
     inner_scope,
     is_movable,
+    made_by,
     rewrite,
 )
 from cutile.lowering.runs import sampled
@@ -50,6 +52,8 @@ def _steps(index: Value) -> dict[str, int] | None:
         return None if index.tile.shape else {}
     if op.name == "tile.iota":
         return {index.tile.axes[0]: 1}
+    if op.name == "math.cast" and made_by(op.operands[0], "tile.iota"):
+        return _steps(op.operands[0]) if index.dtype is I64 else None
     first = _steps(op.operands[0]) if op.name in ("math.add", "math.mul") else None
     if first is None:
         return None
@@ -83,7 +87,8 @@ def _through_window(b: Rewriter, load: Op) -> Value | None:
         name, step, cells, start = ".".join(steps), math.gcd(*steps.values()), _cells(steps, sizes), indices[dim]
         for axis in start.tile.axes:
             start = sampled(b, start, axis, tile.sizes[axis])
-        indices[dim], axes[dim] = (start, name) if step == 1 else ((b.iota(name, cells) * step + start).value, None)
+        counting = b.index(b.cast(b.iota(name, cells).value, start.dtype))
+        indices[dim], axes[dim] = (start, name) if step == 1 else ((counting * step + start).value, None)
         place = sum((b.iota(axis, tile.sizes[axis]) * (n // step) for axis, n in steps.items()), b.index(0))
         shape[name], places[name] = cells, place.min(cells - 1)
     window = b.value("stage.load", access.tensor, *indices, type=ValueType.of(tile.dtype, shape), axes=tuple(axes))

@@ -19,12 +19,12 @@ from cutile.grammar.dialects.stage import INDEX, Access
 from cutile.grammar.dtypes import BOOL, F32, I32, I64, U8, DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.grammar.types import SIZE_CLASSES, Projection, ValueType
+from cutile.grammar.types import SIZE_CLASSES, Projection, TensorType, ValueType, binds
 from cutile.lowering.affine import reaches_edge
 from cutile.lowering.orders import digits, product
+from cutile.lowering.passes.narrow import FAR_OUTSIDE, project, tamed
 from cutile.lowering.rewrite import Index, Rewriter, constant_of
-
-_FAR_OUTSIDE = -(2**30)
+from cutile.lowering.widths import Sum, Widths
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,7 @@ class Window:
 
     def cut(self, position: Index, size: int) -> Window:
         """The window of one of this window's tiles."""
-        if self.start.value.dtype is I64:
-            position = position.builder.index(position.builder.cast(position.value, I64))
+        position = position.builder.index(position.builder.cast(position.value, self.start.value.dtype))
         overruns = self.tiled and self.size is not None and self.size % size != 0
         limit = self.start + self.length() if overruns else self.limit
         multiple = size if self.multiple % size == 0 else 1
@@ -66,10 +65,14 @@ Region = dict[str, Window | Value]  # a value is the index that an axis is route
 
 
 def windows(kernel: Op) -> Op:
+    wide = Widths(kernel).wide()
     ops, kernel.body.ops = _widen_arguments(kernel) + kernel.body.ops, []
     level = next(op for op in ops if op.name == "tile.level")
     level.body.ops[:0] = ops[: ops.index(level)]
-    _Windows(Rewriter.of(kernel)).level(level)
+    _Windows(Rewriter.of(kernel), wide).level(level)
+    for argument in kernel.body.arguments:
+        if isinstance(type := argument.type, TensorType):  # the launch is told the extents of huge axes
+            argument.type = replace(type, dims=tuple(binds(dim) or dim for dim in type.dims))
     return kernel
 
 
@@ -89,8 +92,8 @@ def _widen_arguments(kernel: Op) -> list[Op]:
 
 
 class _Windows:
-    def __init__(self, builder: Rewriter) -> None:
-        self.b = builder
+    def __init__(self, builder: Rewriter, wide: set[Sum]) -> None:
+        self.b, self.wide = builder, wide
         self.regions: dict[Value, Region] = {}
         self.values: dict[Value, Value] = {}
         self.walked: list[tuple[str, Value]] = []  # the axes of the walks now open, with their counters
@@ -107,7 +110,7 @@ class _Windows:
         counts = {axis: self.whole(axis).count(size).narrowed() for axis, size in op["tiles"].items()}
         if runs:
             groups = b.extent(op.operands[0].tensor.axes[0]).narrowed()
-            counts[runs] = (groups > 0).where(counts[runs] + groups - 1, 0)
+            counts[runs] = counts[runs] + groups if op.get("rest") else (groups > 0).where(counts[runs] + groups - 1, 0)
         body = Block([Value(INDEX, f"{axis.lower()}_tile") for axis in counts])
         positions = {axis: b.index(argument) for axis, argument in zip(counts, body.arguments, strict=True)}
         with b.inside(body):
@@ -126,8 +129,8 @@ class _Windows:
 
     def inner_level(self, op: Op) -> None:
         b, tiles, region = self.b, op["tiles"], dict(self.regions[op.operands[0]])
-        counts = [self.window(op.operands[0], axis).count(size).narrowed().value for axis, size in tiles.items()]
-        with b.inside(Block([Value(INDEX, f"{axis.lower()}_part") for axis in tiles])) as body:
+        counts = self.counts(op)
+        with b.inside(Block([Value(counts[axis].value.type, f"{axis.lower()}_part") for axis in tiles])) as body:
             for (axis, size), position in zip(tiles.items(), body.arguments, strict=True):
                 region[axis] = _named(self.window(op.operands[0], axis).cut(b.index(position), size), axis)
             self.regions[op.body.arguments[0]] = region
@@ -139,16 +142,22 @@ class _Windows:
             "spread": op.get("spread"),
             "most": self.most_tiles(op),
         }
-        b.op("stage.level", *counts, bodies=[body], **attributes)
+        b.op("stage.level", *(count.value for count in counts.values()), bodies=[body], **attributes)
 
-    def most_tiles(self, op: Op) -> int | None:
+    def counts(self, op: Op) -> dict[str, Index]:
+        """The tiles of a walk or an inner level along each axis, in a type that holds their product."""
+        counts = {axis: self.window(op.operands[0], axis).count(size) for axis, size in op["tiles"].items()}
+        wide = (op, None) in self.wide and (self.most_tiles(op, limited=False) or math.inf) > SIZE_CLASSES["large"]
+        return {axis: count.widened() if wide else count.narrowed() for axis, count in counts.items()}
+
+    def most_tiles(self, op: Op, limited: bool = True) -> int | None:
         """How many tiles a level or a walk has at most, if the sizes that it cuts, or its bounds, are fixed."""
         counts = []
         for axis, size in op["tiles"].items():
             window = self.window(op.operands[0], axis)
             span = _least(window.size, window.longest, self.b.axes[axis].extent)
             counts.append(None if span is None else -(-span // size))
-        steps = constant_of(self.limited[op.operands[0]][1]) if op.operands[0] in self.limited else None
+        steps = constant_of(self.limited[op.operands[0]][1]) if limited and op.operands[0] in self.limited else None
         most = _least(None if None in counts else math.prod(count or 0 for count in counts), steps)
         return None if most is None else max(most, 1)
 
@@ -156,25 +165,28 @@ class _Windows:
         """Sets the region to a tile of a run, and returns whether there is one at this position.
 
         The tiles of group g take the positions from start(g) // size + g on. That grows with g, so a binary search
-        finds the group with no prefix sum, at the price of at most one idle position for each group.
+        finds the group with no prefix sum, at the price of at most one idle position for each group. Even
+        if ends decrease, the tiles that it finds cover all that lies before the last end.
         """
         b, ends, axis = self.b, op.operands[0], op["runs"]
         group_axis, size, extent = ends.tensor.axes[0], op["tiles"][axis], b.extent(axis)
-        groups = b.extent(group_axis).narrowed()
+        groups, rest = b.extent(group_axis).narrowed(), int(op.get("rest", False))
 
-        def start_of(group: Index) -> Index:
+        def start_of(group: Index, most: Index) -> Index:
             end = b.value("stage.load", ends, (group - 1).value, type=ValueType(ends.dtype), axes=(None,))
-            return self.clipped(end, b.index(0), extent)
+            return self.clipped(end, b.index(0), most)
 
-        facts = b.axes[group_axis]
-        bits = min((facts.extent or SIZE_CLASSES[facts.size]) - 1, 2**30).bit_length()
+        last = start_of(groups, extent) if rest else extent
+        bits = min(max(b.axes[group_axis].greatest + rest - 1, 1), 2**30).bit_length()
 
         def halve(step: Index, found: Value) -> list[Value]:
             guess = b.index(found) + (1 << (bits - 1 - step))
-            return [((guess < groups) & (start_of(guess) // size + guess <= position)).where(guess, found).value]
+            reached = (guess < groups + rest) & (start_of(guess, last) // size + guess <= position)
+            return [reached.where(guess, found).value]
 
         group = b.index(b.loop(0, bits, [b.constant(0, I32)], halve)[0]).named("group")
-        start, end = start_of(group), start_of(group + 1)
+        start, end = start_of(group, last), start_of(group + 1, last)
+        end = (group < groups).where(end, extent) if rest else end
         tile = Window(start, end).cut(position - group - (start // size).narrowed(), size)
         region[axis], region[group_axis] = _named(tile, axis), self.whole(group_axis).cut(group, 1)
         return tile.start < end
@@ -183,10 +195,7 @@ class _Windows:
         """A user's bound of any integer type, brought between two indices and into their type."""
         if constant_of(bound) == 0:
             return low
-        return self.b.index(self.b.cast(self.b.index(self.signed(bound)).min(high).max(low).value, high.value.dtype))
-
-    def signed(self, index: Value) -> Value:
-        return self.b.cast(index, I32 if index.dtype.arithmetic is I32 else I64)
+        return self.b.index(self.b.cast(self.b.index(bound).signed().min(high).max(low).value, high.value.dtype))
 
     def block(self, block: Block) -> None:
         handlers: dict[str, Callable[[Op], list[Value] | None]] = {
@@ -231,7 +240,7 @@ class _Windows:
         self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: new}
 
     def route(self, op: Op) -> None:
-        self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: self.signed(op.operands[1])}
+        self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: op.operands[1]}
 
     def steps(self, op: Op) -> None:
         self.regions[op.result], self.limited[op.result] = self.regions[op.operands[0]], op.operands[1:]
@@ -239,7 +248,7 @@ class _Windows:
     def walk(self, op: Op) -> list[Value]:
         """One loop for all the walk's axes, so that a pipeline runs through it unbroken."""
         b, tiles = self.b, op["tiles"]
-        counts = {axis: self.window(op.operands[0], axis).count(size) for axis, size in tiles.items()}
+        counts = self.counts(op)
         total = product(b, counts)
 
         def step(counter: Index, *carried: Value) -> None:
@@ -257,9 +266,10 @@ class _Windows:
 
         start = b.index(0)
         if op.operands[0] in self.limited:
-            first, count = (b.index(b.cast(bound, I64)) for bound in self.limited[op.operands[0]])
-            start = self.clipped(first.value, start, total)
-            total = self.clipped((first + count).value, start, total)
+            first, count = self.limited[op.operands[0]]
+            start = self.clipped(first, start, total)
+            stop = count if constant_of(first) == 0 else (_addable(b, first) + _addable(b, count)).value
+            total = self.clipped(stop, start, total)
         attributes = {name: op.get(name) for name in WALK_FIELDS} | {
             "unroll": self.most_tiles(op) if op.get("unroll") else None
         }
@@ -268,21 +278,21 @@ class _Windows:
             raise TileError(message, "give it a constant stop, walk within a tile, or drop unroll", op.location)
         return b.loop(start, total.named("steps"), op.operands[1:], step, **attributes)
 
-    def dimension(self, dim: Projection, region: Region) -> tuple[Index, str | None]:
+    def dimension(self, dim: Projection, region: Region, wide: bool) -> tuple[Index, str | None]:
         """A dimension's index, and the axis along which that grows by one."""
-        b, index, along = self.b, self.b.index(dim.offset), None
+        b, terms, along = self.b, [], None
         for axis, factor in dim.terms:
             place = region[axis]
             if isinstance(place, Value):
-                index += b.index(place) * factor
+                terms.append((tamed(b, place, dim, factor), factor))
                 continue
-            index += place.start * factor
+            terms.append((place.start, factor))
             size = self.size(axis, place)
             if size > 1 and factor == dim.divisor == 1 and along is None:
                 along = axis
             else:
-                index += b.iota(axis, size) * factor
-        return index.floor_divide(dim.divisor), along
+                terms.append((b.iota(axis, size), factor))
+        return project(b, dim, terms, wide), along
 
     def size(self, axis: str, window: Window) -> int:
         return window.size or self.b.axes[axis].extent or 2
@@ -292,8 +302,13 @@ class _Windows:
         tensor, region = op.operands[0], self.regions[op.operands[1]]
         if any(isinstance(dim, str) and self.b.axes[dim].extent == 0 for dim in tensor.tensor.dims):
             return None
-        dims = [self.dimension(dim, region) for dim in tensor.tensor.projections]
-        return Access(tensor, tuple(index.value for index, _ in dims), tuple(axis for _, axis in dims), {})
+        indices, axes = [], []
+        for bound, projection in zip(map(binds, tensor.tensor.dims), tensor.tensor.projections, strict=True):
+            index, along = self.dimension(projection, region, (op, projection) in self.wide)
+            is_huge = bound is not None and self.b.axes[bound].size == "huge"
+            indices.append((index.widened() if is_huge else index).value)
+            axes.append(along)
+        return Access(tensor, tuple(indices), tuple(axes), {})
 
     def load(self, op: Op) -> list[Value]:
         if (access := self.access(op)) is None:
@@ -321,7 +336,7 @@ class _Windows:
                 access.counts[axis] = count.narrowed().value
             else:
                 dims = zip(tensor.projections, access.indices, strict=True)
-                hidden = [(count > 0).where(i, _FAR_OUTSIDE).value if axis in dict(d.terms) else i for d, i in dims]
+                hidden = [(count > 0).where(i, FAR_OUTSIDE).value if axis in dict(d.terms) else i for d, i in dims]
                 access, hides = access._replace(indices=tuple(hidden)), True
         value, type = op.operands[2], accessed_type(op.operands[0], op.operands[1], b.axes)
         value = b.broadcast(b.cast(b.cast(value, tensor.dtype), _stored(tensor.dtype)), type)
@@ -336,6 +351,12 @@ class _Windows:
             anywhere=anywhere or None,
             **_attributes(access),
         )
+
+
+def _addable(b: Rewriter, bound: Value) -> Index:
+    """A bound in 64 bits, small enough that the sum of two does not wrap."""
+    most = SIZE_CLASSES["huge"] - 1
+    return b.index(bound).min(most).max(-most) if bound.dtype is I64 else b.index(bound).widened()
 
 
 def _attributes(access: Access) -> dict[str, Any]:

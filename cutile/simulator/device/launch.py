@@ -46,7 +46,7 @@ def _dimension(interpreter: Interpreter, op: Op, tensor: Tensor) -> Results:
 
 def _places(counts: Sequence[Array]) -> Iterator[list[Array]]:
     for place in itertools.product(*(range(int(count)) for count in counts)):
-        yield [index(position) for position in place]
+        yield [np.asarray(position, count.dtype) for position, count in zip(place, counts, strict=True)]
 
 
 @handles("stage.level")

@@ -66,7 +66,7 @@ def _uncounted(warp: Warp) -> dict[int, tuple[int, int]]:
 
 @handles("stage.share")
 def _share(interpreter: Interpreter, op: Op, steps: Array) -> Results:
-    return [index(number) for number in (0, int(steps), 0, 1, 0, 1)]
+    return [np.zeros_like(steps), steps, *map(index, (0, 1, 0, 1))]
 
 
 @handles("stage.workspace")
