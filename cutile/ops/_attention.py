@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import cutile as ct
 from cutile.ops._checks import FLOATS, require_dtype, require_number
 from cutile.ops._hardware import processors
-from cutile.ops._plans import ABSENT, MaybeOperand, Plan, Planner, library_op, new_array, scalar, specialise
+from cutile.ops._plans import ABSENT, MaybeOperand, Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import view
 from cutile.runtime.memory import ArrayInfo
 
@@ -17,6 +19,7 @@ B, H, Q, S, D, E = ct.axes("B H Q S D E")
 
 _WIDEST_HEAD = 256
 _FEW_KEYS = 1024
+_LONG_SEQUENCE = 2**29  # beyond this, a place plus a window may not fit 32 bits
 
 
 def merge_softmax(a: ct.State, b: ct.State) -> dict[str, ct.Tile]:
@@ -45,7 +48,7 @@ def attend(
 ) -> None:
     dtype = q.dtype.arithmetic
     runs = {Q: q_ends} if isinstance(q_ends, ct.Operand) else None
-    for block in ct.blocks({Q: bq, H: 1} if runs else {B: 1, H: 1, Q: bq}, runs=runs):
+    for block in ct.blocks({Q: bq, H: 1} if runs else {B: 1, H: 1, Q: bq}, runs=runs, rest=bool(runs)):
         keys = block.run(S, k_ends) if isinstance(k_ends, ct.Operand) else block
         # The last query stands at the last key.
         shift = keys.end(S) - (ct.minimum(runs[Q][block], ct.extent(Q)) if runs else ct.extent(Q))
@@ -68,7 +71,8 @@ def attend(
             top = new_top
         out[block] = acc / ct.where(total == 0, 1, total)
         if isinstance(lse, ct.Operand):
-            lse[block] = top + ct.log(total)
+            logs = top + ct.log(total)
+            lse[block] = ct.where(block.start(B) < ct.extent(B), logs, 0) if runs else logs
 
 
 def _quick_tanh(x: ct.Tile) -> ct.Tile:
@@ -133,8 +137,8 @@ def _scalars(q: ArrayInfo, longest: int, scale: Any, soft_cap: Any, window: Any)
         cap = require_number("soft_cap", soft_cap, "a positive number", lambda value: 0 < value < math.inf)
     if window is not None:
         require_number("window", window, "a whole number, 1 or more", lambda value: value >= 1 and value.is_integer())
-    reach = ABSENT if window is None else min(int(window), longest)
-    return [scalar(scale / cap, q.dtype), scalar(cap, q.dtype), reach]
+    reach = ABSENT if window is None else (np.int64 if longest > _LONG_SEQUENCE else int)(min(int(window), longest))
+    return [scale / cap, cap, reach]
 
 
 def _specs(group: int, ragged: bool, return_lse: bool) -> dict[str, ct.TileSpec | None]:
@@ -209,7 +213,8 @@ def attention(
 
     The last query stands at the last key. Under `causal` a query sees no later key, and under `window` only keys fewer
     than that many places away. A query that sees none gives zeros. `soft_cap` makes each score `cap * tanh(s / cap)`.
-    With `q_ends` and `k_ends`, the cumulative ends of ragged sequences, the arrays are `[tokens, heads, dim]`.
+    With `q_ends` and `k_ends`, the cumulative ends of ragged sequences, the arrays are `[tokens, heads, dim]`, and
+    result rows past the last end are zero.
     With `return_lse`, the result is a pair whose second item is the log-sum-exp of each query's scores.
     """
     plan = _ATTENTIONS.find((q, k, v, q_ends, k_ends), bool(causal), scale, soft_cap, window, bool(return_lse))

@@ -18,9 +18,10 @@ def grouped_product(
     a: ct.Operand, b: ct.Operand, ends: ct.Operand, out: ct.Operand, *, tile: tuple[int, int, int]
 ) -> None:
     bm, bn, bk = tile
-    for block in ct.blocks({M: bm, N: bn}, runs={M: ends}):
+    for block in ct.blocks({M: bm, N: bn}, runs={M: ends}, rest=True):
         acc = ct.zeros(block.shape(M, N), a.dtype.arithmetic)
-        for step in block.walk({K: bk}):
+        most = ct.where(block.start(G) < ct.extent(G), ct.extent(K), 0)  # the rest takes no steps, so stays zero
+        for step in block.walk({K: bk}, steps=(0, most)):
             acc += ct.dot(a[step], b[step], over=K)
         out[block] = acc
 
@@ -56,6 +57,6 @@ _PRODUCTS = Planner(_plan, ["a", "b", "ends"])
 def grouped_matmul(a: Any, b: Any, ends: Any) -> Any:
     """`a[ends[g - 1]:ends[g]] @ b[g]` for each group `g`, of `[tokens, K]` and `[groups, K, N]`.
 
-    `ends` is read on the device. Groups may be empty. Result rows past the last end are not written.
+    `ends` is read on the device. Groups may be empty. Result rows past the last end are zero.
     """
     return _PRODUCTS.find((a, b, ends)).run(a, b, ends, None)[-1]
