@@ -44,7 +44,8 @@ def _between(value: Value, start: Value, state: set[Value]) -> set[str]:
     tied = [i for i, operand in enumerate(op.operands) if not state.isdisjoint(ancestry([operand]))]
     position = op.results.index(value)
     if op.name in _FOLDS and len(tied) == 1 and tied[0] in _FOLDS[op.name][1]:
-        return {_FOLDS[op.name][0]} | _between(op.operands[tied[0]], start, state)
+        operator = op.get("semiring", _FOLDS[op.name][0]).removesuffix("_plus")
+        return {operator} | _between(op.operands[tied[0]], start, state)
     if op.name == "math.where" and 0 not in tied:
         return _between(op.operands[1], start, state) | _between(op.operands[2], start, state)
     if op.name == "tile.if" and not tied:

@@ -4,8 +4,8 @@
     ->  first, stop, part, parts, ... = stage.share (steps); state = stage.for (first, stop) { ... }
         stage.store (state, workspace); if stage.arrive (...): rest(the parts from the workspace, merged in order)
 
-No block waits for another, and the order of the merge is fixed, so the result is too. With `atomic`, each block runs
-the rest on its own part.
+The first part starts from the walk's first values, and the others from a neutral state. No block waits for another,
+and the order of the merge is fixed, so the result is too. With `atomic`, each block runs the rest on its own part.
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ import math
 from collections.abc import Sequence
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.dtypes import BOOL, U8
+from cutile.grammar.dtypes import BOOL, U8, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import Axis, Projection, TensorType
 from cutile.lowering.folds import adds_linearly, neutral, operators
+from cutile.lowering.neutral import Merging
 from cutile.lowering.rewrite import (
     Index,
     Replacement,
@@ -37,6 +38,7 @@ from cutile.lowering.rewrite import (
     rewrite,
     together,
     walk_name,
+    within,
 )
 
 _PARTS_IN_FLIGHT = 5
@@ -90,16 +92,18 @@ class _Sharing:
         self.home = next(body for body in enclosing(kernel)[loop][-1].bodies if loop in body.ops)
         spot = self.home.ops.index(loop)
         self.before, self.rest = self.home.ops[:spot], self.home.ops[spot + 1 :]
-        self.merger = next((op for op in self.rest if op.name == "tile.merge" and op.operands[0] in loop.results), None)
         self.combiners = operators(loop)
+        mergers = (op for op in self.rest if op.name == "tile.merge" and op.operands[0] in loop.results)
+        self.merger = next(mergers, None) if None in self.combiners else None
 
     def refusal(self, reason: str, fix: str = "", field: str = "split") -> TileError:
         return refusal(self.kernel, field, reason, fix, self.loop)
 
     def check(self) -> None:
-        earlier = find(together(self.before), "stage.store", "tile.print")
-        loads = find(together([*self.before, self.loop]), "stage.load")
-        if earlier or not all(map(is_movable, loads)):
+        after = set(within(together(self.rest)))
+        repeated = set(within(self.kernel)) - after - set(within(self.loop))
+        loads = [op for op in find(self.kernel, "stage.load") if op not in after]
+        if any(op.name in ("stage.store", "tile.print") for op in repeated) or not all(map(is_movable, loads)):
             raise self.refusal("each block would repeat the effects before the walk, or read what another writes")
         for op in self.loop.body.ops:
             effects = find(op, "stage.store", "tile.print")
@@ -127,11 +131,27 @@ class _Sharing:
             reason = "what follows the walk is not just adding multiples of its sums into ct.accumulate operands"
             raise self.refusal(reason, fix, "atomic")
 
+    def neutral_state(self) -> list[Number | None] | None:
+        """What the later parts start from, with None for a first value that will do. None if no state is found."""
+        if self.merger is None:
+            return [neutral(by or "", x.dtype) for by, x in zip(self.combiners, self.loop.results, strict=True)]
+        order = [self.loop.results.index(value) for value in self.merger.operands]
+        merging = Merging(self.merger, [self.loop.operands[2 + i] for i in order])
+        if (state := merging.neutral_state()) is not None:
+            return [state[order.index(i)] for i in range(len(order))]
+        if merging.surely_counts():
+            reason = "each part would count the walk's first values again, and its merge= shows no neutral ones"
+            raise self.refusal(reason, "start from a state that the merge ignores, and merge yours in after the walk")
+        return None
+
     def build(self) -> None:
         self.check()
+        if (state := self.neutral_state()) is None:
+            self.kernel.attributes["split"] = 1
+            return note(self.kernel, f"{walk_name(self.loop)} has one part, as no state is known to be neutral for it")
         loop, b = self.loop, Rewriter.of(self.kernel, self.home)
         self.home.ops, b.location, start = self.before, loop.location, loop.operands[0]
-        steps = (b.index(loop.operands[1]) - start).max(0).narrowed()
+        steps = (b.index(loop.operands[1]) - start).max(0)
         results = b.op("stage.share", steps.value).results
         names = ("first_step", "stop_step", "part", "parts", "first_slot", "slot_step")
         first, stop, part, parts, slot, stride = (
@@ -139,9 +159,8 @@ class _Sharing:
         )
         with b.when(part < parts):
             loop.operands[:2] = (first + start).value, (stop + start).value
-            for i, combiner in enumerate(self.combiners if self.merger is None else ()):
-                initial, nothing = loop.operands[2 + i], neutral(combiner or "", loop.results[i].dtype)
-                if constant_of(initial) != nothing:
+            for i, (initial, nothing) in enumerate(zip(loop.operands[2:], state, strict=True)):
+                if nothing is not None and constant_of(initial) != nothing:
                     loop.operands[2 + i] = b.math("where", part.equals(0), initial, nothing)
             b.block.ops.append(loop)
             if self.kernel.get("atomic"):
