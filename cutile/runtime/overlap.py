@@ -10,9 +10,11 @@ import numpy as np
 
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
+from cutile.grammar.levels import cut_by, cutters_of
 from cutile.grammar.nodes import Block, Op, Value, axes_of
-from cutile.runtime.facts import Call
+from cutile.runtime.facts import Call, all_extents
 from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.stated import is_lowered
 
 _MOST_WORK = 1_000_000  # candidate solutions that NumPy tries before two views are taken to overlap
 
@@ -66,7 +68,24 @@ def check_outputs(kernel: Op, call: Call) -> tuple[list[Pair], Aliases]:
         for output, other, low, high in pairs
         if low < arrays[other].address - arrays[output].address < high and _is_alias(kernel, call, output, other)
     ]
+    if _may_race(kernel):
+        from cutile.simulator.races import refuse_plain_races
+
+        shapes = {index: info.shape for index, info in call.arrays.items()}
+        refuse_plain_races(kernel, shapes, all_extents(kernel, call.extents))
     return pairs, tuple(aliases)
+
+
+def _may_race(kernel: Op) -> bool:
+    """Whether a first-level kernel can reach an `update` operand outside the tile that is its own."""
+    ops = [] if is_lowered(kernel) else list(kernel.body.walk())
+    regions = [
+        (op.operands[0].tensor, op.operands[1].region)
+        for op in ops
+        if op.name in ("tile.load", "tile.store") and op.operands[0].tensor.access == "update"
+    ]
+    gathers = any(axis in tensor.axes for tensor, region in regions for axis, _ in region.routes)
+    return gathers or (bool(regions) and sum(op.name == "tile.level" for op in ops) > 1)
 
 
 def in_place(kernel: Op, aliases: Aliases) -> Op:
@@ -130,7 +149,7 @@ def _can_run_in_place(kernel: Op, read: Value, written: Value) -> bool:
         return False
     own = set(read.tensor.axes)
     own |= {name for name, axis in axes_of(kernel).items() if axis.fuses and own.issuperset(axis.fuses)}
-    steps = {op.body.arguments[0]: op for op in kernel.body.walk() if op.name in ("tile.level", "tile.walk")}
+    steps = cutters_of(kernel)
     loads = [access for access in accesses if access.op.operands[0] is read]
     for position, store in enumerate(accesses):
         if store.op.name == "tile.store":
@@ -146,15 +165,6 @@ def _kept_apart(load: _Access, store: _Access, own: set[str], steps: dict[Value,
     if not shared or any(not own.issuperset(loop["tiles"]) for loop in shared):
         return False
     return all(
-        not any(axis in own for axis, _ in region.region.routes) and set(shared) <= set(_cut_by(region, steps))
+        not any(axis in own for axis, _ in region.region.routes) and set(shared) <= set(cut_by(region, steps))
         for region in (load.op.operands[1], store.op.operands[1])
     )
-
-
-def _cut_by(region: Value, steps: dict[Value, Op]) -> Iterator[Op]:
-    """The ops that narrowed a region, from the last back to the level."""
-    while source := region.source or steps.get(region):
-        yield source
-        if source.name == "tile.level":
-            return
-        region = source.operands[0]

@@ -20,6 +20,7 @@ from cutile.runtime.frames import user_facing
 from cutile.runtime.stated import is_lowered
 from cutile.simulator.faults import MISFITS, Fault, misfit
 from cutile.simulator.interpreter import Machine
+from cutile.simulator.races import check_races
 from cutile.simulator.running import simulate
 
 Checkable = Op | Program
@@ -73,6 +74,8 @@ def check(
     if reference is not None:
         first, values, sizes = bound(reference, values, sizes)
         with redirect_stdout(io.StringIO()):  # a kernel that prints has done so already
+            if not is_lowered(first):
+                check_races(first, values, sizes)
             expected = outputs_of(first, values, sizes, Machine(seed, processors))
         if expected.keys() != outputs.keys():
             raise TileError(f"{first.symbol} and {ir.symbol} write different operands", "compare two forms of a kernel")

@@ -1,4 +1,4 @@
-"""What the simulator raises when a lowered kernel breaks a rule of the hardware."""
+"""What the simulator raises when a kernel races, or a lowered one breaks a rule of the hardware."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ MISFITS = (
 
 
 class Fault(TileError):
-    """A fault in a lowered kernel. Its message starts with its `kind`."""
+    """A fault in a kernel. Its message starts with its `kind`."""
 
     def __init__(self, kind: Kind, message: str, fix: str, location: Location | None = None) -> None:
         super().__init__(f"{kind}: {message}", fix, location)

@@ -23,6 +23,10 @@ def simulate(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], m
     """
     if not any(op.name == "tile.level" for op in kernel.body.ops):
         from cutile.simulator import device  # noqa: F401  (the handlers of the lower levels)
+    run(Interpreter(axes_of(kernel), extents, machine or Machine()), kernel, arguments)
+
+
+def run(interpreter: Interpreter, kernel: Op, arguments: Sequence[Any]) -> None:
     pairs = list(zip(kernel.body.arguments, arguments, strict=True))
     outputs = [given for value, given in pairs if isinstance(value.type, TensorType) and value.type.access != "read"]
     inputs = [
@@ -32,5 +36,5 @@ def simulate(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], m
         for value, given in pairs
     ]
     with np.errstate(all="ignore"), one_blas_thread():
-        for _ in Interpreter(axes_of(kernel), extents, machine or Machine()).run(kernel.body, inputs):
+        for _ in interpreter.run(kernel.body, inputs):
             pass
