@@ -74,7 +74,7 @@ def isfinite(x: TileLike) -> Tile:
 
 def _widened(x: TileLike) -> Tile:
     x = as_tile(x)
-    return x.astype(x.dtype.arithmetic if x.dtype.is_float else F32)
+    return as_tile(x, x.dtype.arithmetic if x.dtype.is_float else F32)
 
 
 def _rounded_once(function: Callable[[Tile], Tile]) -> Callable[[TileLike], Tile]:
@@ -84,7 +84,7 @@ def _rounded_once(function: Callable[[Tile], Tile]) -> Callable[[TileLike], Tile
     def wrapper(x: TileLike) -> Tile:
         x = as_tile(x)
         result = function(_widened(x))
-        return result.astype(x.dtype) if x.dtype.is_float else result
+        return as_tile(result, x.dtype) if x.dtype.is_float else result
 
     return wrapper
 

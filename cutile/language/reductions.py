@@ -28,7 +28,7 @@ def require_axes(x: tiles.Tile, axes: Sequence[str], verb: str) -> None:
 def widened(x: object) -> tiles.Tile:
     """`x` in the type that it is reduced in."""
     tile = tiles.as_tile(x)
-    return tile.astype(I32 if tile.dtype is BOOL else tile.dtype.arithmetic)
+    return tiles.as_tile(tile, I32 if tile.dtype is BOOL else tile.dtype.arithmetic)
 
 
 def reduce(x: tiles.Tile, over: Over, by: str) -> tiles.Tile:

@@ -60,10 +60,12 @@ def full(shape: Mapping[Any, int], value: tiles.TileLike, dtype: DType | None = 
             limit.scope.require_open("this shape")
         spans[name_of(axis)] = span
     value = tiles.operand(value)
-    dtype = tiles.dtype_for([value]) if dtype is None else as_dtype(dtype)
-    if not isinstance(value, tiles.Tile):
-        return tiles.Tile(build().constant(as_element(value, dtype), ValueType.of(dtype, sizes_of(spans))), spans)
-    return tiles.Tile(broadcast(value.astype(dtype).value, sizes_of(spans)), join_spans([spans, value.spans]))
+    own = tiles.dtype_for([value]) if dtype is None else as_dtype(dtype)
+    if isinstance(value, tiles.Tile):
+        tile = tiles.Tile(broadcast(tiles.as_tile(value, own).value, sizes_of(spans)), join_spans([spans, value.spans]))
+    else:
+        tile = tiles.Tile(build().constant(as_element(value, own), ValueType.of(own, sizes_of(spans))), spans)
+    return tile if dtype is None else tile.astype(dtype)
 
 
 def zeros(shape: Mapping[Any, int], dtype: DType = F32) -> tiles.Tile:
