@@ -133,10 +133,27 @@ def test_tf32_on_request(backend):
     check(backend, random(70, 100, dtype=np.float32), random(92, 100, dtype=np.float32).T, bits=10, precision="tf32")
 
 
-@pytest.mark.parametrize(("precision", "bits"), [(None, 11), ("fast", 4)])
-def test_fp8_sums_of_positive_data(backend, precision, bits):
+def coarse_summing_error(a, b, depth):
+    """The most that the tensor cores lose of positive fp8 products, in sums that start afresh every `depth` of them.
+
+    An instruction adds 32 products to the sum. It cuts each of them, the old sum and the new one to 13 bits below the
+    largest, which is at most the new sum.
+    """
+    lost = total = 0
+    for start in range(0, len(b), 32):
+        products = wide(a[:, start : start + 32, None]) * wide(b[start : start + 32])
+        total = products.sum(1) + (total if start % depth else 0)
+        unit = 2 ** (np.floor(np.log2(total)) - 13)
+        lost += (products % unit[:, None]).sum(1) + 2 * unit
+    return lost
+
+
+@pytest.mark.parametrize(("precision", "depth"), [(None, 128), ("fast", 16384)])
+def test_fp8_sums_of_positive_data(backend, precision, depth):
     a, b = (abs(random(72, 16384, dtype=np.float32, seed=seed)).astype(float8_e4m3fn) for seed in range(2))
-    check(backend, a, b.T, np.float32, bits, out_dtype=np.float32, precision=precision)
+    result = ct.ops.matmul(backend.array(a), backend.array(b.T), out_dtype=np.float32, precision=precision)
+    slack = summing_error(a, b.T) + coarse_summing_error(a, b.T, depth)
+    assert_rounded(backend.numpy(result), wide(a) @ wide(b.T), slack)
 
 
 def test_fp8_of_two_kinds_in_any_order(backend):

@@ -100,6 +100,11 @@ def packed(fields, order=range(8)):
     return sum(eights[..., column] << 4 * i for i, column in enumerate(order)).view(np.int32)
 
 
+def gptq_zeros(zeros):
+    """Each word is stored less 1 in every field, so a zero point of 0 borrows from the next."""
+    return packed(zeros) - np.int32(0x11111111)
+
+
 def layer(symmetric=False):
     rng = np.random.default_rng(1)
     zeros = np.full((4, 136), 8) if symmetric else rng.integers(0, 16, (4, 136))
@@ -110,7 +115,7 @@ def layer(symmetric=False):
 def test_gptq_tensors_keep_their_values(backend, symmetric, reordered):
     codes, zeros, scales = layer(symmetric)
     groups = np.random.default_rng(2).permutation(256) // 64 if reordered else np.arange(256) // 64
-    tensors = packed(codes.T).T, packed((zeros - 1) % 16), scales, groups.astype(np.int32)
+    tensors = packed(codes.T).T, gptq_zeros(zeros), scales, groups.astype(np.int32)
     weight = ct.ops.QuantizedWeight.from_gptq(*map(backend.array, tensors))
     dense = (codes - zeros[groups]).astype(np.float16) * scales[groups]
     assert_array_equal(backend.numpy(weight.dequantize()), dense)
@@ -121,10 +126,19 @@ def test_reordered_gptq_rows_are_gathered_for_many_ragged_tiles(backend):
     rng = np.random.default_rng(3)
     codes, zeros, groups = rng.integers(0, 16, (320, 72)), rng.integers(0, 16, (5, 72)), rng.permutation(320) // 64
     scales = random(5, 72, dtype=np.float16)
-    tensors = packed(codes.T).T, packed((zeros - 1) % 16), scales, groups.astype(np.int32)
+    tensors = packed(codes.T).T, gptq_zeros(zeros), scales, groups.astype(np.int32)
     weight = ct.ops.QuantizedWeight.from_gptq(*map(backend.array, tensors))
     dense = (codes - zeros[groups]).astype(np.float16) * scales[groups]
     check_product(backend, random(3, 167, 320, dtype=np.float16), weight, dense)
+
+
+@pytest.mark.parametrize("zero_offset", [0, 1])
+def test_gptq_zero_points_of_0_in_every_field(backend, zero_offset):
+    zeros = (np.arange(256)[:, None] >> np.arange(8) & 1) * np.array([1, 15, 2, 8, 1, 1, 7, 15])
+    words = gptq_zeros(zeros) if zero_offset else packed(zeros)
+    tensors = np.zeros((256, 8), np.int32), words, np.ones((256, 8), np.float16)
+    weight = ct.ops.QuantizedWeight.from_gptq(*map(backend.array, tensors), zero_offset=zero_offset)
+    assert_array_equal(backend.numpy(weight.dequantize()), -zeros.repeat(8, 0))
 
 
 def test_awq_and_gptq_v2_tensors_keep_their_values():
