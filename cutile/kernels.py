@@ -19,6 +19,7 @@ from cutile.language.extents import check_shapes, derived_extents
 from cutile.language.procedural import Procedural
 from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
+from cutile.language.weak_floats import settle_weak_floats
 from cutile.runtime import facts, stated
 from cutile.runtime.arrays import is_array, is_traced, to_numpy
 from cutile.runtime.constants import constant_key
@@ -47,10 +48,11 @@ class _Key(NamedTuple):
     types: tuple[facts.Parameter, ...]
     axes: tuple[tuple[str, Axis], ...]
     positive: tuple[int, ...]
+    python_floats: tuple[int, ...]
 
     @staticmethod
     def of(call: Call) -> _Key:
-        return _Key(call.types, tuple(call.axes().items()), call.positive)
+        return _Key(call.types, tuple(call.axes().items()), call.positive, call.python_floats)
 
     def changes(self, before: _Key, names: Sequence[str]) -> Iterator[str]:
         now, then = ({**dict(zip(names, key.types, strict=True)), **dict(key.axes)} for key in (self, before))
@@ -178,10 +180,10 @@ class Kernel(Program):
         constants = {name: x for name, x in keywords.items() if self.is_constant(name)}
         traces = self._traces_for(constants)
         call = self._bind(traces.specs, args, keywords)
+        call.python_floats = facts.python_floats(args)
         key = _Key.of(call)
         for variant in traces.variants.get(key, ()):
-            extents = facts.all_extents(variant.ir, call.extents)
-            if all(stated.axis_holds(axis, extents[name]) for name, axis in axes_of(variant.ir).items()):
+            if stated.axes_hold(variant.ir, call):
                 return variant, call
         if traces.variants:
             changes = [] if key in traces.variants else sorted(key.changes(list(traces.variants)[-1], call.names))
@@ -191,7 +193,8 @@ class Kernel(Program):
         ir = trace(self.function, parameters, traces.constants, call.extents, call.axes(), self.schedule, specs)
         for name in (call.extents.keys() & keywords.keys()) - _axes_in_use(ir) - constants.keys():
             raise self._unknown(name)
-        stated.state_positive(ir, call)
+        settle_weak_floats(ir, call.python_floats)
+        stated.state_facts(ir, call)
         variant = Variant(ir, traces.guard.holds)
         traces.variants.setdefault(key, []).append(variant)
         return variant, call
@@ -294,7 +297,7 @@ class Module(Program):
     def __init__(self, ir: Op) -> None:
         super().__init__(ir.symbol or "kernel", [value.name for value in ir.body.arguments])
         self.ir = ir
-        self._variants: dict[Hashable, Variant] = {}
+        self._variants: dict[Hashable, list[Variant]] = {}
 
     def __str__(self) -> str:
         from cutile.grammar.printer import to_text
@@ -341,12 +344,14 @@ class Module(Program):
         call = stated.bind(self.ir, args, keywords)
         if stated.is_lowered(self.ir):
             stated.require_facts(self.ir, call, "lowered", "call the first-level module, which adapts to its arguments")
-            return self._variants.setdefault(None, Variant(self.ir)), call
+            return self._variants.setdefault(None, [Variant(self.ir)])[0], call
         key = _Key.of(call), *map(facts.size_class, facts.all_extents(self.ir, call.extents).values())
-        if key not in self._variants:
-            log.info("specialising %s for %s", self.name, key[0])
-            self._variants[key] = Variant(stated.specialise(self.ir, call))
-        return self._variants[key], call
+        for variant in self._variants.setdefault(key, []):
+            if stated.axes_hold(variant.ir, call):
+                return variant, call
+        log.info("specialising %s for %s", self.name, key[0])
+        self._variants[key].append(variant := Variant(stated.specialise(self.ir, call)))
+        return variant, call
 
 
 @user_facing

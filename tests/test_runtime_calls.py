@@ -116,7 +116,7 @@ def test_warm_calls_tell_scalars_apart(pretend):
     for factor in (2.0, -2.0, 0.0, 3, True, 2**40, -(2**31) - 1, -(2**31), np.float32(5), np.int8(-3), 7.0) * 2:
         kernel(pretend.array(x), pretend.array(y), factor)
         np.testing.assert_allclose(y, x * float(factor), 1e-6)
-    assert len(pretend.loaded) == 6
+    assert len(pretend.loaded) == 7
 
 
 def test_scalars_of_every_type_reach_the_kernel(backend):

@@ -73,7 +73,9 @@ class Tile:
 
     def astype(self, dtype: DType) -> Tile:
         """Converts each element. Floats round to nearest, and saturate as fp8 or integers. Integers wrap."""
-        return Tile(build().cast(self.value, as_dtype(dtype)), self.spans)
+        tile = as_tile(self, as_dtype(dtype))
+        value = build().value("math.cast", tile.value, type=tile.raw.type) if dtype is F32 else tile.value  # not weak
+        return Tile(value, self.spans)
 
     def bitcast(self, dtype: DType) -> Tile:
         """Reads each element's bits as another type of the same size."""
@@ -219,7 +221,7 @@ def as_tile(x: object, dtype: DType | None = None) -> Tile:
     """`x` as a tile, in `dtype` if that is given."""
     x = operand(x)
     if isinstance(x, Tile):
-        return x if dtype in (None, x.dtype) else x.astype(dtype)
+        return x if dtype in (None, x.dtype) else Tile(build().cast(x.value, dtype or x.dtype), x.spans)
     dtype = dtype or own_dtype(x)
     return Tile(build().constant(as_element(x, dtype), dtype), {})
 
@@ -262,12 +264,12 @@ def _float_divmod(x: TileLike, y: TileLike) -> tuple[Tile, Tile]:
 
 def _floor_divide(x: TileLike, y: TileLike) -> Tile:
     dtype = dtype_for([x, y])
-    return _float_divmod(x, y)[0].astype(dtype) if dtype.is_float else pointwise("floordiv", x, y)
+    return as_tile(_float_divmod(x, y)[0], dtype) if dtype.is_float else pointwise("floordiv", x, y)
 
 
 def _modulo(x: TileLike, y: TileLike) -> Tile:
     dtype = dtype_for([x, y])
-    return _float_divmod(x, y)[1].astype(dtype) if dtype.is_float else pointwise("mod", x, y)
+    return as_tile(_float_divmod(x, y)[1], dtype) if dtype.is_float else pointwise("mod", x, y)
 
 
 def _power(x: TileLike, y: TileLike) -> Tile:
@@ -282,10 +284,10 @@ def _power(x: TileLike, y: TileLike) -> Tile:
     dtype = I32 if dtype is BOOL else dtype
     result = base = as_tile(x, dtype.arithmetic)
     if not exponent:
-        return shaping.full(base.shape, 1, dtype)
+        return shaping.full(base.shape, as_tile(1, dtype))
     for bit in f"{int(exponent):b}"[1:]:
         result = result * result * base if bit == "1" else result * result
-    return result.astype(dtype)
+    return as_tile(result, dtype)
 
 
 _COMPOSED = {"floordiv": _floor_divide, "mod": _modulo, "pow": _power}
