@@ -130,7 +130,9 @@ class _Blocks:
         if self.steps is None or self.kernel["split"] != "fill":
             return self.b.index(self.kernel["split"] if self.steps else 1)
         ways = self.room() // self.tiles.max(1)
-        return (ways.min(self.steps.at(self.b, {}) // LEAST_STEPS) if self.steps.is_even else ways).max(1).named("ways")
+        if self.steps.is_even:
+            ways = ways.min(self.steps.at(self.b, {}) // LEAST_STEPS).narrowed()
+        return ways.max(1).named("ways")
 
     def deal(self, device: Block) -> tuple[Index, Index]:
         """Deals out whole tiles, or equal parts of them. Returns the clusters, and the workspace slots."""
@@ -184,7 +186,7 @@ class _Blocks:
 
             def part_of(count: Index) -> list[Index]:
                 first, last = stretch.taker(b.index(before)), stretch.taker(after - 1)
-                own = (start - before).max(0).narrowed(), (stop - before).min(count).narrowed()
+                own = (start - before).max(0), (stop - before).min(count)
                 return [*own, b.position("cluster") - first, last - first + 1, first * 2]
 
             self.run(places, part_of)
@@ -207,7 +209,8 @@ class _Blocks:
             with b.inside(inner.block):
                 *numbers, slot = part_of(b.index(op.operands[0]))
                 slot = slot * self.blocks + (b.position("block") if self.blocks > 1 else 0)
-                return [number.value for number in (*numbers, slot, b.index(self.blocks))]
+                pairs = zip((*numbers, slot, b.index(self.blocks)), op.results, strict=True)
+                return [b.cast(number.value, result.dtype) for number, result in pairs]
 
         rewrite(self.kernel, rule, body)
         b.block.ops += body.ops
