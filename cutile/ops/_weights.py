@@ -79,7 +79,8 @@ class QuantizedWeight:
         """
         codes = _nibbles("qweight", qweight).transpose(0, 2, 1)
         offset = int(require_number("zero_offset", zero_offset, "0 or 1", lambda value: value in (0, 1)))
-        zeros = (_joined(_nibbles("qzeros", qzeros)) + offset) % 16
+        words = _matrix("qzeros", qzeros, (ct.int32, ct.uint32)).view(np.uint32)
+        zeros = _joined(_nibbles("qzeros", words + np.uint32(offset * 0x11111111)))  # a stored 0 borrowed from the next
         return _imported(codes.reshape(len(codes) * 8, codes.shape[2]), zeros, scales, g_idx, group)
 
     @staticmethod
