@@ -262,8 +262,9 @@ def matmul(
 ) -> Any:
     """`activation(a @ b + bias)` of `[..., M, K]` and `[..., K, N]`, with any strides. Batches and bias broadcast.
 
-    The result has the operands' type, or bfloat16 for fp8 and int32 for 8-bit integers. Sums have float32 accuracy
-    unless `precision` is "tf32", for float32 operands, or "fast", for fp8.
+    The result has the operands' type, or bfloat16 for fp8 and int32 for 8-bit integers. Sums are kept in float32,
+    and `precision="tf32"` rounds float32 operands. The tensor cores keep only 13 bits of a sum of fp8 products: of 128
+    at a time, or of them all if `precision` is "fast".
     """
     plan = _MATMULS.find((a, b, bias, out), activation, out_dtype, precision)
     return plan.run(a, b, None, bias, out)[-1]

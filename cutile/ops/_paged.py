@@ -9,7 +9,7 @@ import cutile as ct
 from cutile.ops._attention import head_rules, merge_softmax, score_scale
 from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
 from cutile.ops._hardware import processors
-from cutile.ops._plans import Plan, Planner, library_op, new_array, scalar, specialise
+from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import view
 from cutile.runtime.memory import ArrayInfo
 
@@ -115,9 +115,7 @@ def _plan(
     bg, bs, schedule = choose(q.dtype, k.dtype, group, max(q.shape[-1], v.shape[-1]), processors(q))
     kernel, cache = specialise(decode_attention, specs, schedule, bg=bg, bs=bs), [k, v, table, lengths]
     views = [_by_kv_head(q, heads, group), *cache, _by_kv_head(out, heads, group)]
-    return Plan(
-        kernel, [q, *cache, out], views, [scalar(score_scale(q, scale) * k_scale, q.dtype), scalar(v_scale, q.dtype)]
-    )
+    return Plan(kernel, [q, *cache, out], views, [score_scale(q, scale) * k_scale, v_scale])
 
 
 _DECODES = Planner(_plan, ["q", "k_pages", "v_pages", "page_table", "lengths"])

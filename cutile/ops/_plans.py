@@ -155,8 +155,3 @@ def specialise(
 def new_array(like: ArrayInfo, shape: Shape, dtype: ct.DType) -> ArrayInfo:
     """Describes the result that a call will make."""
     return ArrayInfo(dtype, shape, dense_strides(shape), _UNALLOCATED, like.device)
-
-
-def scalar(value: float, dtype: ct.DType) -> Any:
-    """A run-time scalar that is precise enough for arithmetic on `dtype`."""
-    return dtype.numpy.type(value) if dtype is ct.float64 else value

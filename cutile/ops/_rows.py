@@ -9,7 +9,7 @@ from typing import Any
 
 import cutile as ct
 from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
-from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, scalar, specialise
+from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import Dim, as_rows, merge, numbered_axes
 from cutile.runtime.memory import ArrayInfo
 
@@ -137,7 +137,7 @@ def _plan(
 
 def _plan_norm(x: ArrayInfo, weight: ArrayInfo | None, bias: ArrayInfo | None, eps: Any, centred: bool) -> Plan:
     eps = require_number("eps", eps, "a finite number, 0 or more", lambda value: 0 <= value < math.inf)
-    return _plan(norm_held, norm_walked, x, {"weight": weight, "bias": bias}, [scalar(eps, x.dtype)], centred=centred)
+    return _plan(norm_held, norm_walked, x, {"weight": weight, "bias": bias}, [eps], centred=centred)
 
 
 _SOFTMAXES = Planner(partial(_plan, softmax_held, softmax_walked, vectors={}), ["x"])
