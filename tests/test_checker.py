@@ -51,6 +51,14 @@ def test_outputs_are_those_of_the_lowered_kernel():
     np.testing.assert_allclose(check(*case).outputs["c"].astype(np.float64), a @ b, rtol=2**-8, atol=1e-4)
 
 
+def test_a_relaxed_sync_does_not_publish_shared_memory():
+    kernel = pipelines.case("wide softmax").lowered()
+    first, second, *_ = find(kernel, "hopper.sync")
+    assert first.get("relaxed")
+    second.attributes["relaxed"] = True
+    assert "a relaxed sync does not order the write to" in fault_of(kernel, "wide softmax").message
+
+
 def test_a_call_in_place_is_checked_as_it_would_be_compiled():
     x = pipelines.normal(3, 1000, dtype=ct.float32)
     report = check(pipelines.softmax, (x, x))

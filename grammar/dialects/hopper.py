@@ -111,17 +111,21 @@ def shuffle(op: Op, axes: Axes) -> list[Type]:
 
 
 _VECTOR_ACCESS = {**ACCESS_ATTRIBUTES, "vector": int}
+_GLOBAL_ACCESS = {**_VECTOR_ACCESS, "interleaved?": bool}
 
 
-@declare("hopper.load", "tensor indices*", _VECTOR_ACCESS, effect="read", typed=True)
+@declare("hopper.load", "tensor indices*", _GLOBAL_ACCESS, effect="read", typed=True)
 def load(op: Op, axes: Axes) -> list[Type]:
     """A `stage.load`, `vector` registers at a time."""
     return access_result(op, axes)
 
 
-@declare("hopper.store", "value tensor indices*", _VECTOR_ACCESS, effect="write")
+@declare("hopper.store", "value tensor indices*", _GLOBAL_ACCESS, effect="write")
 def store(op: Op, axes: Axes) -> list[Type]:
-    """A `stage.store`, `vector` registers at a time. Of the threads that hold one element, one stores it."""
+    """A `stage.store`, `vector` registers at a time. Of the threads that hold one element, one stores it.
+
+    An `interleaved` slot of a workspace holds a vector of each thread in turn, and is loaded in the same way.
+    """
     return access_result(op, axes)
 
 
@@ -213,9 +217,12 @@ def fence(op: Op, axes: Axes) -> list[Type]:
     return []
 
 
-@declare("hopper.sync", attributes={"of": Literal["warp", "block", "cluster"]}, effect="write")
+@declare("hopper.sync", attributes={"of": Literal["warp", "block", "cluster"], "relaxed?": bool}, effect="write")
 def sync(op: Op, axes: Axes) -> list[Type]:
-    """All the threads of a warp, a block or a cluster meet."""
+    """All the threads of a warp, a block or a cluster meet.
+
+    A cluster's `relaxed` sync saves a fence over the whole GPU. It orders no accesses but those that set up mbarriers.
+    """
     return []
 
 

@@ -112,6 +112,8 @@ def bounds_checks(
 @translates("hopper.load", "hopper.store", "hopper.gather")
 def _global_access(w: Writer, op: Op) -> None:
     """The thread's part of the address is worked out once. Each register adds constant multiples of the strides."""
+    if op.get("interleaved"):
+        return _interleaved_access(w, op)
     access, tile, vector = Access.of(op), (op.results + op.operands)[0], op["vector"]
     layout, tensor = op.get("layout") or w.layout_of(tile), w[access.tensor]
     dims = list(zip(access.indices, access.axes, strict=True))
@@ -139,6 +141,17 @@ def _global_access(w: Writer, op: Op) -> None:
             w.line(f'add_atomically({registers}[r], "{name}", {address}, {enabled})')
         else:
             w.line(f'store({registers}, r, {vector}, "global", {address}, {enabled})')
+
+
+def _interleaved_access(w: Writer, op: Op) -> None:
+    access, tile, vector = Access.of(op), (op.results + op.operands)[0], op["vector"]
+    layout, size = layout_of(tile), tile.dtype.size
+    w.names[tile] = registers = w.allocate(tile) if op.results else w[tile]
+    own = times(digit_of("thread", 1, layout.thread_count, w.threads), vector * size)
+    base = w.assign("base", f"address({w[access.tensor]}, {w[access.indices[0]]}) + Int64({own})")
+    with w.each_register(layout, vector):
+        place = f"{base} + Int64({times('r', layout.thread_count * size)})"
+        w.line(f'{"load" if op.results else "store"}({registers}, r, {vector}, "global", {place})')
 
 
 def start_copy(w: Writer, op: Op, at: Mapping[str, str], to: str, source: str, enabled: str) -> None:

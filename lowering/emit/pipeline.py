@@ -18,6 +18,7 @@ _STATEMENTS = {
     ("hopper.sync", "warp"): ["cute.arch.sync_warp()"],
     ("hopper.sync", "block"): ["cute.arch.sync_threads()"],
     ("hopper.sync", "cluster"): ["cute.arch.cluster_arrive()", "cute.arch.cluster_wait()"],
+    ("hopper.sync", "relaxed"): ["cute.arch.cluster_arrive_relaxed()", "cute.arch.cluster_wait()"],
     ("hopper.depend", None): ["cute.arch.griddepcontrol_wait()", "cute.arch.griddepcontrol_launch_dependents()"],
     ("hopper.store_commit", None): ["cute.arch.cp_async_bulk_commit_group()"],
 }
@@ -26,7 +27,7 @@ _TMA_OPS = {"load": "G2SOp", "multicast": "G2SMulticastOp", "store": "S2GOp"}
 
 @translates(*(name for name, _ in _STATEMENTS))
 def _statement(w: Writer, op: Op) -> None:
-    for line in _STATEMENTS[op.name, op.get("of")]:
+    for line in _STATEMENTS[op.name, "relaxed" if op.get("relaxed") else op.get("of")]:
         w.line(line)
 
 

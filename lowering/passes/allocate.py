@@ -52,10 +52,11 @@ def allocate(kernel: Op) -> Op:
     find(kernel, "stage.launch")[0].attributes["shared"] = end
 
     needless, counts = _first_sync(kernel), {op: _team_count(kernel, sizes[op]) for op in offsets}
+    spans_blocks = needless is not None and sizes[needless] > kernel["warpgroups"] * WARPGROUP
 
     def rule(b: Rewriter, op: Op) -> Replacement:
-        if op is needless:
-            return []
+        if op is needless:  # but no block may write to another before that has started
+            return b.op("hopper.sync", of="cluster", relaxed=True).results if spans_blocks else []
         if op.name != "stage.scratch":
             return None
         copies, count = op.get("copies", 1), counts[op]
@@ -68,7 +69,7 @@ def allocate(kernel: Op) -> Op:
 def _first_sync(kernel: Op) -> Op | None:
     """The sync that waits for the last readers of the first scratch buffer's memory, if it can have had none."""
     first, (launch,) = next(iter(find(kernel, "stage.scratch")), None), find(kernel, "stage.launch")
-    if first is None or first not in launch.body.ops or launch["cluster"] > 1:
+    if first is None or first not in launch.body.ops:
         return None
     following = launch.body.ops[launch.body.ops.index(first) + 1]
     return following if following.name == "stage.sync" else None

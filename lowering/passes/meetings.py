@@ -127,7 +127,8 @@ class _Meetings:
         self.launch.attributes["shared"] = offset
         if any(ring.parts for ring in self.rings.values()):
             b.op("hopper.fence", of="barriers")
-            b.op("hopper.sync", of="cluster" if any(ring.multicast for ring in self.rings.values()) else "block")
+            multicast = any(ring.multicast for ring in self.rings.values())
+            b.op("hopper.sync", of="cluster" if multicast else "block", relaxed=multicast or None)
         b.op("hopper.depend")
 
     def barriers_of(self, ring: _Ring) -> dict[str, tuple[int, int]]:

@@ -11,10 +11,11 @@ from __future__ import annotations
 import math
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.nodes import Block, Op, Value
+from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.lowering.affine import multiple_of
 from cutile.lowering.hardware import VECTOR_BYTES, WARP, aligned_elements, edge_multiple
-from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite
+from cutile.lowering.registers import layout_of
+from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite, users
 
 _RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
 
@@ -24,10 +25,11 @@ def select(kernel: Op) -> Op:
     blocks = launch["team"] // (launch["warps"] * WARP)
     host = Rewriter.of(kernel, Block())
     maps: dict[tuple[Value, str], Value] = {}
+    interleaved = {space.result for space in find(kernel, "stage.workspace") if _can_interleave(kernel, space.result)}
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name in ("stage.load", "stage.store"):
-            return _global(b, op)
+            return _interleaved(b, op) if Access.of(op).tensor in interleaved else _global(b, op)
         if op.name == "stage.anchor":  # a fold of the tile needs all of it too, and is far smaller
             folds = [fold.result for fold in b.block.ops if fold.name == "hopper.fold" and fold.operands == op.operands]
             op.operands = folds[-1:] or op.operands
@@ -54,6 +56,21 @@ def select(kernel: Op) -> Op:
                 host.op("hopper.prefetch", map)
         launch.body.ops[:0] = first.ops
     return kernel
+
+
+def _can_interleave(kernel: Op, workspace: Value) -> bool:
+    """Whether each thread loads back just the registers that a thread of its number has stored."""
+    types = {(op.results + op.operands)[0].tile for op in users(kernel)[workspace]}
+    sides = [axes_of(kernel)[dim].extent or 0 for dim in workspace.tensor.dims if isinstance(dim, str)]
+    layout = types.pop().layout
+    return not types and layout is not None and layout.thread_count * layout.register_count == math.prod(sides)
+
+
+def _interleaved(b: Rewriter, op: Op) -> list[Value]:
+    tile, types = (op.results + op.operands)[0], [result.type for result in op.results]
+    vector = math.gcd(layout_of(tile).register_count, VECTOR_BYTES // tile.dtype.size)
+    name = op.name.replace("stage", "hopper")
+    return b.op(name, *op.operands, types=types, vector=vector, interleaved=True, **op.attributes).results
 
 
 def _run(tile: Value, axis: str | None) -> int:

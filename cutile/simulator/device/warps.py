@@ -142,6 +142,11 @@ class Block:
             self.spaces[buffer.space] = Memory(buffer.space_bytes)
         return self.spaces[buffer.space]
 
+    def any_data_access(self) -> Touch | None:
+        """An access so far to this block's shared memory, other than the setting up of an mbarrier."""
+        touches = (touch for space in self.spaces.values() for span in space.touches.values() for touch in span)
+        return next((touch for touch in touches if touch.means != "mbarrier"), None)
+
 
 def part_of(owner: Block | Cluster, key: Hashable, make: Callable[[], Item]) -> Item:
     """Something that warps share, made by the first that needs it."""

@@ -122,7 +122,7 @@ def count_in(
     """Whether this team is the last of `parts` at a counter, which then wraps to zero."""
     code = (
         "{ .reg .pred p, last; .reg .u32 seen, most; setp.ne.u32 p, {$r2}, 0; sub.u32 most, {$r1}, 1; mov.u32 seen, 0;"
-        " @p fence.acq_rel.gpu; @p atom.relaxed.gpu.global.inc.u32 seen, [{$r0}], most; @p fence.acq_rel.gpu;"
+        " @p atom.acq_rel.gpu.global.inc.u32 seen, [{$r0}], most;"
         " setp.eq.u32 last, seen, most; bar.red.or.pred last, {$r3}, {$r4}, last; selp.u32 {$w0}, 1, 0, last; }"
     )
     arguments = [workspace.iterator.toint() + Int64(slot) * 4, parts, Uint32(leads), barrier, Int32(threads)]
