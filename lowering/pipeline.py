@@ -6,52 +6,52 @@ from collections.abc import Callable, Sequence
 
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
-from cutile.lowering.passes.algebra import algebra
-from cutile.lowering.passes.allocate import allocate
-from cutile.lowering.passes.chain import chain
-from cutile.lowering.passes.choose import choose
-from cutile.lowering.passes.contract import contract
-from cutile.lowering.passes.decode import decode
-from cutile.lowering.passes.defer import defer
-from cutile.lowering.passes.distribute import distribute
-from cutile.lowering.passes.early import early
-from cutile.lowering.passes.epilogue import epilogue
-from cutile.lowering.passes.exchange import exchange
-from cutile.lowering.passes.fold import fold
-from cutile.lowering.passes.fuse import fuse
-from cutile.lowering.passes.gathers import gathers, repeats
-from cutile.lowering.passes.halos import halos
-from cutile.lowering.passes.hoist import hoist
-from cutile.lowering.passes.layouts import layouts
-from cutile.lowering.passes.meetings import meetings
-from cutile.lowering.passes.multiply import multiply
-from cutile.lowering.passes.narrow import narrow, saturate
-from cutile.lowering.passes.order import order
-from cutile.lowering.passes.pad import pad
-from cutile.lowering.passes.prefetch import prefetch
-from cutile.lowering.passes.products import products
-from cutile.lowering.passes.rings import rings
-from cutile.lowering.passes.roles import roles
-from cutile.lowering.passes.rotate import rotate
-from cutile.lowering.passes.scan import scan
-from cutile.lowering.passes.select import select
-from cutile.lowering.passes.shapes import shapes
-from cutile.lowering.passes.share import share
-from cutile.lowering.passes.split import split
-from cutile.lowering.passes.unmask import unmask
-from cutile.lowering.passes.widen import widen
-from cutile.lowering.passes.windows import windows
 from cutile.lowering.rewrite import find
+from cutile.lowering.to_buffers.dot_to_fma import dot_to_fma
+from cutile.lowering.to_buffers.dot_to_mma import dot_to_mma
+from cutile.lowering.to_buffers.fast_math import fast_math
+from cutile.lowering.to_buffers.insert_syncs import insert_syncs
+from cutile.lowering.to_buffers.lower_unpack import lower_unpack
+from cutile.lowering.to_buffers.multibuffer import multibuffer
+from cutile.lowering.to_buffers.promote_to_shared import promote_to_shared
+from cutile.lowering.to_buffers.stage_halos import stage_halos
+from cutile.lowering.to_buffers.widen_arithmetic import widen_arithmetic
+from cutile.lowering.to_hopper.allocate_shared import allocate_shared
+from cutile.lowering.to_hopper.fuse_pointwise import fuse_pointwise
+from cutile.lowering.to_hopper.lower_barriers import lower_barriers
+from cutile.lowering.to_hopper.select_instructions import select_instructions
+from cutile.lowering.to_hopper.tma_store import tma_store
+from cutile.lowering.to_layout.infer_layouts import infer_layouts
+from cutile.lowering.to_layout.lower_cross_thread import lower_cross_thread
+from cutile.lowering.to_layout.lower_scan import lower_scan
+from cutile.lowering.to_layout.sink_reductions import sink_reductions
+from cutile.lowering.to_loops.eliminate_masks import eliminate_masks
+from cutile.lowering.to_loops.legalize_dot import legalize_dot
+from cutile.lowering.to_loops.lower_regions import lower_regions
+from cutile.lowering.to_loops.lower_slices import lower_slices
+from cutile.lowering.to_loops.narrow_indices import narrow_indices, saturate_indices
+from cutile.lowering.to_loops.pad_tiles import pad_tiles
+from cutile.lowering.to_loops.simplify_gathers import dedupe_loads, gathers_to_boxes
+from cutile.lowering.to_loops.split_reduction import split_reduction
+from cutile.lowering.to_stage.async_accumulate import async_accumulate
+from cutile.lowering.to_stage.distribute_tiles import distribute_tiles
+from cutile.lowering.to_stage.overlap_products import overlap_products
+from cutile.lowering.to_stage.peel_masked_steps import peel_masked_steps
+from cutile.lowering.to_stage.prefetch import prefetch
+from cutile.lowering.to_stage.resolve_schedule import resolve_schedule
+from cutile.lowering.to_stage.warp_specialize import warp_specialize
+from cutile.lowering.transforms.canonicalize import canonicalize
+from cutile.lowering.transforms.licm import licm
 
 Pass = Callable[[Op], Op]
 
 # fmt: off
 _TO_STAGE: list[Pass] = [
-    narrow, windows, fold, gathers, saturate, fold, share, contract, shapes, pad, repeats, fold, unmask, hoist,
-    products, multiply, halos, early, fold, hoist, rings, decode, widen, algebra, order, fold, hoist,
-    choose, rotate, chain, prefetch, split, distribute, roles, fold,
+    narrow_indices, lower_regions, canonicalize, gathers_to_boxes, saturate_indices, canonicalize, split_reduction, legalize_dot, lower_slices, pad_tiles, dedupe_loads, canonicalize, eliminate_masks, licm,
+    dot_to_mma, dot_to_fma, stage_halos, promote_to_shared, canonicalize, licm, multibuffer, lower_unpack, widen_arithmetic, fast_math, insert_syncs, canonicalize, licm,
+    resolve_schedule, overlap_products, async_accumulate, prefetch, peel_masked_steps, distribute_tiles, warp_specialize, canonicalize,
 ]
-_TO_HOPPER: list[Pass] = [layouts, defer, scan, exchange, epilogue, allocate, meetings, fold, select, fold, fuse]
+_TO_HOPPER: list[Pass] = [infer_layouts, sink_reductions, lower_scan, lower_cross_thread, tma_store, allocate_shared, lower_barriers, canonicalize, select_instructions, canonicalize, fuse_pointwise]
 # fmt: on
 
 PASSES: dict[str, Pass] = {step.__name__: step for step in _TO_STAGE + _TO_HOPPER}

@@ -12,7 +12,6 @@ import pytest
 
 import cutile as ct
 from cutile.grammar.printer import to_text
-from cutile.lowering.passes.fold import fold
 from cutile.lowering.pipeline import PASSES, lower
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -13,7 +13,7 @@ from yardstick import small_integers
 import cutile as ct
 from cutile.grammar.nodes import axes_of
 from cutile.grammar.types import ValueType
-from cutile.lowering.affine import Integers
+from cutile.lowering.analysis.integers import Integers
 from cutile.lowering.pipeline import lower
 from cutile.lowering.rewrite import find
 from cutile.runtime import device

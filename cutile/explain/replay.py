@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cutile.grammar.nodes import Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.hardware import WARPGROUP
+from cutile.lowering.target import WARPGROUP
 from cutile.simulator.device.warps import WARPS_IN_GROUP, Event, Warp
 
 # In cycles, roughly those of an H100's multiprocessor.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from cutile.grammar.errors import counted
 from cutile.grammar.nodes import Op, schedule_of
-from cutile.lowering.hardware import BARRIER_BYTES, SHARED_BYTES, WARP, footprint
 from cutile.lowering.rewrite import find
+from cutile.lowering.target import BARRIER_BYTES, SHARED_BYTES, WARP, footprint
 from cutile.runtime.binary import Resources
 from cutile.simulator.device.tiles import buffer_name
 

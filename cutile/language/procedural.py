@@ -20,7 +20,7 @@ from cutile.language.promotion import as_dtype
 from cutile.language.regions import Region
 from cutile.language.specs import Dim, as_quotient, dimension
 from cutile.language.tiles import Tile, TileLike, shape_of
-from cutile.lowering.affine import Integers
+from cutile.lowering.analysis.integers import Integers
 from cutile.runtime.frames import user_facing
 
 

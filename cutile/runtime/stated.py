@@ -10,7 +10,7 @@ from cutile.grammar.dtypes import Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import Axis, TensorType
-from cutile.lowering.widths import Widths
+from cutile.lowering.analysis.index_widths import Widths
 from cutile.runtime import facts
 from cutile.runtime.facts import Call
 from cutile.runtime.memory import ArrayInfo

@@ -11,7 +11,7 @@ from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType
 from cutile.lowering.emit.memory import bounds_checks, shared_address, start_copy
 from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
-from cutile.lowering.hardware import VECTOR_BYTES
+from cutile.lowering.target import VECTOR_BYTES
 
 _WORDS_IN_FLIGHT = 16
 

@@ -10,9 +10,9 @@ from cutile.grammar.layout import Layout
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import BufferType
 from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
-from cutile.lowering.hardware import VECTOR_BYTES, alignment, footprint
-from cutile.lowering.registers import fragment_axes, layout_of
 from cutile.lowering.rewrite import constant_of
+from cutile.lowering.target import VECTOR_BYTES, alignment, footprint
+from cutile.lowering.to_layout.algebra import fragment_axes, layout_of
 
 _ATOMIC_TYPES = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.bf16"}
 

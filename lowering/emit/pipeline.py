@@ -9,8 +9,8 @@ from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering.emit.memory import byte_offset, pointer
 from cutile.lowering.emit.writer import Writer, digit_of, total, translates
-from cutile.lowering.hardware import MMA_ROWS, WARP, WARPGROUP, alignment
-from cutile.lowering.registers import layout_of
+from cutile.lowering.target import MMA_ROWS, WARP, WARPGROUP, alignment
+from cutile.lowering.to_layout.algebra import layout_of
 
 _STATEMENTS = {
     ("hopper.fence", "proxy"): ['cute.arch.fence_proxy("async.shared", space="cta")'],

@@ -10,9 +10,9 @@ from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.layout import Digit, Layout, coordinate, weighted
 from cutile.grammar.nodes import Op
 from cutile.lowering.emit.writer import Writer, grouped, kind, literal, place, total, translates
-from cutile.lowering.hardware import WARP
-from cutile.lowering.registers import by_warp, layout_of, register_sources, regroup_sources
 from cutile.lowering.rewrite import constant_of
+from cutile.lowering.target import WARP
+from cutile.lowering.to_layout.algebra import by_warp, layout_of, register_sources, regroup_sources
 
 
 def _applied(name: str, *operands: str) -> str:

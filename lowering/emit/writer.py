@@ -15,9 +15,9 @@ from cutile.grammar.dtypes import F64, DType, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.layout import Digit, Layout, weighted
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.hardware import WARP
+from cutile.lowering.analysis.teams import teams
 from cutile.lowering.rewrite import constant_of, find, within
-from cutile.lowering.teams import teams
+from cutile.lowering.target import WARP
 
 Translation = Callable[["Writer", Op], None]
 TRANSLATIONS: dict[str, Translation] = {}

@@ -7,7 +7,7 @@ from collections import deque
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import counted
 from cutile.grammar.nodes import Op
-from cutile.lowering.hardware import WARP
+from cutile.lowering.target import WARP
 from cutile.simulator.device import clocks
 from cutile.simulator.device.clocks import Clock
 from cutile.simulator.device.places import Part

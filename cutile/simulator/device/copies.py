@@ -10,7 +10,7 @@ import numpy as np
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import ValueType
-from cutile.lowering.hardware import VECTOR_BYTES, WARP
+from cutile.lowering.target import VECTOR_BYTES, WARP
 from cutile.simulator.device import clocks, places
 from cutile.simulator.device.places import Part
 from cutile.simulator.device.shared import Buffer

@@ -12,8 +12,8 @@ import numpy as np
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.hardware import MOST_THREADS, SHARED_BYTES, WARP
 from cutile.lowering.rewrite import ancestry, inputs
+from cutile.lowering.target import MOST_THREADS, SHARED_BYTES, WARP
 from cutile.simulator.device import scheduler
 from cutile.simulator.device.parts import require_counters_at_zero
 from cutile.simulator.device.warps import WARPS_IN_GROUP, Cluster, Grid, Warp, index, on_device, part_of

@@ -13,7 +13,7 @@ from cutile.grammar.dialects.shapes import aligned
 from cutile.grammar.dtypes import Array
 from cutile.grammar.layout import Digit
 from cutile.grammar.types import BufferType, ValueType
-from cutile.lowering.hardware import VECTOR_BYTES, WARP, WARPGROUP
+from cutile.lowering.target import VECTOR_BYTES, WARP, WARPGROUP
 from cutile.simulator.faults import Fault
 
 _cached = functools.lru_cache(maxsize=4096)

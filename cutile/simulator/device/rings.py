@@ -10,7 +10,7 @@ from cutile.grammar.dialects.shapes import aligned
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType, ValueType
-from cutile.lowering.hardware import WARP, footprint
+from cutile.lowering.target import WARP, footprint
 from cutile.simulator.device import places
 from cutile.simulator.device.barriers import Barrier, Meeting, meet_team
 from cutile.simulator.device.shared import Buffer

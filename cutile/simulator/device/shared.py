@@ -11,7 +11,7 @@ import numpy as np
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType
-from cutile.lowering.hardware import footprint
+from cutile.lowering.target import footprint
 from cutile.simulator.device.clocks import FENCED, Clock, knows
 from cutile.simulator.device.places import Part
 from cutile.simulator.faults import Fault, cited

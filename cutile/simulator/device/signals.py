@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cutile.grammar.dtypes import U8, Array
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType
-from cutile.lowering.hardware import BARRIER_BYTES, WARP
+from cutile.lowering.target import BARRIER_BYTES, WARP
 from cutile.simulator.device import clocks, places
 from cutile.simulator.device.barriers import Barrier, meet_cluster, meet_numbered
 from cutile.simulator.device.shared import Buffer

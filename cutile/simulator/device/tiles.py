@@ -12,9 +12,9 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import Shape, ValueType
-from cutile.lowering.hardware import alignment, footprint
-from cutile.lowering.registers import by_warp, layout_of
 from cutile.lowering.rewrite import inputs
+from cutile.lowering.target import alignment, footprint
+from cutile.lowering.to_layout.algebra import by_warp, layout_of
 from cutile.simulator.control import print_tile
 from cutile.simulator.device import places
 from cutile.simulator.device.parts import Workspace

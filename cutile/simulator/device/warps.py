@@ -13,7 +13,7 @@ import numpy as np
 
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.hardware import WARP, WARPGROUP
+from cutile.lowering.target import WARP, WARPGROUP
 from cutile.simulator.device import clocks
 from cutile.simulator.device.clocks import Clock
 from cutile.simulator.device.places import Part

@@ -1,0 +1,90 @@
+"""Which loads, stores and trip counts depend on a block's place in the grid of tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.nodes import Op, Value
+from cutile.grammar.types import BufferType
+from cutile.lowering.analysis.integers import trend
+from cutile.lowering.analysis.rings import sources_of
+from cutile.lowering.rewrite import Index, Rewriter, ancestry, enclosing, find, made_by
+
+
+class Grid:
+    """The `stage.level` of a kernel, and the staged operands inside it."""
+
+    def __init__(self, kernel: Op) -> None:
+        self.level = find(kernel, "stage.level")[0]
+        self.axes: tuple[str, ...] = self.level["axes"]
+        self.positions = dict(zip(self.axes, self.level.body.arguments, strict=True))
+        self.kernel, self.paths = kernel, enclosing(self.level)
+        self.takes = find(self.level, "stage.take", "stage.put")
+        self.sources: dict[Op, BufferType] = {op: op["buffer"] for take in self.takes for op in sources_of(take)}
+        around = dict.fromkeys(op for take in self.takes for op in self.paths[take] if op.name != "stage.level")
+        self.control = [bound for op in around for bound in op.operands[:2]]  # decides how often the rings turn
+
+    def varying(self, values: Iterable[Value]) -> list[str]:
+        """The axes along which some of `values` may differ from block to block."""
+        sources = ancestry(values)
+        return [axis for axis, position in self.positions.items() if position in sources]
+
+    def reused_bytes(self, axis: str) -> int:
+        """What neighbours along an axis both load, if they lie in one run: a search loop finds which run that is."""
+        position = self.positions[axis]
+        return sum(x.bytes for op, x in self.sources.items() if position not in ancestry(op.operands, "stage.for"))
+
+    def trend(self, axis: str) -> int:
+        """Whether blocks take more steps along an axis (1), fewer (-1), or about as many (0)."""
+        loops = {op for take in self.takes for op in self.paths[take] if op.name == "stage.for"}
+        change = sum(trend(loop.operands[1], self.positions[axis]) for loop in loops)
+        return max(min(change, 1), -1)
+
+    def is_walked(self, source: Op) -> bool:
+        takes = [take for take in self.takes if source.result in take.operands]
+        return any(op.name == "stage.for" for take in takes for op in self.paths[take])
+
+    def depends_on_data(self) -> bool:
+        return any(made_by(value, "stage.load") for value in ancestry(self.control))
+
+    def shared_along(self, axis: str, blocks: int) -> list[Op]:
+        """The sources that so many neighbours along an axis can fetch a part of each, and multicast."""
+        return [
+            source
+            for source, buffer in self.sources.items()
+            if source.get("delivery") == "tma"
+            and len(buffer.shape) == 2
+            and "piece" not in source.attributes
+            and "limits" not in source.attributes
+            and axis not in self.varying(source.operands)
+            and buffer.shape[0][1] % (8 * blocks * math.prod(self._shares(source, axis))) == 0
+        ]
+
+    def _shares(self, source: Op, axis: str) -> list[int]:
+        return [self.kernel["cluster"][other] for other in source.get("multicast", ()) if other != axis]
+
+    def why_no_cluster(self, axis: str) -> str | None:
+        if axis not in self.axes:
+            return f"the blocks are laid out along {', '.join(self.axes)}, not {axis}"
+        if axis in self.varying(self.control):
+            return f"blocks along {axis} take different numbers of steps"
+        return "the rings of an inner level are not shared" if len(find(self.level, "stage.level")) > 1 else None
+
+    def falls_outside(self, effect: Op, axis: str) -> bool:
+        """Whether a store by a block that lies past the grid's end along an axis also lies past the array's."""
+        if effect.name != "stage.store":
+            return False
+        access = Access.of(effect)
+        starts = [index for dim, index in zip(access.tensor.tensor.dims, access.indices, strict=True) if dim == axis]
+        tiles = [product.operands[0] if (product := made_by(start, "math.mul")) else start for start in starts]
+        return self.positions[axis] in tiles
+
+
+def rank_along(b: Rewriter, cluster: dict[str, int], axis: str) -> Index:
+    return b.position("block") // rank_stride(cluster, axis) % cluster[axis]
+
+
+def rank_stride(cluster: dict[str, int], axis: str) -> int:
+    return math.prod(list(cluster.values())[: list(cluster).index(axis)])

@@ -1,1 +1,0 @@
-"""The passes. Each is one function from a kernel to a kernel, and may change the one that it is given."""

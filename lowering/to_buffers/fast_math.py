@@ -1,0 +1,115 @@
+"""Rewrites pointwise arithmetic into its cheapest form, which may round differently.
+
+    m = max(where(c, s * scale, -inf))       ->      m = max(where(c, s, -inf)) * scale
+    exp(s * scale - m)                       ->      exp2(fma(s, scale * log2(e), -m * log2(e)))
+    acc / total                              ->      acc * (1 / total), if the quotient is then rounded to 16 bits
+    tile.mask (x, n)                         ->      where(iota < n, x, fill)
+
+A scale moves only if it is known to be positive. It folds into the exponent only for scores that come from a
+contraction, as only those are short of arithmetic units.
+"""
+
+from __future__ import annotations
+
+import math
+
+from cutile.grammar.dialects.tiles import constant
+from cutile.grammar.dtypes import BF16, F16, F32
+from cutile.grammar.nodes import Op, Value
+from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, made_by, maker, rewrite, users
+
+LOG2_E = math.log2(math.e)
+_MODEST = 256.0
+
+
+def fast_math(kernel: Op) -> Op:
+    positive = {kernel.body.arguments[position] for position in kernel.get("positive", ())}
+    uses = users(kernel)
+    shared = {op.result for op in find(kernel, "math.mul") if op.result.dtype is F32 and len(uses[op.result]) > 1}
+    rough = {
+        op.result for op in find(kernel, "math.div") if op.result.dtype is F32 and _is_only_rounded(op.result, uses)
+    }
+
+    def scaled(value: Value) -> tuple[Value, Value] | None:
+        """`value` as a tile and a positive scalar."""
+        product = made_by(value, "math.mul")
+        for x, scale in (product.operands, product.operands[::-1]) if product and value.dtype is F32 else ():
+            known = scale in positive or 2**-60 <= (constant_of(scale) or 0) <= 2**60
+            if known and not scale.tile.shape and x.tile.shape:
+                return x, scale
+        return None
+
+    def where(b: Rewriter, condition: Value, x: Value, y: Value) -> Value:
+        for kept, other, order in ((x, y, 1), (y, x, -1)):
+            if (fill := constant_of(other)) is None or kept.tile.count < other.tile.count:
+                continue
+            if math.isinf(fill) and (pair := scaled(kept)):
+                shared.add(product := b.math("mul", where(b, condition, *(pair[0], other)[::order]), pair[1]))
+                return product
+            if (cast := made_by(kept, "math.cast")) and cast.operands[0].dtype is F32 and kept.dtype in (BF16, F16):
+                wide = b.constant(float(constant(fill, kept.dtype)), F32)
+                return b.cast(where(b, condition, *(cast.operands[0], wide)[::order]), kept.dtype)
+        return b.math("where", condition, x, y)
+
+    def rule(b: Rewriter, op: Op) -> Replacement:
+        x = op.operands[0] if op.operands else None
+        if x is None:
+            return None
+        if op.name == "tile.mask":
+            inside = b.iota(op["axis"], x.tile.sizes[op["axis"]]) < op.operands[1]
+            return where(b, inside.named("inside").value, x, b.constant(op.get("fill", 0), x.dtype))
+        if op.name == "math.where":
+            return where(b, *op.operands)
+        if op.name == "tile.reduce" and op["by"] in ("max", "min") and (pair := scaled(x)):
+            return b.math("mul_rn", b.value("tile.reduce", pair[0], **op.attributes), pair[1])
+        if op.name in ("math.exp", "math.exp2") and x.dtype is F32:
+            base = LOG2_E if op.name == "math.exp" else 1.0
+            difference = made_by(x, "math.sub")
+            if difference and difference.operands[1].tile.count < x.tile.count:
+                scores, scale = scaled(difference.operands[0]) or (difference.operands[0], b.constant(1, F32))
+                if _is_product(scores) and scores.tile.shape == x.tile.shape:
+                    return _fused_exponent(b, scores, scale, difference.operands[1], base)
+            return b.math("exp2", b.math("mul", x, base))
+        if op.name == "math.div" and x.dtype is F32 and 1 <= abs(constant_of(x) or 0) <= 2 and not x.tile.shape:
+            return b.math("mul", b.math("rcp", op.operands[1]), x)
+        if op.name == "math.div" and op.result in rough:
+            return _quick_quotient(b, *op.operands)
+        return None
+
+    rewrite(kernel, rule)
+    for product in shared:  # fused into an addition, it would differ from itself in its other uses
+        maker(product).name = "math.mul_rn"
+    return kernel
+
+
+def _is_only_rounded(value: Value, uses: dict[Value, list[Op]], depth: int = 0) -> bool:
+    """Whether a value, or its product with others, is only ever rounded to a float of 16 bits or fewer."""
+    return depth < 4 and all(
+        (op.name == "math.cast" and op.result.dtype.is_float and op.result.dtype.size < 4)
+        or (op.name == "math.mul" and _is_only_rounded(op.result, uses, depth + 1))
+        for op in uses[value]
+    )
+
+
+def _quick_quotient(b: Rewriter, x: Value, y: Value) -> Value:
+    """One reciprocal serves all that share a divisor. Both are first scaled, if it would overflow or underflow."""
+    if y.tile.count == max(x.tile.count, y.tile.count):
+        return b.math("div_fast", x, y)
+    size = b.math("abs", y)
+    large = b.math("where", b.math("lt", 2.0**100, size), b.constant(2.0**-32, F32), 1.0)
+    scale = b.math("where", b.math("lt", size, 2.0**-100), 2.0**64, large)
+    return b.math("mul", b.math("mul", x, scale), b.math("rcp", b.math("mul", y, scale)))
+
+
+def _is_product(value: Value) -> bool:
+    """Whether each element is a contraction's result, or infinite."""
+    if select := made_by(value, "math.where"):
+        return all(_is_product(arm) for arm in select.operands[1:])
+    return made_by(value, "stage.wait") is not None or math.isinf(constant_of(value) or 0)
+
+
+def _fused_exponent(b: Rewriter, scores: Value, scale: Value, top: Value, base: float) -> Value:
+    """The fused form errs in proportion to `top`, so rows where that is not modest subtract it first."""
+    fused = b.math("where", b.math("lt", _MODEST, b.math("abs", top)), 0.0, top)
+    shifted = b.math("rescale", scores, scale, b.math("sub", top, fused))
+    return b.math("exp2", b.math("fma", shifted, b.math("mul", scale, base), b.math("mul", fused, -base)))

@@ -1,0 +1,178 @@
+"""Gives each tile that is to be in shared memory a buffer in a ring, or else a scratch buffer.
+
+    xs = stage.hold (stage.load (a, ...)); ys = stage.hold (stage.load (b, ...)); use (xs, ys)
+    ->  xs, ys = stage.take (ring, stage.source (a, ...), stage.source (b, ...)); use (xs, ys); stage.release (ring)
+
+A ring needs a tile that a fill can fetch or compute before the steps have run. Tiles that one product uses share one.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.lowering import scratch
+from cutile.lowering.analysis.contiguity import in_pieces
+from cutile.lowering.analysis.copy_engines import obstacles, pieces
+from cutile.lowering.analysis.loads import is_known_early, loaded
+from cutile.lowering.analysis.rings import least_depth
+from cutile.lowering.rewrite import (
+    Replacement,
+    Rewriter,
+    ancestry,
+    enclosing,
+    find,
+    inner_scope,
+    is_hollow,
+    leading_to,
+    made_by,
+    note,
+    refusal,
+    rewrite,
+    top_level,
+    users,
+)
+from cutile.lowering.target import SHARED_BYTES, footprint
+from cutile.lowering.transforms.dce import dce
+
+_DEEPEST = 8
+_BYTES_IN_FLIGHT = 96 * 1024  # that a ring of small slots deepens to, to cover the latency of memory
+
+
+def multibuffer(kernel: Op) -> Op:
+    paths, uses = enclosing(dce(kernel)), users(kernel)
+    taken: dict[Value, Value] = {}
+    for parent in paths:
+        for body in parent.bodies:
+            holds = [op for op in body.ops if op.name == "stage.hold" and _suits_ring(op, paths[op])]
+            for group in _groups(holds, body):
+                walk = next((op for op in reversed(paths[group[0]]) if op.name == "stage.for"), None)
+                readers = {_reader(op) for hold in group for op in uses[hold.result]}
+                taken |= _take(kernel, group, body, walk, tuple(sorted(readers)))
+    _bound_depths(kernel)
+
+    def rule(b: Rewriter, op: Op) -> Replacement:
+        if op.name == "tile.staged":
+            return op.operands
+        if op.name != "stage.hold":
+            return None
+        if op.result in taken:
+            return taken[op.result]
+        publish = "tensor_cores" in map(_reader, uses[op.result])
+        return scratch.share(b, [(op.operands[0], op.result.buffer)], publish=publish)
+
+    return dce(rewrite(kernel, rule))
+
+
+def _reader(use: Op) -> str:
+    return "tensor_cores" if use.name == "stage.mma" else "threads"
+
+
+def _suits_ring(hold: Op, path: tuple[Op, ...]) -> bool:
+    access = loaded(hold.operands[0])
+    suits = is_known_early(hold.operands, path) and inner_scope(path) != "thread"
+    if not suits and (hold.get("computed") or (access and access.tensor.tensor.delivery not in (None, "sync"))):
+        subject = access.tensor.name if access else "this tile"
+        message = f"{subject} cannot be filled ahead of its use, as it depends on what earlier steps compute"
+        raise TileError(message, "leave its delivery unset, and do not stage it", hold.location)
+    return suits and bool(access or hold.get("computed"))
+
+
+def _groups(holds: list[Op], body: Block) -> list[list[Op]]:
+    """Links the tiles that one op reads, or that lead to one product with no other's result mixed in."""
+    fed = {mma: ancestry(mma.operands[:2]) for mma in body.ops if mma.name == "stage.mma"}
+    fed = {mma: sources for mma, sources in fed.items() if not any(made_by(x, "stage.wait") for x in sources)}
+    groups: list[tuple[set[Op | None], list[Op]]] = []
+    for hold in holds:
+        links: set[Op | None] = {*top_level(body.ops, hold.result)}
+        links |= {next((mma for mma in fed if hold.result in fed[mma]), hold if _has_products(body) else None)}
+        joined = [group for group in groups if group[0] & links]
+        groups = [group for group in groups if group not in joined]
+        groups.append((links.union(*(old for old, _ in joined)), [*(op for _, ops in joined for op in ops), hold]))
+    return [ops for _, ops in groups]
+
+
+def _has_products(body: Block) -> bool:
+    return any(op.name == "stage.mma" for op in body.walk())
+
+
+def _take(kernel: Op, group: list[Op], home: Block, walk: Op | None, readers: tuple[str, ...]) -> dict[Value, Value]:
+    """Takes a slot before the group's first use and releases it after the last. Returns each hold's buffer."""
+    spots = [home.ops.index(op) for hold in group for op in top_level(home.ops, hold.result)]
+    first, last = min(spots), max(spots) + 1 + (home.ops[max(spots)].name == "stage.mma")  # which reads until its wait
+    b = Rewriter.of(kernel, Block())
+    b.location = (walk or group[0]).location
+    idle = all(home.ops[spot].bodies for spot in spots)
+    types, depth = tuple(hold.result.type for hold in group), walk and (walk.get("depth") or kernel.get("depth"))
+    most = min(max(_DEEPEST, _BYTES_IN_FLIGHT // sum(footprint(hold.result.buffer) for hold in group)), 2 * _DEEPEST)
+    ring = b.op(
+        "stage.ring",
+        buffers=types,
+        readers=readers,
+        idle=idle or None,
+        depth=depth,
+        least=2 if walk else 1,
+        most=most if walk else 2,
+    )
+    kernel.body.ops.insert(len(find(kernel, "stage.ring")), ring)
+
+    during, after, b.block = home.ops[first:last], home.ops[last:], Block(ops=home.ops[:first])
+    early: dict[Value, Value] = {}
+    b.copy(leading_to([hold.operands[0] for hold in group], during), early)
+    sources = [_source(b, kernel, hold, early.get(hold.operands[0], hold.operands[0])) for hold in group]
+    buffers = b.op("stage.take", ring.result, *sources).results
+    b.block.ops += during
+    b.op("stage.release", ring.result)
+    home.ops = b.block.ops + after
+    ring.result.name = "_".join(dict.fromkeys(source.name for source in sources))
+    for source, buffer in zip(sources, buffers, strict=True):
+        buffer.name = f"{source.name}_tile"
+    return {hold.result: buffer for hold, buffer in zip(group, buffers, strict=True)}
+
+
+def _source(b: Rewriter, kernel: Op, hold: Op, value: Value) -> Value:
+    access, buffer, b.location = loaded(value), hold.result.buffer, hold.location
+    delivery = access and _delivery(kernel, access, hold)
+    if access is None or (delivery == "sync" and not access.is_box):
+        source = b.value("stage.computed", value, buffer=buffer)
+    else:
+        piece = pieces(access, buffer, b.axes) if delivery == "tma" and not access.is_box else None
+        access = in_pieces(b, access, buffer.shape[0][0], *piece) if piece else access
+        attributes: dict[str, Any] = {"buffer": buffer, "delivery": delivery, "piece": piece and piece[0]}
+        source = b.value("stage.source", *access.operands, **access.attributes, **attributes)
+    source.name = access.tensor.name if access else value.name or "computed"
+    return source
+
+
+def _delivery(kernel: Op, access: Access, hold: Op) -> str:
+    """The fastest delivery that can move a tile, or the one that its operand asks for."""
+    name, asked, buffer = access.tensor.name, access.tensor.tensor.delivery, hold.result.buffer
+    against = obstacles(access, buffer, axes_of(kernel))
+    best = next(delivery for delivery, obstacle in against.items() if obstacle is None)
+    if len(buffer.shape) == 1 and buffer.bytes > 1024 and against["bulk"] is None:
+        best = "bulk"
+    if asked and against[asked]:
+        message = f"{name} cannot be delivered by {asked}: {against[asked]}"
+        raise TileError(message, f"leave its delivery unset, or ask for {best}", hold.location)
+    if not asked and "registers" in (op.get("prefetch") for op in [kernel, *find(kernel, "stage.for")]):
+        note(kernel, f"{name} is delivered by sync, which prefetch in registers needs")
+        return "sync"
+    reason = "as its spec asks" if asked else f"not TMA, as {against['tma']}" if against["tma"] else "the fastest"
+    note(kernel, f"{name} is delivered by {asked or best}: {reason}")
+    return asked or best
+
+
+def _bound_depths(kernel: Op) -> None:
+    found, depth = find(kernel, "stage.ring"), kernel.get("depth")
+    for owner in [] if is_hollow(kernel) else [kernel, *find(kernel, "stage.for")]:
+        for field in ("depth", "prefetch", "producer"):
+            if owner.get(field) and not find(owner, "stage.take"):
+                raise refusal(kernel, field, "no operand here can pass through a ring", at=owner)
+    if depth and all(ring["least"] == 1 for ring in found):
+        for ring in found:
+            ring.attributes["depth"] = depth
+    if sum(least_depth(ring) * sum(map(footprint, ring["buffers"])) for ring in found) > SHARED_BYTES:
+        for ring in found:
+            ring.attributes["least"] = 1

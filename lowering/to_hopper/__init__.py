@@ -1,0 +1,1 @@
+"""From `layout` to `hopper`: memory is allocated, and every op becomes instructions."""

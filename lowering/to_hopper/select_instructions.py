@@ -1,0 +1,109 @@
+"""Picks the instruction for each load, store and product, and has the host make the tensor maps.
+
+    x = stage.load (t, i) [axes: [N]]      ->      x = hopper.load (t, i) [axes: [N], vector: 8]
+
+A vector is the leading run of registers, up to 16 bytes that are proved aligned. If the array's edge or a limit could
+cut one, only tiles that lie wholly inside use vectors.
+"""
+
+from __future__ import annotations
+
+import math
+
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.lowering.analysis.integers import multiple_of
+from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite, users
+from cutile.lowering.target import VECTOR_BYTES, WARP, aligned_elements, edge_multiple
+from cutile.lowering.to_layout.algebra import layout_of
+
+_RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
+
+
+def select_instructions(kernel: Op) -> Op:
+    (launch,) = find(kernel, "stage.launch")
+    blocks = launch["team"] // (launch["warps"] * WARP)
+    host = Rewriter.of(kernel, Block())
+    maps: dict[tuple[Value, str], Value] = {}
+    interleaved = {space.result for space in find(kernel, "stage.workspace") if _can_interleave(kernel, space.result)}
+
+    def rule(b: Rewriter, op: Op) -> Replacement:
+        if op.name in ("stage.load", "stage.store"):
+            return _interleaved(b, op) if Access.of(op).tensor in interleaved else _global(b, op)
+        if op.name == "stage.anchor":  # a fold of the tile needs all of it too, and is far smaller
+            folds = [fold.result for fold in b.block.ops if fold.name == "hopper.fold" and fold.operands == op.operands]
+            op.operands = folds[-1:] or op.operands
+        if op.name == "hopper.tensor_map":
+            key = op.operands[0], repr(op.attributes)
+            if key not in maps:
+                maps[key] = host.value(op.name, *op.operands, **op.attributes)
+                maps[key].name = f"{op.operands[0].name}_map"
+            return maps[key]
+        if op.name == "stage.lookup":
+            op.attributes["vector"] = _shared_vector(b, op)
+        if op.name in ("stage.read", "stage.write"):
+            op.attributes["vector"] = _shared_vector(b, op)
+            op.attributes |= {"blocks": blocks} if op.name == "stage.write" and blocks > 1 else {}
+            op.name = op.name.replace("stage", "hopper")
+        op.name = _RENAMED.get(op.name, op.name)
+        return None
+
+    rewrite(kernel, rule, launch.body)
+    kernel.body.ops[-1:-1] = host.block.ops
+    if maps:
+        with host.inside(Block()) as first, host.when(host.position("warp").equals(launch["warps"] - 1)):
+            for map in maps.values():
+                host.op("hopper.prefetch", map)
+        launch.body.ops[:0] = first.ops
+    return kernel
+
+
+def _can_interleave(kernel: Op, workspace: Value) -> bool:
+    """Whether each thread loads back just the registers that a thread of its number has stored."""
+    types = {(op.results + op.operands)[0].tile for op in users(kernel)[workspace]}
+    sides = [axes_of(kernel)[dim].extent or 0 for dim in workspace.tensor.dims if isinstance(dim, str)]
+    layout = types.pop().layout
+    return not types and layout is not None and layout.thread_count * layout.register_count == math.prod(sides)
+
+
+def _interleaved(b: Rewriter, op: Op) -> list[Value]:
+    tile, types = (op.results + op.operands)[0], [result.type for result in op.results]
+    vector = math.gcd(layout_of(tile).register_count, VECTOR_BYTES // tile.dtype.size)
+    name = op.name.replace("stage", "hopper")
+    return b.op(name, *op.operands, types=types, vector=vector, interleaved=True, **op.attributes).results
+
+
+def _run(tile: Value, axis: str | None) -> int:
+    layout = tile.tile.layout
+    return math.gcd(layout.run(axis), VECTOR_BYTES // tile.dtype.size) if layout and axis else 1
+
+
+def _shared_vector(b: Rewriter, op: Op) -> int:
+    tile, buffer = (op.result, op.operands[0]) if op.results else op.operands[:2]
+    if not buffer.buffer.shape:
+        return 1
+    return math.gcd(_run(tile, buffer.buffer.shape[-1][0]), buffer.buffer.panel, multiple_of(op.operands[-1], b.axes))
+
+
+def _global(b: Rewriter, op: Op) -> list[Value]:
+    access, tile = Access.of(op), op.result if op.results else op.operands[0]
+    unit, tensor = access.unit_axis, access.tensor.tensor
+    vector = 1 if tensor.access == "accumulate" else math.gcd(_run(tile, unit), aligned_elements(access, b.axes))
+    count = access.counts.get(unit or "")
+    edge = edge_multiple(access, b.axes) if op.get("checked", True) else 0
+    uncut = math.gcd(vector, edge, multiple_of(count, b.axes) if count else 0)
+
+    def issue(vector: int) -> list[Value]:
+        types = [result.type for result in op.results]
+        return b.op(
+            op.name.replace("stage", "hopper"), *op.operands, types=types, vector=vector, **op.attributes
+        ).results
+
+    dim = None if tensor.unit is None else tensor.dims[tensor.unit]
+    if uncut == vector or unit is None or tensor.unit is None or not isinstance(dim, str):
+        return issue(uncut)
+    start, size = b.index(access.indices[tensor.unit]), tile.tile.sizes[unit]
+    if start.value.tile.shape:
+        return issue(uncut)
+    inside = (start >= 0) & (start <= b.extent(dim) - size)
+    return b.branch(inside & (b.index(count) >= size) if count else inside, lambda: issue(vector), lambda: issue(uncut))

@@ -1,0 +1,190 @@
+"""Stores what the tensor cores' warps hold through shared memory and TMA, a few columns at a time.
+
+    y = f(acc); stage.store (y, c, ...)
+    ->  for each chunk: y = f(chunk of acc); wait for a free buffer; hopper.stmatrix; fence; hopper.tma_store; commit
+
+Each warp stores its own 16 rows, so it waits for no other. The stores drain while the next chunk is computed, and then
+under the next tile's products.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dtypes import BOOL
+from cutile.grammar.nodes import Op, Value, axes_of
+from cutile.grammar.types import BufferType
+from cutile.lowering import scratch
+from cutile.lowering.rewrite import (
+    Operand,
+    Replacement,
+    Rewriter,
+    enclosing,
+    find,
+    is_movable,
+    is_pointwise,
+    is_tile,
+    note,
+    rewrite,
+)
+from cutile.lowering.target import VECTOR_BYTES, WARP, edge_multiple, footprint, swizzled, why_not_tma
+from cutile.lowering.to_hopper.allocate_shared import spare_bytes
+from cutile.lowering.to_layout.algebra import fragment_axes, laid_out, layout_of, resized
+from cutile.lowering.transforms.dce import dce
+
+_WARP_ROWS = 16
+_STAGING_BYTES = 32 * 1024
+_PREFETCHED_BYTES = 256  # of a thread's, that are loaded before the first chunk
+
+
+@dataclass
+class _Staging:
+    rows: str
+    columns: str
+    buffer: BufferType
+    copies: int
+
+
+def tma_store(kernel: Op) -> Op:
+    paths, plans = enclosing(kernel), {}
+    stores = [op for op in find(kernel, "stage.store") if is_tile(op.operands[0].type)]
+    stores = [op for op in stores if fragment_axes(layout_of(op.operands[0])) and op.operands[1].source is None]
+    stores = [op for op in stores if all(outer.name != "stage.team" for outer in paths[op])]
+    teams = 2 if kernel["pingpong"] else 1
+    room = min(spare_bytes(kernel), _STAGING_BYTES) // max(len(stores) * teams, 1)
+    for store in stores:
+        name, reason = store.operands[1].name, _obstacle(kernel, store)
+        if reason is None and (plan := _staging(store, room)):
+            plans[store] = plan
+            note(kernel, f"{name} is stored by TMA, {plan.buffer.sizes[plan.columns]} columns at a time")
+        else:
+            note(kernel, f"{name} is stored from registers, not by TMA: {reason or 'shared memory is too short'}")
+
+    def rule(b: Rewriter, op: Op) -> Replacement:
+        return _store_in_chunks(b, op, plans[op]) if op in plans else None
+
+    if plans:
+        (consumers,) = find(kernel, "stage.roles") or find(kernel, "stage.launch")
+        consumers.body.ops.append(Op("hopper.store_wait", attributes={"pending": 0}, location=consumers.location))
+    return dce(rewrite(kernel, rule))
+
+
+def _obstacle(kernel: Op, store: Op) -> str | None:
+    access, axes = Access.of(store), axes_of(kernel)
+    tensor, layout_axes = access.tensor.tensor, fragment_axes(layout_of(store.operands[0])) or ()
+    if tensor.delivery not in (None, "tma"):
+        return f"its spec asks for {tensor.delivery}"
+    if tensor.access != "write" or sum(op.operands[1] is access.tensor for op in find(kernel, "stage.store")) > 1:
+        return "its other loads or stores must stay in order with this one"
+    if store.get("again"):
+        return "later steps may store to the same place"
+    if not all(isinstance(dim, str) for dim in tensor.dims):
+        return "it has a projection"
+    if edge_multiple(access, axes) * tensor.dtype.size % VECTOR_BYTES:
+        return "its rows may not end at multiples of 16 bytes, and TMA would write on past them"
+    if layout_of(store.operands[0]).threads[-1].axis is None:
+        return "several warpgroups hold the same rows"
+    if tensor.dtype.size == 4 and tensor.delivery is None and access.unit_axis in layout_axes[1:]:
+        return "each quad of lanes fills a sector as it is, and would meet bank conflicts in shared memory"
+    return why_not_tma(access, axes) if access.is_box else "it is a scatter"
+
+
+def _staging(store: Op, room: int) -> _Staging | None:
+    """The widest chunks for which there is room for two buffers, or else for one."""
+    value, axes = store.operands[0], fragment_axes(layout_of(store.operands[0]))
+    assert axes is not None
+    (rows, columns), sizes, size = axes, value.tile.sizes, value.dtype.size
+    for copies in (2, 1):
+        for width in (math.gcd(span // size, sizes[columns]) for span in (128, 64, 32)):
+            if Access.of(store).unit_axis == columns:
+                buffer = swizzled(value.dtype, (rows, sizes[rows]), (columns, width))
+            else:
+                buffer = BufferType(value.dtype, ((columns, width), (rows, sizes[rows])), _WARP_ROWS * size)
+            if width >= 8 and buffer.swizzle and footprint(buffer) * copies <= room:
+                return _Staging(rows, columns, buffer, min(copies, sizes[columns] // width))
+    return None
+
+
+def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging) -> list[Value]:
+    value, access, width = store.operands[0], Access.of(store), plan.buffer.sizes[plan.columns]
+    box = tuple((axis, _WARP_ROWS if axis == plan.rows else size) for axis, size in plan.buffer.shape)
+    box_type = BufferType(value.dtype, box, plan.buffer.swizzle)
+    map = b.value("hopper.tensor_map", access.tensor, axes=access.axes, box=box_type, to="store")
+    buffers = b.value("stage.scratch", type=plan.buffer, copies=plan.copies, private=True)
+    buffers.name, local = f"{access.tensor.name}_staging", set(b.block.ops)
+    fits = b.index(b.constant(True, BOOL))
+    for axis, count in access.counts.items():
+        fits &= b.index(count) >= value.tile.sizes[axis]
+    for index in access.indices if store.get("anywhere") else ():
+        fits &= b.index(index) >= 0
+    for number, start in enumerate(range(0, value.tile.sizes[plan.columns], width)):
+        chunk, part = _Chunks(b, local, plan.columns, start, width).of(value), _shifted(b, access, plan.columns, start)
+        b.location = store.location
+
+        def by_tma(chunk: Value = chunk, part: Access = part, number: int = number) -> None:
+            if number == 0 or number >= plan.copies:
+                b.op("hopper.store_wait", pending=plan.copies - 1 if number else 0)
+                b.op("hopper.sync", of="warp")
+            _send(b, chunk, b.value("stage.slot", buffers, b.index(number % plan.copies).value), map, part, plan)
+
+        def directly(chunk: Value = chunk, part: Access = part) -> None:
+            b.op("stage.store", chunk, *part.operands, **part.attributes)
+
+        b.branch(fits, by_tma, directly)
+    return []
+
+
+def _send(b: Rewriter, chunk: Value, buffer: Value, map: Value, access: Access, plan: _Staging) -> None:
+    if chunk.dtype.size == 2 and chunk.tile.sizes[plan.columns] % 16 == 0:
+        b.op("hopper.stmatrix", chunk, buffer)
+    else:
+        b.op("stage.write", chunk, buffer, *scratch.offsets(b, buffer))
+    b.op("hopper.fence", of="proxy")
+    b.op("hopper.sync", of="warp")
+    warps = layout_of(chunk).thread_count // WARP
+    for first in range(0, chunk.tile.sizes[plan.rows], warps * _WARP_ROWS):
+        row = (b.position("warp") % warps * _WARP_ROWS + first).named("row")
+        places = [*_shifted(b, access, plan.rows, row).indices, *scratch.offsets(b, buffer, {plan.rows: row})]
+        b.op("hopper.tma_store", map, buffer, *places)
+    b.op("hopper.store_commit")
+
+
+def _shifted(b: Rewriter, access: Access, axis: str, by: Operand) -> Access:
+    indices = [
+        b.math("add", i, by) if along == axis else i for i, along in zip(access.indices, access.axes, strict=True)
+    ]
+    counts = {along: b.math("sub", n, by) if along == axis else n for along, n in access.counts.items()}
+    return access._replace(indices=tuple(indices), counts=counts)
+
+
+class _Chunks:
+    """Computes some columns of a tile alone, by redoing on them the pointwise ops that made it."""
+
+    def __init__(self, builder: Rewriter, local: set[Op], axis: str, start: int, width: int) -> None:
+        self.b, self.local, self.axis, self.start, self.width = builder, local, axis, start, width
+        self.made: dict[Value, Value] = {}
+
+    def of(self, value: Value) -> Value:
+        if self.axis not in value.tile.axes:
+            return value
+        if value not in self.made:
+            self.made[value] = self.make(value)
+            self.made[value].name = value.name
+        return self.made[value]
+
+    def make(self, value: Value) -> Value:
+        b, op, layout = self.b, value.source, resized(layout_of(value), self.axis, self.width)
+        assert layout is not None
+        type = laid_out(value, layout)
+        if op and op.name == "tile.iota":
+            return b.value("math.add", b.value(op.name, type=type), b.index(self.start).value, type=type)
+        if op and (op.name == "tile.full" or (op in self.local and is_pointwise(op))):
+            return b.value(op.name, *map(self.of, op.operands), type=type, **op.attributes)
+        large = layout_of(value).register_count * value.dtype.size > _PREFETCHED_BYTES
+        if op and op.name == "stage.load" and is_movable(op) and Access.of(op).is_box and large:
+            return b.value(
+                op.name, *_shifted(b, Access.of(op), self.axis, self.start).operands, type=type, **op.attributes
+            )
+        return b.value("hopper.move", value, type=type, axis=self.axis, offset=self.start)

@@ -1,0 +1,1 @@
+"""From `stage` to `layout`: each element gets a thread and a register."""

@@ -1,0 +1,371 @@
+"""Replaces regions by the scalars that describe them, walks by loops, and loads and stores by indexed ones.
+
+    tile.walk (block) [tiles: {K: 64}] {          stage.for (0, ceil(K / 64)) {
+      ^step(step):                          ->      ^step(i):
+        x = tile.load (a, step) }                     x = stage.load (a, m * 128, i * 64) [axes: [M, K]] }
+
+Ops that stand before the level move into it, so that all that is left outside can run on the host.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cutile.grammar.dialects.regions import WALK_FIELDS, accessed_type
+from cutile.grammar.dialects.stage import INDEX, Access
+from cutile.grammar.dtypes import BOOL, F32, I32, I64, U8, DType
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Block, Op, Value
+from cutile.grammar.types import SIZE_CLASSES, Projection, TensorType, ValueType, binds
+from cutile.lowering.analysis.index_widths import Sum, Widths
+from cutile.lowering.analysis.integers import reaches_edge
+from cutile.lowering.rewrite import Index, Rewriter, constant_of
+from cutile.lowering.to_loops.narrow_indices import FAR_OUTSIDE, project, tamed
+from cutile.lowering.to_stage.rasterization import digits, product
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where a region lies along one axis: from `start` to `limit`, or to the end of its tile if that comes first."""
+
+    start: Index
+    limit: Index
+    size: int | None = None  # of the tile, if the axis is cut
+    tiled: bool = False  # whether the end of the tile can come first
+    multiple: int = 1  # divides the window's length
+    steps: tuple[Value, ...] = ()  # the counters of the walks whose steps it lies in
+    longest: int | None = None  # that constant bounds let it be
+
+    @property
+    def full(self) -> bool:
+        return self.tiled and self.size == self.multiple
+
+    def length(self) -> Index:
+        if self.full and self.size:
+            return self.start.builder.index(self.size)
+        return (self.limit - self.start).min(self.size) if self.tiled and self.size else self.limit - self.start
+
+    def count(self, size: int) -> Index:
+        """How many tiles cover the window. The spare block of a cluster lies past the end, and has none."""
+        return (self.length().max(0) if self.tiled else self.length()).ceil_divide(size)
+
+    def cut(self, position: Index, size: int) -> Window:
+        """The window of one of this window's tiles."""
+        position = position.builder.index(position.builder.cast(position.value, self.start.value.dtype))
+        overruns = self.tiled and self.size is not None and self.size % size != 0
+        limit = self.start + self.length() if overruns else self.limit
+        multiple = size if self.multiple % size == 0 else 1
+        return Window(self.start + position * size, limit, size, True, multiple, self.steps)
+
+
+Region = dict[str, Window | Value]  # a value is the index that an axis is routed to
+
+
+def lower_regions(kernel: Op) -> Op:
+    wide = Widths(kernel).wide()
+    ops, kernel.body.ops = _widen_arguments(kernel) + kernel.body.ops, []
+    level = next(op for op in ops if op.name == "tile.level")
+    level.body.ops[:0] = ops[: ops.index(level)]
+    _Windows(Rewriter.of(kernel), wide).level(level)
+    for argument in kernel.body.arguments:
+        if isinstance(type := argument.type, TensorType):  # the launch is told the extents of huge axes
+            argument.type = replace(type, dims=tuple(binds(dim) or dim for dim in type.dims))
+    return kernel
+
+
+def _least(*bounds: float | None) -> int | None:
+    return min((int(bound) for bound in bounds if bound is not None), default=None)
+
+
+def _widen_arguments(kernel: Op) -> list[Op]:
+    """Host code cannot round to fp8, nor portably to bfloat16, so narrow floats arrive as f32. Returns their casts."""
+    casts = []
+    for i, argument in enumerate(kernel.body.arguments):
+        if isinstance(argument.type, ValueType) and argument.dtype.is_float and argument.dtype.size < 4:
+            wide = kernel.body.arguments[i] = Value(ValueType(F32), argument.name)
+            argument.source = Op("math.cast", [wide], results=[argument], location=kernel.location)
+            casts.append(argument.source)
+    return casts
+
+
+class _Windows:
+    def __init__(self, builder: Rewriter, wide: set[Sum]) -> None:
+        self.b, self.wide = builder, wide
+        self.regions: dict[Value, Region] = {}
+        self.values: dict[Value, Value] = {}
+        self.walked: list[tuple[str, Value]] = []  # the axes of the walks now open, with their counters
+        self.limited: dict[Value, list[Value]] = {}  # regions whose walks take only some steps
+
+    def whole(self, axis: str) -> Window:
+        facts, extent = self.b.axes[axis], self.b.extent(axis)
+        zero = self.b.index(self.b.constant(0, facts.index_dtype))
+        return Window(zero, extent, multiple=facts.extent or facts.multiple)
+
+    def level(self, op: Op) -> None:
+        b, runs = self.b, op.get("runs")
+        b.location = op.location
+        counts = {axis: self.whole(axis).count(size).narrowed() for axis, size in op["tiles"].items()}
+        if runs:
+            groups = b.extent(op.operands[0].tensor.axes[0]).narrowed()
+            counts[runs] = counts[runs] + groups if op.get("rest") else (groups > 0).where(counts[runs] + groups - 1, 0)
+        body = Block([Value(INDEX, f"{axis.lower()}_tile") for axis in counts])
+        positions = {axis: b.index(argument) for axis, argument in zip(counts, body.arguments, strict=True)}
+        with b.inside(body):
+            region: Region = {axis: self.whole(axis) for axis in b.axes}
+            for axis, size in op["tiles"].items():
+                region[axis] = _named(self.whole(axis).cut(positions[axis], size), axis)
+            self.regions[op.body.arguments[0]] = region
+            if runs:
+                with b.when(self.find_run(op, positions[runs], region)):
+                    self.block(op.body)
+            else:
+                self.block(op.body)
+        counted = [count.named(f"{axis.lower()}_tiles").value for axis, count in counts.items()]
+        b.location = op.location
+        b.op("stage.level", *counted, bodies=[body], scope="block", axes=tuple(counts))
+
+    def inner_level(self, op: Op) -> None:
+        b, tiles, region = self.b, op["tiles"], dict(self.regions[op.operands[0]])
+        counts = self.counts(op)
+        with b.inside(Block([Value(counts[axis].value.type, f"{axis.lower()}_part") for axis in tiles])) as body:
+            for (axis, size), position in zip(tiles.items(), body.arguments, strict=True):
+                region[axis] = _named(self.window(op.operands[0], axis).cut(b.index(position), size), axis)
+            self.regions[op.body.arguments[0]] = region
+            self.block(op.body)
+        b.location = op.location
+        attributes = {
+            "scope": op["scope"],
+            "axes": tuple(tiles),
+            "spread": op.get("spread"),
+            "most": self.most_tiles(op),
+        }
+        b.op("stage.level", *(count.value for count in counts.values()), bodies=[body], **attributes)
+
+    def counts(self, op: Op) -> dict[str, Index]:
+        """The tiles of a walk or an inner level along each axis, in a type that holds their product."""
+        counts = {axis: self.window(op.operands[0], axis).count(size) for axis, size in op["tiles"].items()}
+        wide = (op, None) in self.wide and (self.most_tiles(op, limited=False) or math.inf) > SIZE_CLASSES["large"]
+        return {axis: count.widened() if wide else count.narrowed() for axis, count in counts.items()}
+
+    def most_tiles(self, op: Op, limited: bool = True) -> int | None:
+        """How many tiles a level or a walk has at most, if the sizes that it cuts, or its bounds, are fixed."""
+        counts = []
+        for axis, size in op["tiles"].items():
+            window = self.window(op.operands[0], axis)
+            span = _least(window.size, window.longest, self.b.axes[axis].extent)
+            counts.append(None if span is None else -(-span // size))
+        steps = constant_of(self.limited[op.operands[0]][1]) if limited and op.operands[0] in self.limited else None
+        most = _least(None if None in counts else math.prod(count or 0 for count in counts), steps)
+        return None if most is None else max(most, 1)
+
+    def find_run(self, op: Op, position: Index, region: Region) -> Index:
+        """Sets the region to a tile of a run, and returns whether there is one at this position.
+
+        The tiles of group g take the positions from start(g) // size + g on. That grows with g, so a binary search
+        finds the group with no prefix sum, at the price of at most one idle position for each group. Even
+        if ends decrease, the tiles that it finds cover all that lies before the last end.
+        """
+        b, ends, axis = self.b, op.operands[0], op["runs"]
+        group_axis, size, extent = ends.tensor.axes[0], op["tiles"][axis], b.extent(axis)
+        groups, rest = b.extent(group_axis).narrowed(), int(op.get("rest", False))
+
+        def start_of(group: Index, most: Index) -> Index:
+            end = b.value("stage.load", ends, (group - 1).value, type=ValueType(ends.dtype), axes=(None,))
+            return self.clipped(end, b.index(0), most)
+
+        last = start_of(groups, extent) if rest else extent
+        bits = min(max(b.axes[group_axis].greatest + rest - 1, 1), 2**30).bit_length()
+
+        def halve(step: Index, found: Value) -> list[Value]:
+            guess = b.index(found) + (1 << (bits - 1 - step))
+            reached = (guess < groups + rest) & (start_of(guess, last) // size + guess <= position)
+            return [reached.where(guess, found).value]
+
+        group = b.index(b.loop(0, bits, [b.constant(0, I32)], halve)[0]).named("group")
+        start, end = start_of(group, last), start_of(group + 1, last)
+        end = (group < groups).where(end, extent) if rest else end
+        tile = Window(start, end).cut(position - group - (start // size).narrowed(), size)
+        region[axis], region[group_axis] = _named(tile, axis), self.whole(group_axis).cut(group, 1)
+        return tile.start < end
+
+    def clipped(self, bound: Value, low: Index, high: Index) -> Index:
+        """A user's bound of any integer type, brought between two indices and into their type."""
+        if constant_of(bound) == 0:
+            return low
+        return self.b.index(self.b.cast(self.b.index(bound).signed().min(high).max(low).value, high.value.dtype))
+
+    def block(self, block: Block) -> None:
+        handlers: dict[str, Callable[[Op], list[Value] | None]] = {
+            "tile.level": self.inner_level,
+            "tile.walk": self.walk,
+            "tile.steps": self.steps,
+            "tile.range": self.range,
+            "tile.route": self.route,
+            "tile.load": self.load,
+            "tile.store": self.store,
+            "tile.start": lambda op: [self.window(op.operands[0], op["axis"]).start.value],
+            "tile.valid": lambda op: [
+                self.b.cast(self.window(op.operands[0], op["axis"]).length().value, op.result.dtype)
+            ],
+            "tile.extent": lambda op: [self.b.extent(op["axis"]).value],
+        }
+        for op in block.ops:
+            op.operands = [self.values.get(operand, operand) for operand in op.operands]
+            self.b.location = op.location
+            if op.name in handlers:
+                for old, new in zip(op.results, handlers[op.name](op) or (), strict=False):
+                    self.values[old], new.name = new, new.name or old.name
+                continue
+            for body in op.bodies:
+                old_body, body.ops = Block(ops=body.ops), []
+                with self.b.inside(body):
+                    self.block(old_body)
+            self.b.block.ops.append(op)
+
+    def window(self, region: Value, axis: str) -> Window:
+        window = self.regions[region][axis]
+        assert isinstance(window, Window)
+        return window
+
+    def range(self, op: Op) -> None:
+        old = self.window(op.operands[0], op["axis"])
+        end = old.start + old.length() if old.tiled else old.limit
+        start = self.clipped(op.operands[1], old.start, end)
+        first, stop = map(constant_of, op.operands[1:])
+        longest = _least(old.longest, None if stop is None else max(stop - max(first or 0, 0), 0))
+        new = Window(start, self.clipped(op.operands[2], start, end), old.size, steps=old.steps, longest=longest)
+        self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: new}
+
+    def route(self, op: Op) -> None:
+        self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: op.operands[1]}
+
+    def steps(self, op: Op) -> None:
+        self.regions[op.result], self.limited[op.result] = self.regions[op.operands[0]], op.operands[1:]
+
+    def walk(self, op: Op) -> list[Value]:
+        """One loop for all the walk's axes, so that a pipeline runs through it unbroken."""
+        b, tiles = self.b, op["tiles"]
+        counts = self.counts(op)
+        total = product(b, counts)
+
+        def step(counter: Index, *carried: Value) -> None:
+            region = dict(self.regions[op.operands[0]])
+            for axis, position in digits(counter, counts).items():
+                window = self.window(op.operands[0], axis).cut(position, tiles[axis])
+                region[axis] = _named(replace(window, steps=(*window.steps, counter.value)), axis)
+            self.regions[op.body.arguments[0]] = region
+            for old, new in zip(op.body.arguments[1:], carried, strict=True):
+                self.values[old], new.name = new, old.name
+            self.walked += [(axis, counter.value) for axis in tiles]
+            self.block(op.body)
+            del self.walked[-len(tiles) :]
+            b.location = op.location
+
+        start = b.index(0)
+        if op.operands[0] in self.limited:
+            first, count = self.limited[op.operands[0]]
+            start = self.clipped(first, start, total)
+            stop = count if constant_of(first) == 0 else (_addable(b, first) + _addable(b, count)).value
+            total = self.clipped(stop, start, total)
+        attributes = {name: op.get(name) for name in WALK_FIELDS} | {
+            "unroll": self.most_tiles(op) if op.get("unroll") else None
+        }
+        if op.get("unroll") and attributes["unroll"] is None:
+            message = "this walk cannot be unrolled, as the extent that it walks is known only at run time"
+            raise TileError(message, "give it a constant stop, walk within a tile, or drop unroll", op.location)
+        return b.loop(start, total.named("steps"), op.operands[1:], step, **attributes)
+
+    def dimension(self, dim: Projection, region: Region, wide: bool) -> tuple[Index, str | None]:
+        """A dimension's index, and the axis along which that grows by one."""
+        b, terms, along = self.b, [], None
+        for axis, factor in dim.terms:
+            place = region[axis]
+            if isinstance(place, Value):
+                terms.append((tamed(b, place, dim, factor), factor))
+                continue
+            terms.append((place.start, factor))
+            size = self.size(axis, place)
+            if size > 1 and factor == dim.divisor == 1 and along is None:
+                along = axis
+            else:
+                terms.append((b.iota(axis, size), factor))
+        return project(b, dim, terms, wide), along
+
+    def size(self, axis: str, window: Window) -> int:
+        return window.size or self.b.axes[axis].extent or 2
+
+    def access(self, op: Op) -> Access | None:
+        """What a load or a store touches, or None if the array is empty."""
+        tensor, region = op.operands[0], self.regions[op.operands[1]]
+        if any(isinstance(dim, str) and self.b.axes[dim].extent == 0 for dim in tensor.tensor.dims):
+            return None
+        indices, axes = [], []
+        for bound, projection in zip(map(binds, tensor.tensor.dims), tensor.tensor.projections, strict=True):
+            index, along = self.dimension(projection, region, (op, projection) in self.wide)
+            is_huge = bound is not None and self.b.axes[bound].size == "huge"
+            indices.append((index.widened() if is_huge else index).value)
+            axes.append(along)
+        return Access(tensor, tuple(indices), tuple(axes), {})
+
+    def load(self, op: Op) -> list[Value]:
+        if (access := self.access(op)) is None:
+            return [self.b.constant(0, op.result.tile)]
+        stored = op.result.tile.with_dtype(_stored(op.result.dtype))
+        return [
+            self.b.cast(
+                self.b.value("stage.load", *access.operands, type=stored, **_attributes(access)), op.result.dtype
+            )
+        ]
+
+    def store(self, op: Op) -> None:
+        if (access := self.access(op)) is None:
+            return
+        b, tensor, region = self.b, op.operands[0].tensor, self.regions[op.operands[1]]
+        hides = False
+        for axis in tensor.axes:
+            if isinstance(window := region[axis], Value):
+                continue
+            size, count = self.size(axis, window), window.length()
+            dim = axis if axis in tensor.dims else Projection(())
+            if reaches_edge(count.value, window.start.value, size, dim, b.axes):
+                continue
+            if size > 1:
+                access.counts[axis] = count.narrowed().value
+            else:
+                dims = zip(tensor.projections, access.indices, strict=True)
+                hidden = [(count > 0).where(i, FAR_OUTSIDE).value if axis in dict(d.terms) else i for d, i in dims]
+                access, hides = access._replace(indices=tuple(hidden)), True
+        value, type = op.operands[2], accessed_type(op.operands[0], op.operands[1], b.axes)
+        value = b.broadcast(b.cast(b.cast(value, tensor.dtype), _stored(tensor.dtype)), type)
+        own = {axis: place.steps for axis, place in region.items() if isinstance(place, Window)}
+        apart = all(axis in tensor.dims and step in own.get(axis, ()) for axis, step in self.walked)
+        anywhere = hides or not own.keys() >= set(tensor.axes)
+        b.op(
+            "stage.store",
+            value,
+            *access.operands,
+            again=not apart or None,
+            anywhere=anywhere or None,
+            **_attributes(access),
+        )
+
+
+def _addable(b: Rewriter, bound: Value) -> Index:
+    """A bound in 64 bits, small enough that the sum of two does not wrap."""
+    most = SIZE_CLASSES["huge"] - 1
+    return b.index(bound).min(most).max(-most) if bound.dtype is I64 else b.index(bound).widened()
+
+
+def _attributes(access: Access) -> dict[str, Any]:
+    return {**access.attributes, "checked": None if access.tensor.tensor.checked else False}
+
+
+def _stored(dtype: DType) -> DType:
+    return U8 if dtype is BOOL else dtype
+
+
+def _named(window: Window, axis: str) -> Window:
+    return replace(window, start=window.start.named(f"{axis.lower()}_start"))

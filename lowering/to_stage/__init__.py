@@ -1,0 +1,1 @@
+"""From `buffers` to `stage`: the schedule is resolved, loops are pipelined, and work is dealt to blocks and warps."""

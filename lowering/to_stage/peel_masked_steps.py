@@ -1,0 +1,40 @@
+"""Splits each loop into the steps that need its masks and the steady ones, which do not.
+
+stage.for (0, n) { where(i * 128 + iota < end, x, 0) }
+->  stage.for (0, end // 128) { x };  stage.for (end // 128, n) [edge: true] { where(...) }
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+from cutile.grammar.nodes import Op, Value
+from cutile.lowering.analysis.steady_state import steady_range
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, find, note, rewrite, walk_name
+
+
+def peel_masked_steps(kernel: Op) -> Op:
+    def rule(b: Rewriter, loop: Op) -> Replacement:
+        if loop.name != "stage.for" or any(inner.get("edge") for inner in find(loop, "stage.for")):
+            return None
+        if "unroll" in loop.attributes:
+            return None
+        start, stop, *carried = loop.operands
+        steady = steady_range(b, loop, b.index(stop))
+        if not steady.settled:
+            return None
+        note(kernel, f"{walk_name(loop)} evaluates its masks only in the steps that they cut")
+
+        def step(masked: bool, *arguments: Index | Value) -> list[Value]:
+            values = [argument.value if isinstance(argument, Index) else argument for argument in arguments]
+            known = steady.denied(b) if masked else steady.assumed(b)
+            mapping = dict(zip(loop.body.arguments, values, strict=True)) | known
+            b.copy(loop.body.ops, mapping)
+            return [mapping.get(value, value) for value in loop.body.yielded]
+
+        if steady.start:
+            carried = b.loop(start, steady.start, carried, partial(step, True), edge=True)
+        carried = b.loop(steady.start or start, steady.stop, carried, partial(step, False))
+        return b.loop(steady.stop, stop, carried, partial(step, True), edge=True)
+
+    return rewrite(kernel, rule)

@@ -1,0 +1,100 @@
+"""The order in which blocks come to the tiles of a grid."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from cutile.grammar.nodes import Op
+from cutile.lowering.analysis.grid import Grid
+from cutile.lowering.rewrite import Index, Rewriter, note, refusal
+from cutile.lowering.target import PROCESSORS
+
+_WAVES_IN_STRIP = 4
+
+Places = dict[str, Index]
+
+
+@dataclass
+class _Strips:
+    """Snaking strips: `rows`, taken as one axis, go `width` at a time along `column`."""
+
+    rows: tuple[str, ...]
+    column: str
+    width: Index
+    trend: int = 0  # of the work along the column; where there is one, the last strip ends with its lightest tiles
+
+
+class Order:
+    """Numbers the tiles of a grid that has `counts` along its axes: row by row, or else in strips."""
+
+    def __init__(self, kernel: Op, b: Rewriter, grid: Grid, counts: Places) -> None:
+        self.counts, self.reversed = counts, kernel.get("reverse", ())
+        self.strips = _strips(kernel, b, grid, counts)
+        for axis in self.reversed:
+            if axis not in counts:
+                raise refusal(kernel, "reverse", f"the blocks are laid out along {', '.join(counts)}, not {axis}")
+
+    @property
+    def has_trend(self) -> bool:
+        return bool(self.strips and self.strips.trend)
+
+    def leading(self, axes: list[str]) -> Places:
+        """The counts of the slowest axes, as few as settle the place along `axes`."""
+        last = len(self.counts) if self.strips else 1 + max(map(list(self.counts).index, axes), default=-1)
+        return dict(list(self.counts.items())[:last])
+
+    def places(self, number: Index, counts: Places) -> Places:
+        """Where the tile of that number lies, in the grid or in its `leading` axes."""
+        places = _in_strips(number, counts, self.strips) if self.strips else digits(number, counts)
+        return {axis: counts[axis] - 1 - at if axis in self.reversed else at for axis, at in places.items()}
+
+
+def product(b: Rewriter, counts: Places) -> Index:
+    return math.prod(counts.values(), start=b.index(1))
+
+
+def digits(number: Index, counts: Places) -> Places:
+    found = {}
+    for place, (axis, count) in reversed(list(enumerate(counts.items()))):
+        found[axis], number = (number % count, number // count) if place else (number, number)
+    return found
+
+
+def to_and_fro(lap: Index, position: Index, count: Index) -> Index:
+    return (lap % 2).equals(0).where(position, count - 1 - position)
+
+
+def _strips(kernel: Op, b: Rewriter, grid: Grid, counts: Places) -> _Strips | None:
+    width, axes, uneven = kernel.get("strip"), grid.axes, [axis for axis in grid.axes if grid.trend(axis)]
+    if width and len(axes) < 2:
+        raise refusal(kernel, "strip", "the blocks are laid out along fewer than two axes")
+    free = width is None and "reverse" not in kernel.attributes and kernel.get("split") != "stream"
+    if len(uneven) == 1 and free and not grid.depends_on_data():
+        note(kernel, f"the work changes along {uneven[0]}, so heavy tiles go first and are dealt to and fro")
+        rows = {axis: count for axis, count in counts.items() if axis != uneven[0]}
+        height = product(b, rows)
+        count = (height // ((_WAVES_IN_STRIP * PROCESSORS) // counts[uneven[0]].max(1)).max(1)).max(1)
+        return _Strips(tuple(rows), uneven[0], height.ceil_divide(count), trend=grid.trend(uneven[0]))
+    if width is None and len(axes) > 1:
+        reused = [grid.reused_bytes(axis) for axis in axes[-2:]]
+        if all(reused):
+            tiles = 1 << round(math.log2(PROCESSORS * reused[0] / reused[1]) / 2)
+            width = kernel.attributes["strip"] = max(tiles // kernel["cluster"].get(axes[-2], 1), 1)
+            note(kernel, f"tiles go in strips of {width} along {axes[-2]}, so that a wave of them loads the least")
+    return _Strips(axes[-2:-1], axes[-1], b.index(width)) if width and width > 1 else None
+
+
+def _in_strips(tile: Index, counts: Places, strips: _Strips) -> Places:
+    columns, rows = counts[strips.column], {axis: counts[axis] for axis in strips.rows}
+    outer = {axis: count for axis, count in counts.items() if axis not in rows and axis != strips.column}
+    height = product(tile.builder, rows)
+    places = digits(tile // (height * columns), outer)
+    tile = tile % (height * columns) if outer else tile
+    width = strips.width.min(height)
+    strip = (tile // (width * columns)).named("strip")
+    tile, narrowed = tile - strip * (width * columns), width.min(height - strip * width)
+    column = tile // narrowed
+    row = strip * width + to_and_fro(column, tile - column * narrowed, narrowed)
+    lap = height.ceil_divide(width) - strip + int(strips.trend < 0) if strips.trend else strip
+    return places | digits(row, rows) | {strips.column: to_and_fro(lap, column, columns)}

@@ -1,0 +1,139 @@
+"""Folds constants and identities, merges common subexpressions, and removes what is unused.
+
+x = math.mul (i, 1); y = math.add (x, 0); z = math.add (i, 0); w = math.sub (y, z)      ->      w = tile.full [value: 0]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from cutile.grammar.dialects import DECLARATIONS
+from cutile.grammar.dialects.tiles import constant
+from cutile.grammar.dtypes import BOOL, I32, Number
+from cutile.grammar.nodes import Block, Op, Value
+from cutile.grammar.types import ValueType
+from cutile.lowering.rewrite import Rewriter, constant_of, is_movable, made_by
+from cutile.lowering.transforms.dce import dce
+
+_COMMUTING = {f"math.{name}" for name in ("add", "mul", "min", "max", "and", "or", "xor", "eq", "ne")}
+_RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "quot": 1, "floordiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
+
+
+def canonicalize(kernel: Op) -> Op:
+    _Folder(kernel).fold(kernel.body)
+    return dce(kernel)
+
+
+class _Folder:
+    def __init__(self, kernel: Op) -> None:
+        self.b = Rewriter.of(kernel)
+        self.replaced: dict[Value, Value] = {}
+        self.known: dict[Hashable, Op] = {}
+
+    def fold(self, block: Block) -> None:
+        ops, block.ops, outer = block.ops, [], len(self.known)
+        self.append(ops, block)
+        while len(self.known) > outer:
+            self.known.popitem()
+
+    def append(self, ops: list[Op], block: Block) -> None:
+        for op in ops:
+            op.operands = [self.replaced.get(operand, operand) for operand in op.operands]
+            self.b.block, self.b.location = Block(), op.location
+            if (new := _simplified(self.b, op)) is not None:
+                self.append(self.b.block.ops, block)
+                self.replace(op, [self.replaced.get(value, value) for value in new])
+            elif is_movable(op) and (twin := self.known.setdefault(_key(op), op)) is not op:
+                self.replace(op, twin.results)
+            else:
+                for body in op.bodies:
+                    self.fold(body)
+                block.ops.append(op)
+
+    def replace(self, op: Op, values: list[Value]) -> None:
+        for old, new in zip(op.results, values, strict=True):
+            self.replaced[old], new.name = new, new.name or old.name
+
+
+def _key(op: Op) -> Hashable:
+    return op.name, *op.operands, op.result.type, repr(op.attributes) if op.attributes else ""
+
+
+def _simplified(b: Rewriter, op: Op) -> list[Value] | None:
+    if op.name == "tile.if" and (taken := constant_of(op.operands[0])) is not None:
+        return _inlined(b, op.bodies[0 if taken else 1], [])
+    if op.name == "stage.for":
+        start, stop = constant_of(op.operands[0]), constant_of(op.operands[1])
+        if op.operands[0] is op.operands[1] or (start is not None and stop is not None and stop <= start):
+            return op.operands[2:]
+        if start is not None and stop == start + 1 and op.attributes.keys() <= {"unroll", "edge"}:
+            return _inlined(b, op.body, [op.operands[0], *op.operands[2:]])
+    if op.name.startswith("math."):
+        value = _pointwise(b, op)
+    elif op.name == "tile.broadcast" and (number := constant_of(op.operands[0])) is not None:
+        value = b.constant(number, op.result.tile)
+    elif op.name == "tile.broadcast" and op.operands[0].type == op.result.type:
+        value = op.operands[0]
+    else:
+        return None
+    return None if value is None else [b.broadcast(value, op.result.tile)]
+
+
+def _inlined(b: Rewriter, body: Block, arguments: list[Value]) -> list[Value]:
+    mapping = dict(zip(body.arguments, arguments, strict=True))
+    b.copy(body.ops, mapping)
+    return [mapping.get(value, value) for value in body.yielded]
+
+
+def _pointwise(b: Rewriter, op: Op) -> Value | None:
+    numbers = [constant_of(operand) for operand in op.operands]
+    if all(number is not None for number in numbers):
+        return _evaluated(b, op, [number for number in numbers if number is not None])
+    if op.name in _COMMUTING and numbers[0] is not None:
+        op.operands.reverse()
+        numbers.reverse()
+    name, x, y = op.name.removeprefix("math."), op.operands[0], op.operands[-1]
+    if name == "where":
+        return (op.operands[1] if numbers[0] else y) if numbers[0] is not None or op.operands[1] is y else None
+    if name == "cast":
+        return _cast(b, op)
+    if x.dtype.is_float:
+        return x if name in ("mul", "div") and numbers[1] == 1 and x.dtype.size > 1 else None  # fp8 saturates
+    if x.dtype is BOOL and name in ("and", "or") and numbers[1] is not None:
+        return x if bool(numbers[1]) == (name == "and") else y
+    if len(numbers) != 2:
+        return None
+    if _RIGHT_IDENTITY.get(name, "none") == numbers[1] or (x is y and name in ("min", "max")):
+        return x
+    if (name in ("mul", "and") and numbers[1] == 0) or (x is y and name == "sub"):
+        return b.constant(0, x.dtype)
+    if name == "sub" and (total := made_by(x, "math.add")) and y in total.operands:
+        return total.operands[total.operands[0] is y]
+    if name == "add" and (difference := made_by(y, "math.sub")) and difference.operands[1] is x:
+        return difference.operands[0]
+    return None
+
+
+def _cast(b: Rewriter, op: Op) -> Value | None:
+    x, target = op.operands[0], op.result.dtype
+    if x.dtype is target:
+        return x
+    inner = made_by(x, "math.cast")
+    if inner and inner.operands[0].dtype is target and target.size > 1 and x.dtype is target.arithmetic:
+        return inner.operands[0]
+    if inner and inner.operands[0].dtype is target is I32 and x.dtype.name == "i64":
+        return inner.operands[0]
+    return None
+
+
+def _evaluated(b: Rewriter, op: Op, numbers: list[Number]) -> Value:
+    """The op's own NumPy meaning, so that the folder cannot disagree with the simulator."""
+    scalars = [Value(ValueType(operand.dtype)) for operand in op.operands]
+    scalar = Op(op.name, scalars, results=[Value(ValueType(op.result.dtype))])
+    meaning = DECLARATIONS[op.name].meaning
+    assert meaning is not None
+    with np.errstate(all="ignore"):
+        result = meaning(scalar, *(constant(n, value.dtype) for n, value in zip(numbers, scalars, strict=True)))
+    return b.constant(float(result) if op.result.dtype.is_float else result.item(), op.result.tile)

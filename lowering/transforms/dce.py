@@ -1,0 +1,74 @@
+"""Removes ops, carried values and results of branches on which no effect depends."""
+
+from __future__ import annotations
+
+from cutile.grammar.dialects import DECLARATIONS
+from cutile.grammar.nodes import Block, Op, Value
+
+_FIXED_OPERANDS = {"stage.for": 2, "tile.walk": 1}  # the rest are carried
+
+
+def dce(kernel: Op) -> Op:
+    parents: dict[Op, Op] = {}
+    needs: dict[Value, list[Value]] = {}
+    roots: list[Op] = []
+
+    def survey(parent: Op) -> None:
+        for body in parent.bodies:
+            for op in body.ops:
+                parents[op] = parent
+                if op.bodies:
+                    needs.update(_flows(op))
+                    survey(op)
+                if DECLARATIONS[op.name].effect == "write" and op.name != "tile.yield":
+                    roots.append(op)
+
+    survey(kernel)
+    live: set[Op | Value] = {kernel}
+    pending: list[Op | Value] = list(roots)
+    while pending:
+        if (item := pending.pop()) in live:
+            continue
+        live.add(item)
+        if isinstance(item, Op):
+            pending += [
+                parents[item],
+                *item.operands[: 0 if item.name == "tile.merge" else _FIXED_OPERANDS.get(item.name)],
+            ]
+        else:
+            pending += needs.get(item, ())
+            pending += [item.source] if item.source else ()
+    _sweep(kernel.body, live)
+    return kernel
+
+
+def _flows(op: Op) -> dict[Value, list[Value]]:
+    """For the results and carried arguments of an op with bodies, the values that they need."""
+    flows = {result: [body.yielded[i] for body in op.bodies] for i, result in enumerate(op.results)}
+    if op.name in _FIXED_OPERANDS:
+        carried = zip(op.results, op.body.arguments[1:], op.operands[_FIXED_OPERANDS[op.name] :], strict=True)
+        for result, argument, initial in carried:
+            flows[result] += [argument, initial]
+            flows[argument] = [result]
+    if op.name == "tile.merge":
+        for i, result in enumerate(op.results):
+            flows[result].append(op.operands[i])
+            flows |= {argument: [result] for argument in op.body.arguments[i :: len(op.results)]}
+    return flows
+
+
+def _sweep(block: Block, live: set[Op | Value]) -> None:
+    block.ops = [op for op in block.ops if op in live or (op.name == "tile.yield" and op.operands)]
+    for op in block.ops:
+        if not op.bodies:
+            continue
+        for i in reversed([i for i, result in enumerate(op.results) if result not in live]):
+            if op.name == "tile.merge":
+                del op.operands[i], op.body.arguments[len(op.results) + i], op.body.arguments[i]
+            del op.results[i]
+            for body in op.bodies:
+                del body.yielded[i]
+            if op.name in _FIXED_OPERANDS:
+                del op.operands[_FIXED_OPERANDS[op.name] + i], op.body.arguments[1 + i]
+        for body in op.bodies:
+            _sweep(body, live)
