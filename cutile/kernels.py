@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cutile.grammar.dtypes import Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
+from cutile.grammar.phases import is_lowered
 from cutile.grammar.schedule import FIELDS, Schedule
 from cutile.grammar.types import Axis, ValueType
 from cutile.language.extents import check_shapes, derived_extents
@@ -311,7 +312,7 @@ class Module(Program):
     def with_schedule(self, schedule: Schedule) -> Module:
         """The same module under another schedule."""
         _require_schedule(schedule)
-        if stated.is_lowered(self.ir):
+        if is_lowered(self.ir):
             raise TileError(f"{self.name} is lowered, so its schedule is built in", "schedule the first-level module")
         ir = self.ir.clone()
         ir.attributes = {name: x for name, x in ir.attributes.items() if name not in FIELDS} | schedule.attributes()
@@ -342,7 +343,7 @@ class Module(Program):
 
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
         call = stated.bind(self.ir, args, keywords)
-        if stated.is_lowered(self.ir):
+        if is_lowered(self.ir):
             stated.require_facts(self.ir, call, "lowered", "call the first-level module, which adapts to its arguments")
             return self._variants.setdefault(None, [Variant(self.ir)])[0], call
         key = _Key.of(call), *map(facts.size_class, facts.all_extents(self.ir, call.extents).values())

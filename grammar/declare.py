@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op
@@ -18,6 +18,27 @@ Meaning = Callable[..., Array]
 # body: has the effects of the ops inside it.
 Effect = Literal["pure", "read", "write", "body"]
 
+Phase = Literal["tile", "loops", "buffers", "stage", "layout", "hopper"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+_FIRST_PHASES: dict[str, Phase] = {"tile": "tile", "math": "tile", "stage": "loops", "hopper": "hopper"}  # by dialect
+
+# What passes may ask of an op, so that none needs a list of names.
+TRAITS = {
+    "pointwise": "each element of the result comes from the operands' elements at the same place",
+    "generator": "it makes a tile from nothing, so can be made again in any layout at no cost",
+    "fillable": "the threads that fill shared memory can compute it, as it combines no elements of a tile",
+    "observable": "the caller can see that it ran",
+    "commutative": "its two operands can be swapped",
+    "associative": "a chain of it can be grouped in any way, apart from rounding",
+    "linear": "it is linear in all its operands together",
+    "keeps_zero": "it gives zero if every operand is zero",
+    "any_width": "on integers, it gives the same result in any width that holds the operands and that result",
+    "paired": "the hardware does it on two 16-bit floats at once",
+    "may_alias": "its result may end up in the registers of an operand",
+    "crosses_threads": "it may move elements between threads through shared memory",
+    "in_registers": "it touches only the thread's own registers",
+}
+
 
 @dataclass
 class Declaration:
@@ -26,7 +47,8 @@ class Declaration:
     `attributes` gives each one's Python type as an annotation; a name that ends in `?` is optional. `rule` checks the
     op and returns its result types, raising `TileError`; an op that is `typed` states its result type itself. `bodies`
     labels its blocks, and `arguments` gives the argument types that they must have. `meaning(op, *arrays)` computes a
-    pure op in NumPy.
+    pure op in NumPy. `traits` are some of `TRAITS`. The op may appear on the way to the phase `since`, and must be gone
+    on reaching the phase `until`.
     """
 
     name: str
@@ -38,6 +60,9 @@ class Declaration:
     arguments: Rule | None
     rule: Rule
     doc: str
+    traits: frozenset[str]
+    since: Phase
+    until: Phase | None
     meaning: Meaning | None = None
 
     def means(self, meaning: Meaning) -> Meaning:
@@ -57,8 +82,12 @@ def declare(
     typed: bool = False,
     bodies: str = "",
     arguments: Rule | None = None,
+    traits: str = "",
+    since: Phase | None = None,
+    until: Phase | None = None,
 ) -> Callable[[Rule], Declaration]:
     """Declares the op whose rule is the decorated function, and whose documentation is that function's."""
+    assert TRAITS.keys() >= set(traits.split()), traits
 
     def register(rule: Rule) -> Declaration:
         DECLARATIONS[name] = Declaration(
@@ -71,6 +100,9 @@ def declare(
             arguments,
             rule,
             rule.__doc__ or "",
+            frozenset(traits.split()),
+            since or _FIRST_PHASES[name.partition(".")[0]],
+            until,
         )
         return DECLARATIONS[name]
 

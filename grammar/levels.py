@@ -12,6 +12,7 @@ from cutile.grammar.dtypes import BF16, F16, F32, F64, I32, I64, U32
 from cutile.grammar.errors import TileError
 from cutile.grammar.literals import spell
 from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.grammar.phases import is_lowered
 from cutile.grammar.schedule import Scope
 from cutile.grammar.types import Projection, RegionType, TensorType, ValueType
 from cutile.grammar.validity import check_value
@@ -26,7 +27,7 @@ def check_level(kernel: Op) -> None:
     for argument in kernel.body.arguments:
         _check_atomic(argument, kernel)
     levels = [op for op in ops if op.name == "tile.level" and op["scope"] == "block"]
-    if not levels and any(not op.name.startswith(("tile.", "math.")) for op in ops):
+    if not levels and is_lowered(kernel):
         return
     _require_one_level(kernel, levels)
     cutters = cutters_of(kernel)

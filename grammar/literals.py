@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from cutile.grammar.dtypes import DTYPES, DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.layout import Digit, Layout
+from cutile.grammar.schedule import ResolvedSchedule
 from cutile.grammar.types import Axis, BufferType, HandleType, Projection, RegionType, TensorType, Type, ValueType
 
 
@@ -31,6 +32,7 @@ RECORDS: dict[type, Record] = {
     RegionType: Record("tile.region", 1, ("routes",)),
     BufferType: Record("stage.buffer", 2),
     HandleType: Record("stage.handle", 1),
+    ResolvedSchedule: Record("stage.schedule", 0),
     Layout: Record("hopper.layout", 0),
 }
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import Location, TileError
-from cutile.grammar.schedule import Schedule
+from cutile.grammar.schedule import ResolvedSchedule, Schedule
 from cutile.grammar.types import Axis, BufferType, RegionType, TensorType, Type, ValueType, binds
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -129,6 +129,13 @@ def axes_of(kernel: Op) -> dict[str, Axis]:
 
 def schedule_of(kernel: Op) -> Schedule:
     return Schedule.from_attributes(kernel.attributes)
+
+
+def resolved_of(kernel: Op) -> ResolvedSchedule:
+    if "resolved" not in kernel.attributes:
+        raise TileError("this kernel lacks its `resolved` schedule", "put it back, or lower an earlier phase")
+    resolved: ResolvedSchedule = kernel["resolved"]
+    return resolved
 
 
 def launch_extents(kernel: Op) -> list[str]:

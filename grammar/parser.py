@@ -7,7 +7,7 @@ from typing import Any
 
 from cutile.grammar import verifier
 from cutile.grammar.errors import Location, TileError, counted
-from cutile.grammar.levels import check_level
+from cutile.grammar.migration import from_format_1
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.grammar.reader import Reader
 from cutile.grammar.syntax import Node, Source, Token, parts_of
@@ -21,8 +21,9 @@ def parse(text: str, file: str = "<string>") -> Op:
     _, root, *tables = source.tree()
     parser = _Parser(Reader(source, tables))
     kernel = parser.op(root, 0)
-    check_level(kernel)
-    kernel.attributes.pop("format", None)
+    if kernel.attributes.pop("format", 1) == 1 and "phase" not in kernel.attributes:
+        from_format_1(kernel)
+    verifier.check_whole(kernel)
     for op, location in parser.origins.items():
         op.location = location
     return kernel

@@ -9,6 +9,7 @@ from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.errors import Location
 from cutile.grammar.literals import Aliases, quote, spell, spell_items, spell_name, spell_type
 from cutile.grammar.nodes import FORMAT_VERSION, Block, Op, Value
+from cutile.grammar.phases import is_lowered
 
 _WIDTH = 120
 
@@ -38,7 +39,9 @@ def _wrapped(opening: str, items: Sequence[str], closing: str, indent: str) -> s
 
 
 def _ordered_attributes(op: Op) -> dict[str, Any]:
-    attributes = op.attributes | {"format": FORMAT_VERSION} if op.name == "tile.kernel" else op.attributes
+    attributes = op.attributes
+    if op.name == "tile.kernel":  # the first level is the same in every format, and tunings are kept by its text
+        attributes = attributes | {"format": FORMAT_VERSION if is_lowered(op) else 1}
     declared = [name.removesuffix("?") for name in DECLARATIONS[op.name].attributes]
     return {name: attributes[name] for name in declared if name in attributes} | attributes
 

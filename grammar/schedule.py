@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args
 
 from cutile.grammar.errors import TileError
@@ -76,6 +76,35 @@ class Schedule:
 
 
 FIELDS = tuple(field.name for field in fields(Schedule))
+
+
+@dataclass(frozen=True)
+class ResolvedSchedule:
+    """What lowering has settled on, for the fields of a `Schedule` that it chooses when they are unset.
+
+    heavy: the axis along which tiles differ in their work, and so go heaviest first, and whether they get heavier.
+    span: the blocks of a cluster whose registers hold one tile between them.
+    resident: the blocks that a multiprocessor has registers for.
+    """
+
+    warpgroups: int = 1
+    producer: bool = False
+    pingpong: bool = False
+    cluster: tuple[tuple[str, int], ...] = ()
+    spread: Spread = "one_each"
+    strip: int = 1
+    heavy: tuple[str, bool] | None = None
+    span: int = 1
+    resident: int = 1
+
+    @property
+    def persistent(self) -> bool:
+        return self.spread != "one_each"
+
+    def over(self, schedule: Schedule) -> Schedule:
+        """A user's schedule with these choices filled in."""
+        chosen = {name: getattr(self, name) for name in ("warpgroups", "producer", "pingpong", "persistent", "spread")}
+        return replace(schedule, **chosen, cluster=dict(self.cluster), strip=self.strip if self.strip > 1 else None)
 
 
 def checked_field(name: str, value: Any) -> Any:

@@ -13,6 +13,7 @@ from cutile.grammar.errors import TileError, counted, shorten
 from cutile.grammar.levels import check_level
 from cutile.grammar.literals import spell_name, spell_type
 from cutile.grammar.nodes import FORMAT_VERSION, Block, Op, Value, axes_of, schedule_of
+from cutile.grammar.phases import check_phase
 from cutile.grammar.types import Type, ValueType
 from cutile.grammar.validity import check_value, describe, require_annotated
 
@@ -22,6 +23,15 @@ DEEPEST_BODY = 32
 def verify(kernel: Op) -> None:
     """Raises a `TileError`, placed at the op at fault, unless `kernel` is valid."""
     _verify_op(kernel, {}, set(), set(), 0)
+    check_whole(kernel)
+
+
+def check_whole(kernel: Op) -> None:
+    """Checks a kernel whose ops are each valid."""
+    try:
+        check_phase(kernel)
+    except TileError as error:
+        raise error.at(kernel.location) from None
     check_level(kernel)
 
 

@@ -1,12 +1,14 @@
-"""The passes in their order, and the driver that runs them."""
+"""The passes that lead to each phase, and the driver that runs them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from cutile.grammar.declare import PHASES, Phase
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
-from cutile.lowering.rewrite import find
+from cutile.grammar.phases import phase_of
 from cutile.lowering.to_buffers.dot_to_fma import dot_to_fma
 from cutile.lowering.to_buffers.dot_to_mma import dot_to_mma
 from cutile.lowering.to_buffers.fast_math import fast_math
@@ -34,6 +36,7 @@ from cutile.lowering.to_loops.pad_tiles import pad_tiles
 from cutile.lowering.to_loops.simplify_gathers import dedupe_loads, gathers_to_boxes
 from cutile.lowering.to_loops.split_reduction import split_reduction
 from cutile.lowering.to_stage.async_accumulate import async_accumulate
+from cutile.lowering.to_stage.bound_depths import bound_depths
 from cutile.lowering.to_stage.distribute_tiles import distribute_tiles
 from cutile.lowering.to_stage.overlap_products import overlap_products
 from cutile.lowering.to_stage.peel_masked_steps import peel_masked_steps
@@ -41,50 +44,118 @@ from cutile.lowering.to_stage.prefetch import prefetch
 from cutile.lowering.to_stage.resolve_schedule import resolve_schedule
 from cutile.lowering.to_stage.warp_specialize import warp_specialize
 from cutile.lowering.transforms.canonicalize import canonicalize
+from cutile.lowering.transforms.dce import dce
 from cutile.lowering.transforms.licm import licm
 
-Pass = Callable[[Op], Op]
-
-# fmt: off
-_TO_STAGE: list[Pass] = [
-    narrow_indices, lower_regions, canonicalize, gathers_to_boxes, saturate_indices, canonicalize, split_reduction, legalize_dot, lower_slices, pad_tiles, dedupe_loads, canonicalize, eliminate_masks, licm,
-    dot_to_mma, dot_to_fma, stage_halos, promote_to_shared, canonicalize, licm, multibuffer, lower_unpack, widen_arithmetic, fast_math, insert_syncs, canonicalize, licm,
-    resolve_schedule, overlap_products, async_accumulate, prefetch, peel_masked_steps, distribute_tiles, warp_specialize, canonicalize,
-]
-_TO_HOPPER: list[Pass] = [infer_layouts, sink_reductions, lower_scan, lower_cross_thread, tma_store, allocate_shared, lower_barriers, canonicalize, select_instructions, canonicalize, fuse_pointwise]
-# fmt: on
-
-PASSES: dict[str, Pass] = {step.__name__: step for step in _TO_STAGE + _TO_HOPPER}
-LEVELS = {"tile": [], "stage": _TO_STAGE, "hopper": _TO_STAGE + _TO_HOPPER}
+Transform = Callable[[Op], Op]
 
 
-def level_of(kernel: Op) -> str:
-    if find(kernel, "tile.level"):
-        return "tile"
-    return "hopper" if any("shared" in launch.attributes for launch in find(kernel, "stage.launch")) else "stage"
+class Pass(NamedTuple):
+    """A transform with the clean-ups that follow it. An `optional` one is only for speed."""
+
+    transform: Transform
+    then: tuple[Transform, ...] = ()
+    optional: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.transform.__name__
+
+
+_TIDY, _TIDY_LOOPS = (canonicalize,), (canonicalize, licm)
+
+PASSES_TO: dict[Phase, list[Pass]] = {
+    "loops": [
+        Pass(narrow_indices),
+        Pass(lower_regions, _TIDY),
+        Pass(gathers_to_boxes, optional=True),
+        Pass(saturate_indices, _TIDY, optional=True),
+        Pass(split_reduction),
+        Pass(legalize_dot),
+        Pass(lower_slices),
+        Pass(pad_tiles),
+        Pass(dedupe_loads, _TIDY, optional=True),
+        Pass(eliminate_masks, (licm,), optional=True),
+    ],
+    "buffers": [
+        Pass(dot_to_mma),
+        Pass(dot_to_fma),
+        Pass(stage_halos, optional=True),
+        Pass(promote_to_shared, _TIDY_LOOPS),
+        Pass(multibuffer),
+        Pass(lower_unpack),
+        Pass(widen_arithmetic),
+        Pass(fast_math),
+        Pass(insert_syncs, _TIDY_LOOPS),
+    ],
+    "stage": [
+        Pass(resolve_schedule),
+        Pass(bound_depths),
+        Pass(overlap_products, optional=True),
+        Pass(async_accumulate, optional=True),
+        Pass(prefetch),
+        Pass(peel_masked_steps, optional=True),
+        Pass(distribute_tiles),
+        Pass(warp_specialize, _TIDY),
+    ],
+    "layout": [Pass(infer_layouts), Pass(sink_reductions, optional=True), Pass(lower_scan), Pass(lower_cross_thread)],
+    "hopper": [
+        Pass(tma_store, optional=True),
+        Pass(allocate_shared),
+        Pass(lower_barriers, _TIDY),
+        Pass(select_instructions, _TIDY),
+        Pass(fuse_pointwise),
+    ],
+}
+PASSES = {step.name: step for steps in PASSES_TO.values() for step in steps}
+CLEANUPS = {transform.__name__: transform for transform in (canonicalize, dce, licm)}  # which may run at any point
 
 
 def lower(
     kernel: Op,
-    to: str = "hopper",
+    to: Phase = "hopper",
     passes: Sequence[str] | None = None,
     after: Callable[[str, Op], None] | None = None,
 ) -> Op:
-    """A copy of `kernel`, taken from its own level down `to` another, or through just the named `passes`."""
-    for name in passes or ():
-        if name not in PASSES:
-            raise TileError(f"there is no pass {name}", f"use some of {', '.join(PASSES)}")
-    steps = LEVELS[to][len(LEVELS[level_of(kernel)]) :] if passes is None else [PASSES[name] for name in passes]
+    """A copy of `kernel`, taken from where it stands `to` a phase, or through just the named `passes`."""
     kernel = kernel.clone()
-    for step in steps:
-        try:
-            kernel = step(kernel)
-        except (LookupError, ValueError, AssertionError, StopIteration) as error:
-            if passes is None:
-                raise
-            order = ", ".join(step.__name__ for step in LEVELS["hopper"])
-            raise TileError(f"{step.__name__} needs passes before it that have not run", f"keep to {order}") from error
-        kernel.attributes.setdefault("notes", ())
+    for name in [step.name for step in _remaining(kernel, to)] if passes is None else passes:
+        kernel = CLEANUPS[name](kernel) if name in CLEANUPS else _run(_checked(name, kernel), kernel)
         if after:
-            after(step.__name__, kernel)
+            after(name, kernel)
+    return kernel
+
+
+def _remaining(kernel: Op, to: Phase = "hopper") -> list[Pass]:
+    phases = PHASES[PHASES.index(phase_of(kernel)) + 1 : PHASES.index(to) + 1]
+    steps = [step for phase in phases for step in PASSES_TO[phase]]
+    if not steps or "after" not in kernel.attributes:
+        return steps
+    names = [step.name for step in PASSES_TO[phases[0]]]
+    if kernel["after"] not in names:
+        message = f"this kernel comes after the pass {kernel['after']}, which is none of those that lead to {phases[0]}"
+        raise TileError(message, f"name one of {', '.join(names)}, or lower an earlier phase", kernel.location)
+    return steps[names.index(kernel["after"]) + 1 :]
+
+
+def _checked(name: str, kernel: Op) -> Pass:
+    """The pass of that name, if the kernel is ready for it."""
+    if name not in PASSES:
+        raise TileError(f"there is no pass {name}", f"use some of {', '.join([*PASSES, *CLEANUPS])}")
+    if PASSES[name] not in (remaining := _remaining(kernel)):
+        raise TileError(f"this kernel is already past {name}", "start from an earlier phase")
+    if skipped := [step.name for step in remaining[: remaining.index(PASSES[name])] if not step.optional]:
+        raise TileError(f"{name} needs {skipped[-1]} to have run", f"first run {', '.join(skipped)}")
+    return PASSES[name]
+
+
+def _run(step: Pass, kernel: Op) -> Op:
+    for transform in (step.transform, *step.then):
+        kernel = transform(kernel)
+    goal = next(phase for phase, steps in PASSES_TO.items() if step in steps)
+    kernel.attributes.pop("after", None)
+    if step is PASSES_TO[goal][-1]:
+        kernel.attributes["phase"] = goal
+    else:
+        kernel.attributes |= {"phase": PHASES[PHASES.index(goal) - 1], "after": step.name}
     return kernel

@@ -1,19 +1,17 @@
-"""What passes are written with: a builder with operators for index arithmetic, a rewrite driver, and queries."""
+"""What passes are written with: a builder with operators for index arithmetic, and a rewrite driver."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from cutile.grammar.builder import Builder
-from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import I32, I64, Number
-from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
-from cutile.grammar.types import Type, ValueType
+from cutile.grammar.types import ValueType
 
 
 class Rewriter(Builder):
@@ -171,127 +169,20 @@ def rewrite(kernel: Op, rule: Callable[[Rewriter, Op], Replacement], root: Block
     return kernel
 
 
-def together(ops: Iterable[Op]) -> Op:
-    """An op with these as its body, for asking about them all."""
-    return Op("", bodies=[Block(ops=list(ops))])
-
-
-def within(op: Op) -> Iterator[Op]:
-    """An op and all those inside it."""
-    yield op
-    for body in op.bodies:
-        yield from body.walk()
-
-
-def find(root: Op, *names: str) -> list[Op]:
-    return [op for op in within(root) if op.name in names]
-
-
-def users(root: Op) -> defaultdict[Value, list[Op]]:
-    found: defaultdict[Value, list[Op]] = defaultdict(list)
-    for op in within(root):
-        for operand in op.operands:
-            found[operand].append(op)
-    return found
-
-
-def inputs(op: Op) -> list[Value]:
-    """The values from outside an op that it, or any op inside it, uses."""
-    if not op.bodies:
-        return op.operands
-    ops = list(within(op))
-    own = {value for inner in ops for value in inner.results}
-    own.update(argument for inner in ops for body in inner.bodies for argument in body.arguments)
-    return list(dict.fromkeys(operand for inner in ops for operand in inner.operands if operand not in own))
-
-
-def ancestry(values: Iterable[Value], back_to: str = "") -> set[Value]:
-    """The given values and all that they come from, as far back as blocks' arguments, or the ops of one name."""
-    seen, pending = set(), list(values)
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += inputs(value.source) if value.source and value.source.name != back_to else []
-    return seen
-
-
-def leading_to(values: Iterable[Value], ops: Iterable[Op]) -> list[Op]:
-    """Those of `ops` that the values are computed by."""
-    needed = ancestry(values)
-    return [op for op in ops if not needed.isdisjoint(op.results)]
-
-
-def enclosing(root: Op) -> dict[Op, tuple[Op, ...]]:
-    """For each op, the ops around it, outermost first."""
-    paths: dict[Op, tuple[Op, ...]] = {root: ()}
-    for op in within(root):
-        for body in op.bodies:
-            paths.update(dict.fromkeys(body.ops, (*paths[op], op)))
-    return paths
-
-
-def is_movable(op: Op) -> bool:
-    """Whether an op gives the same results wherever it stands, and does nothing else."""
-    if op.name in ("stage.load", "hopper.load"):
-        return op.operands[0].tensor.access == "read"
-    return DECLARATIONS[op.name].effect == "pure"
-
-
 def check_bounds(op: Op) -> None:
     """Has an access test its bounds, as it will run where the kernel has promised nothing of them."""
     op.attributes.pop("checked", None)
 
 
-def is_pointwise(op: Op) -> bool:
-    return op.name.startswith("math.") or op.name == "tile.broadcast"
+Places = dict[str, Index]
 
 
-def is_tile(type: Type) -> bool:
-    return isinstance(type, ValueType) and bool(type.shape)
+def product(b: Rewriter, counts: Places) -> Index:
+    return math.prod(counts.values(), start=b.index(1))
 
 
-def made_by(value: Value, *names: str) -> Op | None:
-    return value.source if value.source is not None and value.source.name in names else None
-
-
-def maker(value: Value) -> Op:
-    """The op that made a value which is known not to be an argument, such as a ring."""
-    assert value.source is not None
-    return value.source
-
-
-def constant_of(value: Value) -> Number | None:
-    op = made_by(value, "tile.full")
-    return None if op is None else op.attributes["value"]
-
-
-def note(kernel: Op, text: str) -> None:
-    """Records a choice and its reason among the kernel's attributes."""
-    if text not in kernel.get("notes", ()):
-        kernel.attributes["notes"] = (*kernel.get("notes", ()), text)
-
-
-def inner_scope(path: Iterable[Op]) -> str:
-    """The scope of the innermost level among the ops around one."""
-    return str([op["scope"] for op in path if op.name == "stage.level"][-1])
-
-
-def top_level(ops: Iterable[Op], uses: Value) -> list[Op]:
-    """Those of `ops` that use a value, in themselves or in their bodies."""
-    return [op for op in ops if uses in inputs(op)]
-
-
-def refusal(kernel: Op, field: str, reason: str, fix: str = "", at: Op | None = None) -> TileError:
-    """The error for a field of the schedule, or of the walk `at`, that is set and cannot apply."""
-    owner = at if at and field in at.attributes else kernel
-    message = f"the {'schedule' if owner is kernel else 'walk'} sets {field}={owner[field]!r}, but {reason}"
-    return TileError(message, fix or f"leave {field} unset", (at or kernel).location)
-
-
-def walk_name(loop: Op) -> str:
-    return f"the walk at line {loop.location.line}" if loop.location else "a walk"
-
-
-def is_hollow(kernel: Op) -> bool:
-    """Whether an empty axis may have taken with it the work that the schedule speaks of."""
-    return any(axis.extent == 0 for axis in axes_of(kernel).values())
+def digits(number: Index, counts: Places) -> Places:
+    found = {}
+    for place, (axis, count) in reversed(list(enumerate(counts.items()))):
+        found[axis], number = (number % count, number // count) if place else (number, number)
+    return found

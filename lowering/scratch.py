@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from cutile.grammar.nodes import Value
 from cutile.grammar.types import BufferType, ValueType
+from cutile.lowering.analysis.ir import made_by
+from cutile.lowering.analysis.loads import unmasked
 from cutile.lowering.rewrite import Operand, Rewriter
 
 
@@ -27,7 +29,7 @@ def share(
     """
     buffers = [b.value("stage.scratch", type=type, private=private or None) for _, type in tiles]
     if not private:
-        b.op("stage.sync")
+        b.op("stage.sync", *buffers)
     for (tile, _), buffer in zip(tiles, buffers, strict=True):
         b.op("stage.write", tile, buffer, *offsets(b, buffer, at))
     b.op("stage.sync", publish=publish or None)
@@ -36,3 +38,7 @@ def share(
 
 def read(b: Rewriter, buffer: Value, type: ValueType, at: Mapping[str, Operand] | None = None) -> Value:
     return b.value("stage.read", buffer, *offsets(b, buffer, at), type=type)
+
+
+def hold(b: Rewriter, value: Value, type: BufferType) -> Value:
+    return b.value("stage.hold", value, type=type, computed=bool(made_by(unmasked(value)[0], "tile.staged")) or None)

@@ -14,8 +14,8 @@ import cutile as ct
 from cutile.grammar.dialects.stage import INDEX
 from cutile.grammar.nodes import Op
 from cutile.grammar.printer import to_text
+from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from cutile.lowering.rewrite import find
 from cutile.simulator import Fault, check
 from cutile.simulator.blas import one_blas_thread
 

@@ -13,8 +13,8 @@ from pipelines import ordering_ops, without
 
 import cutile as ct
 from benchmarks import kernels
+from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from cutile.lowering.rewrite import find
 from cutile.runtime import workspace
 from cutile.simulator import Fault, check
 from cutile.simulator.checker import outputs_of

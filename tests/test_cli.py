@@ -65,7 +65,7 @@ def test_lower_runs_and_shows_chosen_passes():
 
 
 def test_passes_may_rely_on_stated_facts_so_their_output_keeps_to_them():
-    text = cutile("lower", MATMUL, "--passes", "windows,fold,unmask")
+    text = cutile("lower", MATMUL, "--passes", "narrow_indices,lower_regions")
     assert "axis K is a multiple of 8" in cutile("run", "-", "K=12", input=text, status=1)
 
 

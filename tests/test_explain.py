@@ -87,7 +87,7 @@ def test_the_picture_shows_what_overlaps():
 def test_a_large_call_is_drawn_small_with_its_own_schedule():
     a = np.zeros((4096, 4096), ct.bfloat16.numpy)
     explanation = explain(pipelines.matmul_with(), (a, a, np.zeros_like(a)), compile=False)
-    assert "M=768" in explanation.timeline.caption and explanation.lowered["cluster"]
+    assert "M=768" in explanation.timeline.caption and explanation.lowered["resolved"].cluster
 
 
 def test_a_kernel_and_a_module_explain_themselves():

@@ -13,8 +13,8 @@ from ml_dtypes import bfloat16
 from yardstick import small_integers
 
 import cutile as ct
+from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from cutile.lowering.rewrite import find
 from cutile.simulator import simulate
 
 ROOT = Path(__file__).parent.parent
@@ -46,7 +46,8 @@ def names(op):
 @pytest.mark.parametrize("form", [lambda acc, product: acc + product, lambda acc, product: product + acc])
 def test_a_large_matmul_gets_the_whole_pipeline(form):
     kernel = lowered_matmul(form=form)
-    assert (kernel["persistent"], kernel["producer"], kernel["cluster"], kernel["strip"]) == (True, True, {"M": 2}, 8)
+    chosen = kernel["resolved"]
+    assert (chosen.persistent, chosen.producer, chosen.cluster, chosen.strip) == (True, True, (("M", 2),), 8)
     assert [op["count"] for op in find(kernel, "hopper.registers")] == [240, 24]
     assert sorted(op["to"] for op in find(kernel, "hopper.tensor_map")) == ["load", "multicast", "store"]
     assert {op.result.buffer.swizzle for op in find(kernel, "hopper.shared")} == {128}
@@ -57,8 +58,8 @@ def test_a_large_matmul_gets_the_whole_pipeline(form):
 
 
 def test_a_tile_that_one_warpgroup_can_hold_gets_pingpong():
-    assert lowered_matmul("stage", bn=128)["pingpong"]
-    assert not lowered_matmul("stage", bn=256)["pingpong"]
+    assert lowered_matmul("stage", bn=128)["resolved"].pingpong
+    assert not lowered_matmul("stage", bn=256)["resolved"].pingpong
 
 
 def test_few_rows_become_the_narrow_side():
@@ -350,11 +351,6 @@ def test_a_product_stored_at_a_negative_place_is_clipped(backend):
     c = backend.array(np.zeros((59, 64), np.float32))
     shifted(backend.array(a), backend.array(b), c)
     np.testing.assert_array_equal(backend.numpy(c), (a.astype(float) @ b.astype(float))[5:])
-
-
-def test_a_pass_out_of_order_is_refused():
-    with pytest.raises(ct.TileError, match="meetings needs passes before it"):
-        lower(matmul.trace(blank(8, 8), blank(8, 8), blank(8, 8)).ir, passes=["meetings"])
 
 
 def assert_exact(kernel, *arrays):

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pipelines import K, M, N, after_each_pass, sums_case
 
 import cutile as ct
+from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from cutile.lowering.rewrite import find
 from cutile.simulator import check
 from cutile.simulator.checker import bound, outputs_of
 from cutile.simulator.interpreter import Machine

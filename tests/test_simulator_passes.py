@@ -26,4 +26,4 @@ def test_every_pass_keeps_the_result(name):
             np.testing.assert_allclose(
                 found.astype(np.float64), wanted.astype(np.float64), tolerance, tolerance * scale, err_msg=step
             )
-    assert {"windows", "distribute", "meetings"} <= dict(forms).keys()
+    assert {"lower_regions", "distribute_tiles", "lower_barriers"} <= dict(forms).keys()

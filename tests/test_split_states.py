@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from yardstick import random, small_integers
 
 import cutile as ct
+from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from cutile.lowering.rewrite import find
 
 B, J, N = ct.axes("B J N")
 

@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 from yardstick import small_integers
 
 import cutile as ct
+from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from cutile.lowering.rewrite import find
 
 B, M, N, K, Q = ct.axes("B M N K Q")
 

@@ -15,6 +15,7 @@ from cutile.grammar.parser import parse
 from cutile.grammar.printer import to_text
 from cutile.grammar.types import Axis, BufferType, HandleType, Projection, RegionType, TensorType, ValueType
 from cutile.grammar.verifier import verify
+from cutile.lowering.pipeline import lower
 
 MATMUL = (EXAMPLES / "matmul.tile").read_text(encoding="utf-8")
 FRAGMENT = Layout((Digit(4, "N", 2), Digit(8, "M", 1), Digit(4)), (Digit(2, "N", 1), Digit(2, "M", 8)))
@@ -35,17 +36,17 @@ def find(kernel, name):
 @pytest.fixture
 def holder():
     """Makes a kernel of one op that no grammar rule knows, with any attribute and any result type."""
-    declare("test.hold", attributes={"held": object}, typed=True)(lambda op, axes: [op.result.type])
+    declare("tile.held", attributes={"held": object}, typed=True)(lambda op, axes: [op.result.type])
 
     def make(held=None, type=None):
-        kernel = Op("tile.kernel", attributes={"axes": {}}, bodies=[Block()], symbol="holder")
+        kernel = Op("tile.kernel", attributes={"axes": {}, "phase": "loops"}, bodies=[Block()], symbol="holder")
         for _ in range(2):
-            kernel.body.ops.append(Op("test.hold", attributes={"held": held}))
+            kernel.body.ops.append(Op("tile.held", attributes={"held": held}))
             kernel.body.ops[-1].add_result(type or ValueType(F32))
         return kernel
 
     yield make
-    del DECLARATIONS["test.hold"]
+    del DECLARATIONS["tile.held"]
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.tile")), ids=lambda path: path.name)
@@ -120,7 +121,8 @@ def test_the_documented_text_parses():
 
 
 def test_the_format_is_always_printed():
-    assert f"[format: {FORMAT_VERSION}, " in to_text(parse(kernel_text()))
+    assert "[format: 1, " in to_text(parse(kernel_text()))
+    assert f"format: {FORMAT_VERSION}," in to_text(lower(parse(kernel_text()), "loops"))
 
 
 def test_a_long_header_is_wrapped():

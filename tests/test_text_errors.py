@@ -82,7 +82,7 @@ def test_errors_point_at_the_fault(ops, column, message, fix):
         (kernel_text() + "!0 = none\n!0 = none", 9, "!0 is defined twice"),
         (kernel_text() + '!0 = "k.py":1.5', 8, "not a location"),
         (kernel_text() + "#0 = tile.value<f32, [], layout: #0>", 8, "#0 is not defined"),
-        (kernel_text("syntax ~ of the future", attributes="format: 2"), 1, "in format 2"),
+        (kernel_text("syntax ~ of the future", attributes="format: 3"), 1, "in format 3"),
         (kernel_text(attributes="format: 0"), 1, "format version is 0"),
     ],
     ids=lambda value: str(value)[-30:],

@@ -14,8 +14,8 @@ import cutile as ct
 from cutile.grammar.nodes import axes_of
 from cutile.grammar.types import ValueType
 from cutile.lowering.analysis.integers import Integers
+from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from cutile.lowering.rewrite import find
 from cutile.runtime import device
 from cutile.simulator.interpreter import Interpreter
 
@@ -390,7 +390,7 @@ def test_proved_ranges_and_divisors_hold_and_narrowing_changes_nothing(seed, mon
     real, out = Interpreter.define, np.zeros((37, 250), np.int64)
     monkeypatch.setattr(Interpreter, "define", define)
     compute(out)
-    narrowed = lower(compute.trace(out).ir, passes=["narrow"])
+    narrowed = lower(compute.trace(out).ir, passes=["narrow_indices"])
     assert any(op.result.dtype is ct.int32 for op in find(narrowed, "math.cast"))
     ct.Module(narrowed)(again := np.zeros_like(out))
     assert_array_equal(again, out)

@@ -7,16 +7,17 @@ from pathlib import Path
 import click
 
 from cutile.cli.files import TILE_FILE, module_argument
+from cutile.grammar.declare import PHASES, Phase
 from cutile.grammar.nodes import Op
 from cutile.kernels import Module
 
 
 @click.command()
 @module_argument
-@click.option("--to", type=click.Choice(["tile", "stage", "hopper"]), help="The level to stop at.  [default: hopper]")
+@click.option("--to", type=click.Choice(PHASES), help="The phase to stop at.  [default: hopper]")
 @click.option("--passes", metavar="A,B", help="Run only these passes, in this order.")
 @click.option("--print-after-all", is_flag=True, help="Print the IR after every pass.")
-def lower(module: Module, to: str | None, passes: str | None, print_after_all: bool) -> None:
+def lower(module: Module, to: Phase | None, passes: str | None, print_after_all: bool) -> None:
     """Print a kernel's lowered IR. FILE.tile may be - for standard input."""
     from cutile.lowering import pipeline
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from cutile.grammar.errors import counted
-from cutile.grammar.nodes import Op, schedule_of
-from cutile.lowering.rewrite import find
-from cutile.lowering.target import BARRIER_BYTES, SHARED_BYTES, WARP, footprint
+from cutile.grammar.nodes import Op, resolved_of, schedule_of
+from cutile.lowering.analysis.ir import find
+from cutile.lowering.target import HOPPER, WARP, footprint
 from cutile.runtime.binary import Resources
 from cutile.simulator.device.tiles import buffer_name
 
 
 def choices(kernel: Op) -> list[str]:
-    return [repr(schedule_of(kernel)), *(f"- {note}" for note in kernel.get("notes", ()))]
+    return [repr(resolved_of(kernel).over(schedule_of(kernel))), *(f"- {note}" for note in kernel.get("notes", ()))]
 
 
 def shared_memory(kernel: Op) -> list[str]:
@@ -24,14 +24,14 @@ def shared_memory(kernel: Op) -> list[str]:
         rows.append((op["offset"], op["copies"] * footprint(type), buffer_name(op, launch), holds))
     for op in find(kernel, "hopper.barriers"):
         holds = f"{op['count']} × mbarrier of {counted(op['arrivals'], 'arrival')}"
-        rows.append((op["offset"], op["count"] * BARRIER_BYTES, op.result.name, holds))
+        rows.append((op["offset"], op["count"] * HOPPER.barrier_bytes, op.result.name, holds))
     if not rows:
         return ["none"]
-    width = max(len("buffer"), *(len(name) for _, _, name, _ in rows))
+    used, width = launch["shared"], max(len("buffer"), *(len(name) for _, _, name, _ in rows))
     return [
         f"{'buffer':{width}}  {'offset':>7}  {'bytes':>7}  holds",
         *(f"{name:{width}}  {offset:7,}  {size:7,}  {holds}" for offset, size, name, holds in sorted(rows)),
-        f"{launch['shared']:,} of a block's {SHARED_BYTES:,} bytes ({launch['shared'] / SHARED_BYTES:.0%})",
+        f"{used:,} of a block's {HOPPER.shared_bytes:,} bytes ({used / HOPPER.shared_bytes:.0%})",
     ]
 
 

@@ -13,7 +13,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from cutile.grammar.dtypes import F32, F64, DType
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import RegionType
-from cutile.lowering.rewrite import Replacement, Rewriter, rewrite, within
+from cutile.lowering.analysis.ir import within
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 # Their results have the type that they are given, or that the kernel asked for.
 _TYPED = ("math.cast", "math.bitcast", "tile.load", "tile.dot", "tile.unpack")

@@ -12,9 +12,9 @@ from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.levels import cut_by, cutters_of
 from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.grammar.phases import is_lowered
 from cutile.runtime.facts import Call, all_extents
 from cutile.runtime.memory import ArrayInfo
-from cutile.runtime.stated import is_lowered
 
 _MOST_WORK = 1_000_000  # candidate solutions that NumPy tries before two views are taken to overlap
 

@@ -52,11 +52,6 @@ def _value(name: str, type: facts.Parameter, given: Any) -> ArrayInfo | Number:
     return info
 
 
-def is_lowered(kernel: Op) -> bool:
-    """Whether passes have run, which may have built the stated facts into the kernel's ops."""
-    return "notes" in kernel.attributes or any(not op.name.startswith(("tile.", "math.")) for op in kernel.body.walk())
-
-
 def specialise(kernel: Op, call: Call) -> Op:
     """A first-level kernel with the facts of this call in place of those that it states."""
     extents, found = facts.all_extents(kernel, call.extents), call.axes()

@@ -13,11 +13,11 @@ import numpy as np
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError, counted
-from cutile.grammar.nodes import Op, Value
+from cutile.grammar.nodes import Op, Value, axes_of
+from cutile.grammar.phases import is_lowered, phase_of
 from cutile.grammar.types import TensorType, ValueType
 from cutile.kernels import Bound, Module, Program
 from cutile.runtime.frames import user_facing
-from cutile.runtime.stated import is_lowered
 from cutile.simulator.faults import MISFITS, Fault, misfit
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.races import check_races
@@ -72,7 +72,8 @@ def check(
     reference = against or (None if hopper is ir else ir)
     errors = {}
     if reference is not None:
-        first, values, sizes = bound(reference, values, sizes)
+        own = axes_of(reference if isinstance(reference, Op) else reference.ir)  # lowering adds axes
+        first, values, sizes = bound(reference, values, {axis: n for axis, n in sizes.items() if axis in own})
         with redirect_stdout(io.StringIO()):  # a kernel that prints has done so already
             if not is_lowered(first):
                 check_races(first, values, sizes)
@@ -94,10 +95,10 @@ def bound(kernel: Checkable, arguments: Sequence[Any], keywords: Mapping[str, An
 
 
 def lowered(kernel: Op) -> Op:
-    """The kernel at the hopper level. One whose shared memory is laid out is taken as it stands."""
+    """The kernel at the hopper level."""
     from cutile.lowering.pipeline import lower
 
-    if kernel.body.ops and "shared" in kernel.body.ops[-1].attributes:
+    if phase_of(kernel) == "hopper":
         return kernel
     with blaming_edits(kernel, "lowered"):
         return lower(kernel)

@@ -39,7 +39,7 @@ def map_(op: Op, axes: Axes) -> list[Type]:
     return [value.type for value in op.body.yielded]
 
 
-@declare("hopper.pack", "x", typed=True)
+@declare("hopper.pack", "x", typed=True, traits="in_registers")
 def pack(op: Op, axes: Axes) -> list[Type]:
     """Rounds f32 to a narrower float, or widens fp8 to f16, two registers at a time."""
     return _from_registers(op)
@@ -50,7 +50,7 @@ def _pack(op: Op, x: Array) -> Array:
     return convert(x, op.operands[0].dtype, op.result.dtype)
 
 
-@declare("hopper.pairs", "x y", {"by": Literal["add", "sub", "mul"]})
+@declare("hopper.pairs", "x y", {"by": Literal["add", "sub", "mul"]}, traits="in_registers")
 def pairs(op: Op, axes: Axes) -> list[Type]:
     """Arithmetic on two tiles of 16-bit floats in one layout, two registers at a time."""
     return [op.operands[0].tile]
@@ -73,7 +73,7 @@ def _pick(op: Op, x: Array, place: Array) -> Array:
     return np.asarray(x[place])
 
 
-@declare("hopper.move", "x", {"axis?": str, "offset?": int}, typed=True)
+@declare("hopper.move", "x", {"axis?": str, "offset?": int}, typed=True, traits="in_registers", since="layout")
 def move(op: Op, axes: Axes) -> list[Type]:
     """A `stage.window`, or without an axis a `stage.convert`, in which each element stays with its thread."""
     return _from_registers(op, op.get("axis"))
@@ -84,7 +84,7 @@ def _move(op: Op, x: Array) -> Array:
     return stage.shifted(op, x) if "axis" in op.attributes else x
 
 
-@declare("hopper.slide", "x", {"axis": str, "offset": int})
+@declare("hopper.slide", "x", {"axis": str, "offset": int}, since="layout")
 def slide(op: Op, axes: Axes) -> list[Type]:
     """A `stage.window` of a tile's own size, by shuffles, along an axis that lies wholly in a warp's lanes."""
     x = op.operands[0].tile
@@ -98,13 +98,13 @@ def slide(op: Op, axes: Axes) -> list[Type]:
 slide.means(stage.shifted)
 
 
-@declare("hopper.fold", "x", {"over": str, "by": Combiner}, typed=True)
+@declare("hopper.fold", "x", {"over": str, "by": Combiner}, typed=True, since="layout")
 def fold(op: Op, axes: Axes) -> list[Type]:
     """Reduces the places along an axis that each thread holds. The axis keeps one place for each thread along it."""
     return _from_registers(op, op["over"])
 
 
-@declare("hopper.shuffle", "x", {"over": str, "by": Combiner}, typed=True)
+@declare("hopper.shuffle", "x", {"over": str, "by": Combiner}, typed=True, since="layout")
 def shuffle(op: Op, axes: Axes) -> list[Type]:
     """Reduces the places along an axis that a warp's lanes hold. The axis keeps one place for each warp along it."""
     return _from_registers(op, op["over"])

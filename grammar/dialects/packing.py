@@ -24,7 +24,7 @@ def field_bits(field: str) -> int:
     return int(field[1]) if field not in FLOAT_FIELDS else 4 if field == "e2m1" else 8
 
 
-@declare("tile.unpack", "words", {"field": Field, "axis": str}, typed=True)
+@declare("tile.unpack", "words", {"field": Field, "axis": str}, typed=True, traits="fillable", until="buffers")
 def unpack(op: Op, axes: Axes) -> list[Type]:
     """The fields of each 32-bit word, lowest bits first, along a new axis, and cast to the result's element type."""
     words = op.operands[0].tile
@@ -63,7 +63,7 @@ def regrouping(op: Op) -> tuple[list[Digit], list[Digit]]:
     return [Digit(*digit) for digit in op["source"]], [Digit(*digit) for digit in op["target"]]
 
 
-@declare("tile.regroup", "x", {"source": tuple[Digit, ...], "target": tuple[Digit, ...]})
+@declare("tile.regroup", "x", {"source": tuple[Digit, ...], "target": tuple[Digit, ...]}, traits="fillable may_alias")
 def regroup(op: Op, axes: Axes) -> list[Type]:
     """A reshape: each `source` digit `[size, axis, stride]` of `x` becomes the `target` digit at its place in the list.
 

@@ -18,6 +18,8 @@ from cutile.grammar.types import Type, ValueType
 FLOATS, INTEGERS = ("float",), ("int", "uint")
 NUMBERS, BITS = FLOATS + INTEGERS, ("bool", *INTEGERS)
 ANY = ("bool", *NUMBERS)
+_EVERY = "pointwise fillable in_registers"  # the traits of every op here
+_MONOID = "commutative associative"
 
 
 class Pointwise(NamedTuple):
@@ -27,6 +29,8 @@ class Pointwise(NamedTuple):
     kinds: tuple[str, ...]
     numpy: Callable[..., Any]
     cute: str  # the expression for one element; bare function names are those of the emitter's prelude
+    traits: str = ""
+    identity: int | None = None  # the second operand that leaves an integer as it is
     tests: bool = False
 
 
@@ -39,9 +43,9 @@ def _fma(x: Array, y: Array, z: Array) -> Array:
 
 
 POINTWISE = {
-    "add": Pointwise(2, NUMBERS, np.add, "{0} + {1}"),
-    "sub": Pointwise(2, NUMBERS, np.subtract, "{0} - {1}"),
-    "mul": Pointwise(2, NUMBERS, np.multiply, "{0} * {1}"),
+    "add": Pointwise(2, NUMBERS, np.add, "{0} + {1}", f"{_MONOID} linear keeps_zero any_width paired", identity=0),
+    "sub": Pointwise(2, NUMBERS, np.subtract, "{0} - {1}", "linear keeps_zero any_width paired", identity=0),
+    "mul": Pointwise(2, NUMBERS, np.multiply, "{0} * {1}", f"{_MONOID} keeps_zero any_width paired", identity=1),
     "mul_rn": Pointwise(2, FLOATS, np.multiply, "multiply_rounded({0}, {1})"),  # never fused into an addition
     "div": Pointwise(2, FLOATS, np.divide, "{0} / {1}"),
     "div_fast": Pointwise(2, FLOATS, np.divide, "divide_fast({0}, {1})"),  # for f32, within 2 ulp
@@ -53,15 +57,15 @@ POINTWISE = {
     ),
     "rcp": Pointwise(1, FLOATS, np.reciprocal, "reciprocal({0})"),  # for f32, and flushes denormals
     "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})"),
-    "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})"),
-    "mod": Pointwise(2, INTEGERS, np.mod, "floor_modulo({0}, {1})"),
-    "quot": Pointwise(2, INTEGERS, np.floor_divide, "quotient({0}, {1})"),  # only for x >= 0 and y > 0
+    "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})", "any_width", identity=1),
+    "mod": Pointwise(2, INTEGERS, np.mod, "floor_modulo({0}, {1})", "any_width"),
+    "quot": Pointwise(2, INTEGERS, np.floor_divide, "quotient({0}, {1})", identity=1),  # only for x >= 0 and y > 0
     "fmod": Pointwise(2, FLOATS, np.fmod, "{0} % {1}"),  # exact, with the sign of x
     "pow": Pointwise(2, FLOATS, np.power, "cute.math.pow({0}, {1})"),
-    "neg": Pointwise(1, NUMBERS, np.negative, "-{0}"),
-    "abs": Pointwise(1, NUMBERS, np.abs, "absolute({0})"),
-    "max": Pointwise(2, NUMBERS, np.maximum, "maximum({0}, {1})"),
-    "min": Pointwise(2, NUMBERS, np.minimum, "minimum({0}, {1})"),
+    "neg": Pointwise(1, NUMBERS, np.negative, "-{0}", "linear keeps_zero"),
+    "abs": Pointwise(1, NUMBERS, np.abs, "absolute({0})", "keeps_zero"),
+    "max": Pointwise(2, NUMBERS, np.maximum, "maximum({0}, {1})", f"{_MONOID} any_width"),
+    "min": Pointwise(2, NUMBERS, np.minimum, "minimum({0}, {1})", f"{_MONOID} any_width"),
     "exp": Pointwise(1, FLOATS, np.exp, "cute.math.exp({0})"),
     "exp2": Pointwise(1, FLOATS, np.exp2, "exp2({0})"),
     "expm1": Pointwise(1, FLOATS, np.expm1, "cute.math.expm1({0})"),
@@ -77,17 +81,17 @@ POINTWISE = {
     "floor": Pointwise(1, FLOATS, np.floor, "cute.math.floor({0})"),
     "ceil": Pointwise(1, FLOATS, np.ceil, "cute.math.ceil({0})"),
     "round": Pointwise(1, FLOATS, np.rint, "cute.math.roundeven({0})"),
-    "and": Pointwise(2, BITS, np.bitwise_and, "{0} & {1}"),
-    "or": Pointwise(2, BITS, np.bitwise_or, "{0} | {1}"),
-    "xor": Pointwise(2, BITS, np.bitwise_xor, "{0} ^ {1}"),
+    "and": Pointwise(2, BITS, np.bitwise_and, "{0} & {1}", f"{_MONOID} any_width"),
+    "or": Pointwise(2, BITS, np.bitwise_or, "{0} | {1}", f"{_MONOID}", identity=0),
+    "xor": Pointwise(2, BITS, np.bitwise_xor, "{0} ^ {1}", f"{_MONOID}", identity=0),
     "and_xor": Pointwise(3, INTEGERS, lambda x, y, z: x & y ^ z, "and_xor({0}, {1}, {2})"),
     "not": Pointwise(1, BITS, np.invert, "invert({0})"),
-    "shl": Pointwise(2, INTEGERS, np.left_shift, "shift_left({0}, {1})"),
-    "shr": Pointwise(2, INTEGERS, np.right_shift, "shift_right({0}, {1})"),
-    "lt": Pointwise(2, NUMBERS, np.less, "{0} < {1}", tests=True),
-    "le": Pointwise(2, NUMBERS, np.less_equal, "{0} <= {1}", tests=True),
-    "eq": Pointwise(2, ANY, np.equal, "{0} == {1}", tests=True),
-    "ne": Pointwise(2, ANY, np.not_equal, "invert({0} == {1})", tests=True),
+    "shl": Pointwise(2, INTEGERS, np.left_shift, "shift_left({0}, {1})", identity=0),
+    "shr": Pointwise(2, INTEGERS, np.right_shift, "shift_right({0}, {1})", identity=0),
+    "lt": Pointwise(2, NUMBERS, np.less, "{0} < {1}", "any_width", tests=True),
+    "le": Pointwise(2, NUMBERS, np.less_equal, "{0} <= {1}", "any_width", tests=True),
+    "eq": Pointwise(2, ANY, np.equal, "{0} == {1}", "commutative any_width", tests=True),
+    "ne": Pointwise(2, ANY, np.not_equal, "invert({0} == {1})", "commutative any_width", tests=True),
 }
 
 
@@ -122,14 +126,14 @@ def _declare_row(name: str, row: Pointwise) -> None:
         return result if row.tests else convert(result, wide, dtype)
 
     rule.__doc__ = f"`{name}` of each element."
-    declare(f"math.{name}", " ".join("xyz"[: row.arity]))(rule).means(meaning)
+    declare(f"math.{name}", " ".join("xyz"[: row.arity]), traits=f"{_EVERY} {row.traits}")(rule).means(meaning)
 
 
 for _name, _row in POINTWISE.items():
     _declare_row(_name, _row)
 
 
-@declare("math.where", "condition x y")
+@declare("math.where", "condition x y", traits=f"{_EVERY} any_width may_alias")
 def where(op: Op, axes: Axes) -> list[Type]:
     """`x` where the condition holds, else `y`."""
     if op.operands[0].dtype is not BOOL:
@@ -143,7 +147,7 @@ def _where(op: Op, *arrays: Array) -> Array:
     return np.where(condition, x, y)
 
 
-@declare("math.cast", "x", typed=True)
+@declare("math.cast", "x", typed=True, traits=f"{_EVERY} keeps_zero may_alias")
 def cast(op: Op, axes: Axes) -> list[Type]:
     """`x` in another element type. Floats round to nearest, and saturate as fp8 or integers. Integers wrap."""
     return _result(op, op.result.tile.dtype)
@@ -154,7 +158,7 @@ def _cast(op: Op, x: Array) -> Array:
     return convert(x, op.operands[0].dtype, op.result.dtype)
 
 
-@declare("math.bitcast", "x", typed=True)
+@declare("math.bitcast", "x", typed=True, traits=f"{_EVERY} may_alias")
 def bitcast(op: Op, axes: Axes) -> list[Type]:
     """The bits of `x`, read as another element type of the same size."""
     source, target = op.operands[0].dtype, op.result.tile.dtype

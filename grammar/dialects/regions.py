@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from cutile.grammar.declare import Axes, declare
+from cutile.grammar.declare import Axes, Phase, declare
 from cutile.grammar.dialects.shapes import joined, require_integer_scalar
 from cutile.grammar.dtypes import BOOL, I32
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, schedule_of
-from cutile.grammar.schedule import FIELDS, Scope, Spread
+from cutile.grammar.schedule import FIELDS, ResolvedSchedule, Scope, Spread
 from cutile.grammar.types import Axis, RegionType, TensorType, Type, ValueType
 
 LARGEST_TILE = 2**22
@@ -21,10 +21,13 @@ WALK_FIELDS = ("depth", "prefetch", "split")
 
 _KERNEL_ATTRIBUTES = {
     "format?": int,
+    "phase?": Phase,
+    "after?": str,
     "axes": dict[str, Axis],
     "positive?": tuple[int, ...],
     "notes?": tuple[str, ...],
     **{f"{name}?": object for name in FIELDS},
+    "resolved?": ResolvedSchedule,
 }
 
 
@@ -32,8 +35,9 @@ _KERNEL_ATTRIBUTES = {
 def kernel(op: Op, axes: Axes) -> list[Type]:
     """A kernel over tensors and scalars, with the fields of its schedule as attributes.
 
-    `positive` lists, by position, the float arguments known to lie between 2^-60 and 2^60. `notes` holds what the
-    passes chose, and why.
+    `positive` lists, by position, the float arguments known to lie between 2^-60 and 2^60. A lowered kernel gives the
+    `phase` that it has reached, and the pass that it comes `after` if it is on its way to the next. The schedule's
+    fields stay the user's: `resolved` holds what lowering chose, and `notes` says why.
     """
     schedule_of(op)
     for argument in op.body.arguments:
@@ -86,6 +90,7 @@ def _level_arguments(op: Op, axes: Axes) -> list[Type]:
     effect="body",
     bodies="each",
     arguments=_level_arguments,
+    until="loops",
 )
 def level(op: Op, axes: Axes) -> list[Type]:
     """Runs its body for each tile, in parallel and in no order.
@@ -140,6 +145,7 @@ def _walk_arguments(op: Op, axes: Axes) -> list[Type]:
     effect="body",
     bodies="step",
     arguments=_walk_arguments,
+    until="loops",
 )
 def walk(op: Op, axes: Axes) -> list[Type]:
     """Visits the tiles of a region in order, last axis fastest, carrying values from step to step.
@@ -160,6 +166,8 @@ def walk(op: Op, axes: Axes) -> list[Type]:
     effect="body",
     bodies="pair",
     arguments=lambda op, axes: [value.tile for value in op.operands] * 2,
+    traits="linear",
+    until="loops",
 )
 def merge(op: Op, axes: Axes) -> list[Type]:
     """Gives back a walk's results, and says how to combine two such states, should the walk be split.
@@ -171,7 +179,7 @@ def merge(op: Op, axes: Axes) -> list[Type]:
     return types
 
 
-@declare("tile.steps", "region first count")
+@declare("tile.steps", "region first count", until="loops")
 def steps(op: Op, axes: Axes) -> list[Type]:
     """The region, marked so that a walk directly of it takes only `count` of its steps, from step `first` on."""
     for bound in op.operands[1:]:
@@ -195,7 +203,7 @@ def yield_(op: Op, axes: Axes) -> list[Type]:
     return []
 
 
-@declare("tile.range", "region start stop", {"axis": str})
+@declare("tile.range", "region start stop", {"axis": str}, until="loops")
 def range_(op: Op, axes: Axes) -> list[Type]:
     """The region with its window on `axis` narrowed to what lies in [start, stop), which may be nothing."""
     _require_not_routed(op.operands[0].region, op["axis"], axes)
@@ -204,7 +212,7 @@ def range_(op: Op, axes: Axes) -> list[Type]:
     return [op.operands[0].type]
 
 
-@declare("tile.route", "region index", {"axis": str})
+@declare("tile.route", "region index", {"axis": str}, until="loops")
 def route(op: Op, axes: Axes) -> list[Type]:
     """The region with `axis` sent to an integer scalar or tile of absolute indices: a gather or a scatter."""
     region, index, axis = op.operands[0].region, op.operands[1].tile, op["axis"]
@@ -221,14 +229,14 @@ def extent(op: Op, axes: Axes) -> list[Type]:
     return [ValueType(_axis(op["axis"], axes).index_dtype)]
 
 
-@declare("tile.start", "region", {"axis": str})
+@declare("tile.start", "region", {"axis": str}, until="loops")
 def start(op: Op, axes: Axes) -> list[Type]:
     """Where the region's window on an axis starts."""
     _require_not_routed(op.operands[0].region, op["axis"], axes)
     return [ValueType(axes[op["axis"]].index_dtype)]
 
 
-@declare("tile.valid", "region", {"axis": str})
+@declare("tile.valid", "region", {"axis": str}, until="loops")
 def valid(op: Op, axes: Axes) -> list[Type]:
     """The length of the region's window on an axis: how many places of its tile do not overhang."""
     _require_not_routed(op.operands[0].region, op["axis"], axes)
@@ -256,7 +264,7 @@ def accessed_type(tensor: Value, region: Value, axes: Axes) -> ValueType:
     return ValueType.of(tensor.dtype, joined(shapes))
 
 
-@declare("tile.load", "tensor region", effect="read")
+@declare("tile.load", "tensor region", effect="read", until="loops")
 def load(op: Op, axes: Axes) -> list[Type]:
     """The tile of a tensor that starts where the region does. It is zero outside the array.
 
@@ -270,7 +278,7 @@ def load(op: Op, axes: Axes) -> list[Type]:
     return [accessed_type(tensor, region, axes)]
 
 
-@declare("tile.store", "tensor region value", effect="write")
+@declare("tile.store", "tensor region value", effect="write", traits="observable", until="loops")
 def store(op: Op, axes: Axes) -> list[Type]:
     """Casts and broadcasts a value into the region's tile, skipping what overhangs or lies outside the array.
 
@@ -290,7 +298,7 @@ def store(op: Op, axes: Axes) -> list[Type]:
     return []
 
 
-@declare("tile.print", "value", {"label": str, "sizes?": dict[str, int]}, effect="write")
+@declare("tile.print", "value", {"label": str, "sizes?": dict[str, int]}, effect="write", traits="observable")
 def print_(op: Op, axes: Axes) -> list[Type]:
     """Prints each element of a value on a line of its own, as `label[M=0, N=1] = 2.5`, in no fixed order.
 

@@ -109,13 +109,21 @@ def for_(op: Op, axes: Axes) -> list[Type]:
     effect="write",
     bodies="each",
     arguments=lambda op, axes: [count.tile for count in op.operands],
+    until="stage",
 )
 def level(op: Op, axes: Axes) -> list[Type]:
     """Runs its body for each position in a grid of tiles, in parallel. The grid has at `most` so many."""
     return []
 
 
-@declare("stage.team", attributes={"threads": int}, effect="body", bodies="each", arguments=lambda op, axes: [])
+@declare(
+    "stage.team",
+    attributes={"threads": int},
+    effect="body",
+    bodies="each",
+    arguments=lambda op, axes: [],
+    since="stage",
+)
 def team(op: Op, axes: Axes) -> list[Type]:
     """Each run of so many threads does the body as a team of its own, with its own tiles, buffers and rings.
 
@@ -126,12 +134,12 @@ def team(op: Op, axes: Axes) -> list[Type]:
     return [value.type for value in op.body.yielded]
 
 
-@declare("stage.share", "steps")
+@declare("stage.share", "steps", {"split?": object}, until="stage")
 def share(op: Op, axes: Axes) -> list[Type]:
     """This block's part of a split walk: its first step, its stop, its number, and how many parts there are.
 
-    Then the workspace slot of part 0, and the slots from one part to the next. Until the blocks are dealt out, there is
-    one part.
+    Then the workspace slot of part 0, and the slots from one part to the next. `split` is as in a schedule. Until
+    the blocks are dealt out, there is one part.
     """
     return [op.operands[0].tile, op.operands[0].tile, *[INDEX] * 4]
 
@@ -142,7 +150,7 @@ def workspace(op: Op, axes: Axes) -> list[Type]:
     return [op.result.tensor]
 
 
-@declare("stage.arrive", "slot parts", effect="write")
+@declare("stage.arrive", "slot parts", effect="write", until="hopper")
 def arrive(op: Op, axes: Axes) -> list[Type]:
     """Counts this team in at a slot's counter, and gives whether it is the last of so many.
 
@@ -154,7 +162,15 @@ def arrive(op: Op, axes: Axes) -> list[Type]:
 _LAUNCH_ATTRIBUTES = {"warps": int, "cluster": int, "team": int, "resident?": int, "shared?": int}
 
 
-@declare("stage.launch", "clusters", _LAUNCH_ATTRIBUTES, effect="write", bodies="device", arguments=lambda op, axes: [])
+@declare(
+    "stage.launch",
+    "clusters",
+    _LAUNCH_ATTRIBUTES,
+    effect="write",
+    bodies="device",
+    arguments=lambda op, axes: [],
+    since="stage",
+)
 def launch(op: Op, axes: Axes) -> list[Type]:
     """Runs its body on the device, in clusters of blocks of `warps` warps. The ops before it run on the host.
 
@@ -164,7 +180,7 @@ def launch(op: Op, axes: Axes) -> list[Type]:
     return []
 
 
-@declare("stage.position", attributes={"of": Literal["cluster", "block", "warpgroup", "warp", "thread"]})
+@declare("stage.position", attributes={"of": Literal["cluster", "block", "warpgroup", "warp", "thread"]}, since="stage")
 def position(op: Op, axes: Axes) -> list[Type]:
     """The position of this cluster in the grid, this block in its cluster, or a smaller part in its block."""
     return [INDEX]
@@ -178,7 +194,7 @@ def dimension(op: Op, axes: Axes) -> list[Type]:
     return [ValueType(I64)]
 
 
-@declare("stage.processors")
+@declare("stage.processors", since="stage")
 def processors(op: Op, axes: Axes) -> list[Type]:
     """How many multiprocessors the device has."""
     return [INDEX]
@@ -190,6 +206,7 @@ def processors(op: Op, axes: Axes) -> list[Type]:
     effect="body",
     bodies="consumer producer",
     arguments=lambda op, axes: [],
+    since="stage",
 )
 def roles(op: Op, axes: Axes) -> list[Type]:
     """The block's first `consumers` warps run one body while the next `producers` warps run the other."""
@@ -201,7 +218,9 @@ def access_result(op: Op, axes: Axes) -> list[Type]:
     return [result.type for result in op.results]
 
 
-@declare("stage.load", "tensor indices*", ACCESS_ATTRIBUTES, effect="read", typed=True)
+@declare(
+    "stage.load", "tensor indices*", ACCESS_ATTRIBUTES, effect="read", typed=True, traits="fillable", until="hopper"
+)
 def load(op: Op, axes: Axes) -> list[Type]:
     """A tile from global memory, zero outside the array. A dimension's index grows along its entry in `axes`.
 
@@ -210,7 +229,7 @@ def load(op: Op, axes: Axes) -> list[Type]:
     return access_result(op, axes)
 
 
-@declare("stage.store", "value tensor indices*", ACCESS_ATTRIBUTES, effect="write")
+@declare("stage.store", "value tensor indices*", ACCESS_ATTRIBUTES, effect="write", traits="observable", until="hopper")
 def store(op: Op, axes: Axes) -> list[Type]:
     """Stores or atomically adds a tile, skipping what lies outside the array or past the counts of its `limits`.
 
@@ -220,7 +239,9 @@ def store(op: Op, axes: Axes) -> list[Type]:
     return access_result(op, axes)
 
 
-@declare("stage.window", "x", {"axis": str, "offset": int}, typed=True)
+@declare(
+    "stage.window", "x", {"axis": str, "offset": int}, typed=True, traits="crosses_threads may_alias", until="layout"
+)
 def window(op: Op, axes: Axes) -> list[Type]:
     """Place `i` along `axis` is place `i + offset` of `x`. Where `x` has no such place, it holds any value."""
     if op["axis"] not in op.operands[0].tile.axes:
@@ -236,7 +257,7 @@ def shifted(op: Op, x: Array) -> Array:
     return np.reshape(taken, [size for _, size in result.shape])
 
 
-@declare("stage.convert", "x", typed=True)
+@declare("stage.convert", "x", typed=True, traits="crosses_threads", until="layout")
 def convert(op: Op, axes: Axes) -> list[Type]:
     """`x` in another register layout."""
     return [op.result.type]
@@ -247,7 +268,7 @@ def unchanged(op: Op, x: Array) -> Array:
     return aligned(x, op.operands[0].tile.axes, op.result.tile.axes)
 
 
-@declare("stage.hold", "x", {"computed?": bool}, typed=True)
+@declare("stage.hold", "x", {"computed?": bool}, typed=True, since="buffers", until="buffers")
 def hold(op: Op, axes: Axes) -> list[Type]:
     """A tile in shared memory, however it gets there. It may be asked that a fill have `computed` it."""
     return [op.result.buffer]
@@ -263,7 +284,7 @@ _SOURCE_ATTRIBUTES = {
 }
 
 
-@declare("stage.source", "tensor indices*", _SOURCE_ATTRIBUTES)
+@declare("stage.source", "tensor indices*", _SOURCE_ATTRIBUTES, since="buffers", until="hopper")
 def source(op: Op, axes: Axes) -> list[Type]:
     """Where a buffer's contents come from, and how. The blocks along the `multicast` axes of a cluster share them.
 
@@ -274,7 +295,7 @@ def source(op: Op, axes: Axes) -> list[Type]:
     return [HandleType("source")]
 
 
-@declare("stage.computed", "x", {"buffer": BufferType})
+@declare("stage.computed", "x", {"buffer": BufferType}, since="buffers", until="hopper")
 def computed(op: Op, axes: Axes) -> list[Type]:
     """A source whose contents the filling threads hold in their registers."""
     return [HandleType("source")]
@@ -284,19 +305,22 @@ _RING_ATTRIBUTES = {
     "buffers": tuple[BufferType, ...],
     "readers": tuple[Literal["threads", "tensor_cores"], ...],
     "depth?": int,
-    "least": int,
-    "most": int,
+    "least?": int,
+    "most?": int,
     "idle?": bool,
+    "late?": bool,
     "owners?": int,
     "meeting?": Literal["barrier", "block", "warpgroup", "warp"],
 }
 
 
-@declare("stage.ring", attributes=_RING_ATTRIBUTES, effect="read")
+@declare("stage.ring", attributes=_RING_ATTRIBUTES, effect="read", since="buffers", until="hopper")
 def ring(op: Op, axes: Axes) -> list[Type]:
-    """A queue of `depth` slots in shared memory, each with some buffers. Allocation picks from `least` to `most`.
+    """A queue of `depth` slots in shared memory, each with some buffers.
 
-    An `idle` ring's slot may be released with nothing having read it. Each of its `owners` has a queue of its own.
+    The schedule allows from `least` to `most` slots, and the allocation of shared memory picks the depth. An `idle`
+    ring's slot may be released with nothing having read it, and a `late` one's only in the step after its own.
+    Each of its `owners` has a queue of its own.
     Fills and reads meet at mbarriers, or else by syncs of a scope: then a put begins with a sync, which also publishes
     the puts before it.
     """
@@ -307,85 +331,92 @@ def _buffers(op: Op) -> list[Type]:
     return list(require_handle(op.operands[0], "ring")["buffers"])
 
 
-@declare("stage.take", "ring sources*", effect="write")
+@declare("stage.take", "ring sources*", effect="write", since="buffers", until="stage")
 def take(op: Op, axes: Axes) -> list[Type]:
     """A `stage.put` and a `stage.acquire` in one, before there are roles."""
     return _buffers(op)
 
 
-@declare("stage.put", "ring sources*", {"free?": bool}, effect="write")
+@declare("stage.put", "ring sources*", {"free?": bool}, effect="write", since="stage", until="hopper")
 def put(op: Op, axes: Axes) -> list[Type]:
     """Waits for the ring's next slot, unless it is known to be `free`, and fills its buffers from the sources."""
     _buffers(op)
     return []
 
 
-@declare("stage.publish", "ring", effect="write")
+@declare("stage.publish", "ring", effect="write", since="stage", until="hopper")
 def publish(op: Op, axes: Axes) -> list[Type]:
     """Makes the puts so far visible to the ring's readers. Where they meet at mbarriers, each put has done so."""
     _buffers(op)
     return []
 
 
-@declare("stage.acquire", "ring", effect="write")
+@declare("stage.acquire", "ring", effect="write", since="stage", until="hopper")
 def acquire(op: Op, axes: Axes) -> list[Type]:
     """Waits for the ring's next slot to be published, and gives its buffers."""
     return _buffers(op)
 
 
-@declare("stage.release", "ring", effect="write")
+@declare("stage.release", "ring", effect="write", since="buffers", until="hopper")
 def release(op: Op, axes: Axes) -> list[Type]:
     """Frees the oldest slot that this reader holds."""
     _buffers(op)
     return []
 
 
-@declare("stage.skip", "ring count", effect="write")
+@declare("stage.skip", "ring count", effect="write", since="stage", until="hopper")
 def skip(op: Op, axes: Axes) -> list[Type]:
     """Passes over slots that another warpgroup reads."""
     _buffers(op)
     return []
 
 
-@declare("stage.anchor", "x", effect="write")
+@declare("stage.anchor", "x", effect="write", since="stage")
 def anchor(op: Op, axes: Axes) -> list[Type]:
     """Does nothing, but needs all of `x` to do it, so that no later compiler can put off computing that."""
     _ = op.operands[0].tile
     return []
 
 
-@declare("stage.turn", attributes={"to": Literal["take", "pass"]}, effect="write")
+@declare("stage.turn", attributes={"to": Literal["take", "pass"]}, effect="write", since="stage", until="hopper")
 def turn(op: Op, axes: Axes) -> list[Type]:
     """Waits for this warpgroup's turn at the tensor cores, or passes it to the next. The first warpgroup starts."""
     return []
 
 
-@declare("stage.scratch", attributes={"copies?": int, "private?": bool}, effect="read", typed=True)
+@declare(
+    "stage.scratch",
+    attributes={"copies?": int, "private?": bool},
+    effect="read",
+    typed=True,
+    since="buffers",
+    until="hopper",
+)
 def scratch(op: Op, axes: Axes) -> list[Type]:
     """A buffer of the team's. Unless it is `private`, other buffers may use its memory before and after it."""
     return [op.result.buffer]
 
 
-@declare("stage.slot", "buffer index")
+@declare("stage.slot", "buffer index", since="hopper")
 def slot(op: Op, axes: Axes) -> list[Type]:
     """One of the copies of a buffer."""
     require_integer_scalar(op.operands[1], "a slot's index")
     return [op.operands[0].buffer]
 
 
-@declare("stage.write", "value buffer offsets*", effect="write")
+@declare("stage.write", "value buffer offsets*", effect="write", since="buffers", until="hopper")
 def write(op: Op, axes: Axes) -> list[Type]:
     """Writes a tile into a buffer, at an offset along each of the buffer's axes."""
     return shared_result(op, op.operands[1:])
 
 
-@declare("stage.read", "buffer offsets*", effect="read", typed=True)
+@declare("stage.read", "buffer offsets*", effect="read", typed=True, since="buffers", until="hopper")
 def read(op: Op, axes: Axes) -> list[Type]:
     """Reads a tile from a buffer, at an offset along each of the buffer's axes."""
     return shared_result(op, op.operands)
 
 
-@declare("stage.lookup", "buffer offsets*", {"vector?": int}, effect="read", typed=True)
+@declare("stage.lookup", "buffer offsets*", {"vector?": int}, effect="read", typed=True, since="buffers")
 def lookup(op: Op, axes: Axes) -> list[Type]:
     """A `stage.read` whose offsets may be tiles. Along an axis that the result lacks, they are the places read."""
     if len(op.operands) != 1 + len(op.operands[0].buffer.shape) or not all(x.dtype.is_integer for x in op.operands[1:]):
@@ -401,16 +432,19 @@ def shared_result(op: Op, place: list[Value]) -> list[Type]:
     return [result.type for result in op.results]
 
 
-@declare("stage.sync", attributes={"publish?": bool}, effect="write")
+@declare("stage.sync", "reused*", {"publish?": bool}, effect="write", since="buffers", until="hopper")
 def sync(op: Op, axes: Axes) -> list[Type]:
-    """The team meets. With `publish`, what it wrote to shared memory becomes visible to the tensor cores too."""
+    """The team meets. With `publish`, what it wrote to shared memory becomes visible to the tensor cores too.
+
+    A sync that names `reused` scratch buffers is there only to wait for the earlier readers of their memory.
+    """
     return []
 
 
 MMA_ATTRIBUTES = {"rows": str, "columns": str, "over": str}
 
 
-@declare("stage.mma", "a b addend?", MMA_ATTRIBUTES, effect="write", typed=True)
+@declare("stage.mma", "a b addend?", MMA_ATTRIBUTES, effect="write", typed=True, since="buffers", until="hopper")
 def mma(op: Op, axes: Axes) -> list[Type]:
     """Starts a product on the tensor cores. Its result and operands are in use until a `stage.wait` covers it.
 
@@ -424,7 +458,7 @@ def mma(op: Op, axes: Axes) -> list[Type]:
     return [op.result.tile]
 
 
-@declare("stage.wait", "products*", {"pending": int}, effect="write")
+@declare("stage.wait", "products*", {"pending": int}, effect="write", since="buffers", until="hopper")
 def wait(op: Op, axes: Axes) -> list[Type]:
     """Waits until only the latest `pending` products may be unfinished, and hands on the given results."""
     return [value.type for value in op.operands]

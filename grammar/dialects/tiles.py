@@ -40,7 +40,7 @@ def _require_fits(value: Number, dtype: DType) -> None:
         raise TileError(f"{value} is not a value of {dtype}", "use a wider type or a float type")
 
 
-@declare("tile.full", attributes={"value": Number}, typed=True)
+@declare("tile.full", attributes={"value": Number}, typed=True, traits="generator fillable in_registers")
 def full(op: Op, axes: Axes) -> list[Type]:
     """A scalar, or a tile with one value throughout."""
     _require_fits(op["value"], op.result.tile.dtype)
@@ -52,7 +52,7 @@ def _full(op: Op) -> Array:
     return np.broadcast_to(constant(op["value"], op.result.dtype), op.result.tile.dimensions)
 
 
-@declare("tile.iota", typed=True)
+@declare("tile.iota", typed=True, traits="generator fillable")
 def iota(op: Op, axes: Axes) -> list[Type]:
     """0, 1, 2 and so on along the result's one axis."""
     if len(op.result.tile.shape) != 1 or op.result.dtype is not I32:
@@ -65,7 +65,7 @@ def _iota(op: Op) -> Array:
     return np.arange(op.result.tile.count, dtype=np.int32)
 
 
-@declare("tile.project", "indices*", {"map": Projection})
+@declare("tile.project", "indices*", {"map": Projection}, until="loops")
 def project(op: Op, axes: Axes) -> list[Type]:
     """What a projection makes of an integer scalar or tile for each of its terms, in 64 bits."""
     if len(op.operands) != len(op["map"].terms) or not all(index.dtype.is_integer for index in op.operands):
@@ -87,7 +87,7 @@ def projected(dim: Projection, indices: Iterable[Array]) -> Array:
     return np.asarray(total // dim.divisor)
 
 
-@declare("tile.broadcast", "x", typed=True)
+@declare("tile.broadcast", "x", typed=True, traits="pointwise fillable linear may_alias")
 def broadcast(op: Op, axes: Axes) -> list[Type]:
     """`x`, repeated along the axes that only the result has."""
     return [ValueType.of(op.operands[0].dtype, joined([op.operands[0].tile.shape, op.result.tile.shape]))]
@@ -98,7 +98,7 @@ def _broadcast(op: Op, x: Array) -> Array:
     return np.broadcast_to(aligned(x, op.operands[0].tile.axes, op.result.tile.axes), op.result.tile.dimensions)
 
 
-@declare("tile.staged", "x")
+@declare("tile.staged", "x", traits="fillable", until="buffers")
 def staged(op: Op, axes: Axes) -> list[Type]:
     """`x`, with the request that the fill of a ring compute it, so that shared memory holds the finished values."""
     return [op.operands[0].tile]
@@ -109,7 +109,7 @@ def _staged(op: Op, x: Array) -> Array:
     return x
 
 
-@declare("tile.mask", "x count", {"axis": str, "fill?": Number})
+@declare("tile.mask", "x count", {"axis": str, "fill?": Number}, traits="fillable", until="buffers")
 def mask(op: Op, axes: Axes) -> list[Type]:
     """`x` in its first `count` places along `axis`, and `fill` (by default 0) in the rest, which overhang."""
     x, count = op.operands
@@ -161,7 +161,7 @@ _DOT_ATTRIBUTES = {
 }
 
 
-@declare("tile.dot", "a b addend?", _DOT_ATTRIBUTES)
+@declare("tile.dot", "a b addend?", _DOT_ATTRIBUTES, until="buffers")
 def dot(op: Op, axes: Axes) -> list[Type]:
     """Contracts `a` and `b` `over` some axes, onto `addend` if there is one. Other shared axes are batch axes.
 
@@ -215,7 +215,7 @@ def _require_arithmetic(type: ValueType, verb: str) -> None:
         raise TileError(f"cannot {verb} {type}", "cast it to a number type of 32 or 64 bits first")
 
 
-@declare("tile.reduce", "x", {"over": str, "by": Combiner})
+@declare("tile.reduce", "x", {"over": str, "by": Combiner}, until="layout")
 def reduce(op: Op, axes: Axes) -> list[Type]:
     """Combines the elements along one axis, in no fixed order. A NaN among them makes a max or a min NaN."""
     x = op.operands[0].tile
@@ -230,7 +230,7 @@ def _reduce(op: Op, x: Array) -> Array:
     return np.asarray(POINTWISE[op["by"]].numpy.reduce(x, axis=position, dtype=x.dtype))  # type: ignore[attr-defined]
 
 
-@declare("tile.cumsum", "x", {"over": str})
+@declare("tile.cumsum", "x", {"over": str}, traits="crosses_threads", until="layout")
 def cumsum(op: Op, axes: Axes) -> list[Type]:
     """The sum of each element and all before it along one axis."""
     _require_axes(op.operands[0].tile, [op["over"]], "sum")
@@ -243,7 +243,7 @@ def _cumsum(op: Op, x: Array) -> Array:
     return np.cumsum(x, axis=op.result.tile.axes.index(op["over"]), dtype=x.dtype)
 
 
-@declare("tile.rename", "x", {"axes": dict[str, str]})
+@declare("tile.rename", "x", {"axes": dict[str, str]}, traits="fillable may_alias")
 def rename(op: Op, axes: Axes) -> list[Type]:
     """`x` with new names for some axes."""
     x = op.operands[0].tile
@@ -259,7 +259,7 @@ def _rename(op: Op, x: Array) -> Array:
     return aligned(x, tuple(op["axes"].get(axis, axis) for axis in op.operands[0].tile.axes), op.result.tile.axes)
 
 
-@declare("tile.slice", "x", {"axis": str, "start": int, "size": int})
+@declare("tile.slice", "x", {"axis": str, "start": int, "size": int}, until="loops")
 def slice_(op: Op, axes: Axes) -> list[Type]:
     """`size` places of `x` along `axis`, from `start`."""
     x, axis, start, size = op.operands[0].tile, op["axis"], op["start"], op["size"]
@@ -275,7 +275,7 @@ def _slice(op: Op, x: Array) -> Array:
     return np.take(x, places, axis=op.operands[0].tile.axes.index(op["axis"])).reshape(op.result.tile.dimensions)
 
 
-@declare("tile.concat", "first second rest*", {"axis": str})
+@declare("tile.concat", "first second rest*", {"axis": str}, until="loops")
 def concat(op: Op, axes: Axes) -> list[Type]:
     """The operands end to end along `axis`. One that lacks the axis takes one place, so this also stacks."""
     axis, types = op["axis"], [operand.tile for operand in op.operands]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.nodes import Op, Value
+from cutile.grammar.nodes import Op, Value, schedule_of
 from cutile.grammar.types import BufferType
 from cutile.lowering.analysis.integers import trend
+from cutile.lowering.analysis.ir import enclosing, find, made_by
 from cutile.lowering.analysis.rings import sources_of
-from cutile.lowering.rewrite import Index, Rewriter, ancestry, enclosing, find, made_by
+from cutile.lowering.analysis.uses import ancestry
 
 
 class Grid:
@@ -20,7 +21,7 @@ class Grid:
         self.level = find(kernel, "stage.level")[0]
         self.axes: tuple[str, ...] = self.level["axes"]
         self.positions = dict(zip(self.axes, self.level.body.arguments, strict=True))
-        self.kernel, self.paths = kernel, enclosing(self.level)
+        self.paths = enclosing(self.level)
         self.takes = find(self.level, "stage.take", "stage.put")
         self.sources: dict[Op, BufferType] = {op: op["buffer"] for take in self.takes for op in sources_of(take)}
         around = dict.fromkeys(op for take in self.takes for op in self.paths[take] if op.name != "stage.level")
@@ -49,8 +50,8 @@ class Grid:
     def depends_on_data(self) -> bool:
         return any(made_by(value, "stage.load") for value in ancestry(self.control))
 
-    def shared_along(self, axis: str, blocks: int) -> list[Op]:
-        """The sources that so many neighbours along an axis can fetch a part of each, and multicast."""
+    def shared_along(self, axis: str, cluster: Mapping[str, int]) -> list[Op]:
+        """The sources that a cluster's blocks along one of its axes can fetch a part of each, and multicast."""
         return [
             source
             for source, buffer in self.sources.items()
@@ -59,11 +60,8 @@ class Grid:
             and "piece" not in source.attributes
             and "limits" not in source.attributes
             and axis not in self.varying(source.operands)
-            and buffer.shape[0][1] % (8 * blocks * math.prod(self._shares(source, axis))) == 0
+            and buffer.shape[0][1] % (8 * math.prod(cluster[x] for x in {axis, *source.get("multicast", ())})) == 0
         ]
-
-    def _shares(self, source: Op, axis: str) -> list[int]:
-        return [self.kernel["cluster"][other] for other in source.get("multicast", ()) if other != axis]
 
     def why_no_cluster(self, axis: str) -> str | None:
         if axis not in self.axes:
@@ -82,9 +80,6 @@ class Grid:
         return self.positions[axis] in tiles
 
 
-def rank_along(b: Rewriter, cluster: dict[str, int], axis: str) -> Index:
-    return b.position("block") // rank_stride(cluster, axis) % cluster[axis]
-
-
-def rank_stride(cluster: dict[str, int], axis: str) -> int:
-    return math.prod(list(cluster.values())[: list(cluster).index(axis)])
+def fixed_blocks(kernel: Op) -> int | None:
+    """How many blocks the schedule asks for."""
+    return 1 if "block" in kernel.get("sequential", ()) else schedule_of(kernel).blocks

@@ -1,9 +1,14 @@
-"""What can be proved of an integer value: its range, a number that divides it, and linear bounds on it."""
+"""What can be proved of an integer value.
+
+`affine_form` gives it as a sum of multiples, from which follow its linear `bounds`, its `strides` and its `trend`.
+`Integers` gives its range and a number that divides it, and `run_of` the runs in which it is constant or counts up.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,10 +17,13 @@ from cutile.grammar.declare import Axes
 from cutile.grammar.dtypes import I32, I64, DType
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import Projection
-from cutile.lowering.rewrite import ancestry, constant_of, made_by
+from cutile.lowering.analysis.ir import constant_of, is_movable, is_pointwise, made_by
+from cutile.lowering.analysis.uses import ancestry
 
 _DEEPEST = 12
 _MOST_FORMS = 16
+# For the ops that are not affine but tend to grow with their first operands, how many of those.
+_RISING = {"math.min": 2, **{f"math.{name}": 1 for name in ("max", "mul", "quot", "floordiv", "cast")}}
 _LONGEST_CHAIN = 48
 _GREATEST_INDEX = 2**31 - 2**23  # in 32 bits, which leaves room to pad a tile
 
@@ -38,39 +46,70 @@ class Form:
         return not difference.terms and difference.constant >= 0
 
 
+def affine_form(value: Value, opaque: Callable[[Value], bool] = lambda _: False, depth: int = 0) -> Form:
+    """A value as a sum of multiples. One that is `opaque`, or is no such sum, is a term of its own."""
+    op, number, term = value.source, constant_of(value), Form(0, {value: 1})
+    if value.dtype not in (I32, I64):
+        return term
+    if number is not None:
+        return Form(int(number))
+    if op is None or depth > _DEEPEST or opaque(value):
+        return term
+
+    def of(position: int) -> Form:
+        return affine_form(op.operands[position], opaque, depth + 1)
+
+    if op.name == "tile.extent":
+        return Form(0, {op["axis"]: 1})
+    if op.name == "tile.broadcast" or (op.name == "math.cast" and op.operands[0].dtype is I32):
+        return of(0)
+    if op.name in ("math.add", "math.sub"):
+        return of(0).plus(of(1), 1 if op.name == "math.add" else -1)
+    if op.name == "math.mul" and (factor := constant_of(op.operands[1])) is not None:
+        return Form().plus(of(0), int(factor))
+    return term
+
+
 def bounds(value: Value, upper: bool, opaque: Callable[[Value], bool] = lambda _: False, depth: int = 0) -> list[Form]:
     """Forms such that no element of `value` is above the greatest of them (`upper`), or below the least.
 
-    A value that is `opaque`, or not understood, is a term of its own. Multiples of tiles are never looked into, as a
-    kernel may mean them to wrap.
+    Multiples of tiles are never looked into, as a kernel may mean them to wrap.
     """
-    op, number, whole = value.source, constant_of(value), [Form(0, {value: 1})]
-    if value.dtype not in (I32, I64):
-        return whole
-    if number is not None:
-        return [Form(int(number))]
-    if op is None or depth > _DEEPEST or opaque(value):
-        return whole
+    whole = affine_form(value, lambda x: opaque(x) or bool(x.tile.shape and made_by(x, "math.mul")), depth)
+    forms = [Form(whole.constant)]
+    for term, factor in whole.terms.items():
+        side, choices = upper == (factor > 0), [Form(0, {term: 1})]
+        op = None if isinstance(term, str) or opaque(term) or term.dtype not in (I32, I64) else term.source
+        if op and op.name == "tile.iota":
+            choices = [Form(op.result.tile.count - 1 if side else 0)]
+        elif op and op.name in ("math.max", "math.min") and depth < _DEEPEST:
+            either = op.operands if side == (op.name == "math.max") else op.operands[:1]
+            choices = [form for operand in either for form in bounds(operand, side, opaque, depth + 1)]
+        forms = [form.plus(choice, factor) for form in forms for choice in choices]
+        if len(forms) > _MOST_FORMS:
+            return [whole]
+    return forms
 
-    def of(position: int, side: bool = upper) -> list[Form]:
-        return bounds(op.operands[position], side, opaque, depth + 1)
 
-    forms = whole
-    if op.name == "tile.extent":
-        forms = [Form(0, {op["axis"]: 1})]
-    elif op.name == "tile.iota":
-        forms = [Form(value.tile.count - 1 if upper else 0)]
-    elif op.name == "tile.broadcast" or (op.name == "math.cast" and op.operands[0].dtype is I32):
-        forms = of(0)
-    elif op.name in ("math.add", "math.sub"):
-        sign = 1 if op.name == "math.add" else -1
-        seconds = of(1, upper == (sign > 0))
-        forms = [first.plus(second, sign) for first in of(0) for second in seconds]
-    elif op.name == "math.mul" and not value.tile.shape and (factor := constant_of(op.operands[1])) is not None:
-        forms = [Form().plus(form, int(factor)) for form in of(0, upper == (factor > 0))]
-    elif op.name in ("math.max", "math.min"):
-        forms = of(0) + of(1) if upper == (op.name == "math.max") else of(0)
-    return forms if len(forms) <= _MOST_FORMS else whole
+def strides(index: Value) -> dict[str, int] | None:
+    """How far a tile of indices moves for a step along each of its axes, if that is the same everywhere."""
+    found: Counter[str] = Counter()
+    for term, factor in affine_form(index, lambda x: not x.tile.shape).terms.items():
+        if isinstance(term, Value) and term.tile.shape:
+            if not made_by(term, "tile.iota"):
+                return None
+            found[term.tile.axes[0]] += factor
+    return dict(found)
+
+
+def trend(value: Value, position: Value, depth: int = 0) -> int:
+    """A guess, for scheduling only: 1 if a count grows with a position, -1 if it shrinks, and else 0."""
+    terms = affine_form(value).terms
+    change = terms.pop(position, 0)
+    for term, factor in terms.items():
+        op = made_by(term, *_RISING) if isinstance(term, Value) and depth < _DEEPEST else None
+        change += factor * sum(trend(x, position, depth + 1) for x in (op.operands[: _RISING[op.name]] if op else ()))
+    return max(min(change, 1), -1)
 
 
 def reaches_edge(count: Value | int, start: Value, size: int, dim: str | Projection, axes: Axes) -> bool:
@@ -82,19 +121,6 @@ def reaches_edge(count: Value | int, start: Value, size: int, dim: str | Project
         fixed = axes[dim].extent
         goals.append((Form(0, {dim: 1}) if fixed is None else Form(fixed)).plus(starts[0], -1))
     return all(any(form.at_least(goal) for goal in goals) for form in counts)
-
-
-def trend(value: Value, position: Value, depth: int = 0) -> int:
-    """A guess, for scheduling only: 1 if a count grows with a position, -1 if it shrinks, and else 0."""
-    op = value.source
-    if op is None or depth > 2 * _DEEPEST:
-        return int(value is position)
-    if op.name in ("math.add", "math.sub", "math.min"):
-        first, second = (trend(operand, position, depth + 1) for operand in op.operands)
-        return max(min(first - second if op.name == "math.sub" else first + second, 1), -1)
-    scaled = op.name in ("math.max", "math.mul", "math.quot", "math.floordiv", "math.cast")
-    sign = -1 if op.name == "math.mul" and (constant_of(op.operands[1]) or 0) < 0 else 1
-    return sign * trend(op.operands[0], position, depth + 1) if scaled else 0
 
 
 class Known(NamedTuple):
@@ -197,3 +223,48 @@ def _in_type(found: Known | None, dtype: DType) -> Known:
 def multiple_of(value: Value, axes: Axes) -> int:
     """A number that divides every element of `value`; 0 if the value is 0."""
     return Integers(axes).of(value).multiple
+
+
+class Run(NamedTuple):
+    """In each aligned run of `length` places, values are equal, or else count up from a multiple of `counts_from`."""
+
+    length: int
+    counts_from: int | None = None
+
+    def within(self, length: int) -> Run:
+        length = math.gcd(self.length, length)
+        if self.counts_from is None or length == self.length:
+            return Run(length, self.counts_from)
+        return Run(length, math.gcd(self.counts_from, length))
+
+
+def run_of(value: Value, axis: str, size: int, axes: Axes, depth: int = 0) -> Run:
+    op = value.source
+    if axis not in value.tile.axes or constant_of(value) is not None:
+        return Run(size)
+    if op is None or depth > _DEEPEST:
+        return Run(1)
+    if op.name == "tile.iota":
+        return Run(size, 0)
+    loaded = op.name == "stage.load" and is_movable(op) and axis not in op["axes"]
+    if not loaded and not is_pointwise(op):
+        return Run(1)
+    runs = [run_of(operand, axis, size, axes, depth + 1) for operand in op.operands[loaded:]]
+    length, counting = (
+        math.gcd(*(run.length for run in runs)),
+        [i for i, run in enumerate(runs) if run.counts_from is not None],
+    )
+    if not counting:
+        return Run(length)
+    if len(counting) > 1 or loaded:
+        return Run(1)
+    run, other = runs[counting[0]].within(length), op.operands[counting[0] - 1]
+    start = run.counts_from or 0
+    if op.name == "math.add" or (op.name == "math.sub" and counting == [0]):
+        return Run(length, math.gcd(start, multiple_of(other, axes)))
+    if op.name == "tile.broadcast" or (op.name == "math.cast" and {op.operands[0].dtype, value.dtype} == {I32, I64}):
+        return run
+    if op.name in ("math.floordiv", "math.mod") and counting == [0] and (divisor := int(constant_of(other) or 0)) > 0:
+        length = math.gcd(length, start, divisor)
+        return Run(length) if op.name == "math.floordiv" else Run(length, length)
+    return Run(1)

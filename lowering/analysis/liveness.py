@@ -1,35 +1,70 @@
-"""How many registers a kernel's threads have, and how many its tiles take."""
+"""When values are live, and how many registers the live tiles take."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterable
 
-from cutile.grammar.nodes import Op
-from cutile.grammar.types import ValueType
-from cutile.lowering.rewrite import ancestry, enclosing, find, inner_scope, is_tile
-from cutile.lowering.target import WARPGROUP
+from cutile.grammar.dtypes import BOOL
+from cutile.grammar.nodes import Op, Value, resolved_of
+from cutile.grammar.types import Type
+from cutile.lowering.analysis.ir import enclosing, find, has_trait, inner_scope, is_pointwise, is_tile
+from cutile.lowering.analysis.uses import ancestry
+from cutile.lowering.target import HOPPER, WARPGROUP
 
-# By the number of consumers, the registers of a consumer and of a producer that only issues TMA, or that does more.
-REGISTERS = {2: ((240, 24), (216, 72)), 3: ((160, 32), (152, 56)), 4: ((112, 32), (104, 64))}
-_MOST_REGISTERS = 255
-_ONE_BLOCK_TILE = 16384
-EXCHANGES = ("stage.window", "stage.convert", "tile.cumsum")  # which may go through shared memory
+SPARE_REGISTERS = 28  # what a thread needs beside its tiles, for addresses, counters and temporaries
 
 
-def register_split(kernel: Op) -> tuple[int, int] | None:
-    """What `setmaxnreg` gives each consumer and each producer thread, if the even share is too little."""
-    splits = REGISTERS.get(kernel["warpgroups"]) if kernel["producer"] else None
-    sources = find(kernel, "stage.source", "stage.computed")
-    return splits and splits[any(source.get("delivery") != "tma" or "piece" in source.attributes for source in sources)]
+class Liveness:
+    """Numbers the ops within one in program order, and gives each value the numbers at which it is live.
+
+    A value is live from its definition to its last use. One that a loop uses from outside is live all through it.
+    """
+
+    def __init__(self, root: Op) -> None:
+        self.times: dict[Op, int] = {}
+        self.lives: dict[Value, range] = {}
+        self._depths: dict[Value, int] = {}
+        self._visit(root, [])
+
+    def _visit(self, op: Op, around: list[list[Value]]) -> None:
+        """`around` has, for each enclosing op, the values from outside that it uses."""
+        self.times[op] = len(self.times)
+        for value in op.operands:
+            self._use(value, around)
+        around.append([])
+        for body in op.bodies:
+            self._define(body.arguments, len(around))
+            for inner in body.ops:
+                self._visit(inner, around)
+        for value in around.pop():
+            self._use(value, around)
+        self._define(op.results, len(around))
+
+    def _define(self, values: list[Value], depth: int) -> None:
+        for value in values:
+            self.lives[value], self._depths[value] = range(len(self.times) - 1, len(self.times)), depth
+
+    def _use(self, value: Value, around: list[list[Value]]) -> None:
+        if self._depths.get(value, 0) < len(around):
+            around[self._depths.get(value, 0)].append(value)
+        else:
+            self.lives[value] = range(self.lives.get(value, range(0)).start, len(self.times))
+
+    def pressure(self, mma: Op, threads: int) -> int:
+        """The registers that each of so many threads needs for tiles while a product runs."""
+        live = {value for value, life in self.lives.items() if self.times[mma] in life} - set(mma.operands[2:])
+        return registers_of((value for value in live if not _is_recomputed(value)), threads)
 
 
-def consumer_registers(kernel: Op) -> int:
-    split = register_split(kernel)
-    return split[0] if split else min(_MOST_REGISTERS, 65536 // (WARPGROUP * int(kernel["warpgroups"])))
+def _is_recomputed(value: Value) -> bool:
+    """Whether a value is a constant or an index, which is made where it is needed."""
+    sources = (x.source for x in ancestry([value]) if is_tile(x.type))
+    return all(op and (is_pointwise(op) or has_trait(op, "generator")) for op in sources)
 
 
-def registers_of(type: ValueType, warpgroups: int) -> int:
-    return type.count * type.dtype.size // (4 * WARPGROUP * warpgroups)
+def registers_of(values: Iterable[Value], threads: int) -> int:
+    """What the tiles among some values take of each of the threads that share them."""
+    return sum(x.tile.count * x.dtype.size // (4 * threads) for x in values if is_tile(x.type))
 
 
 def largest_tile(kernel: Op) -> int:
@@ -41,22 +76,22 @@ def largest_tile(kernel: Op) -> int:
     return max((value.tile.count for value in own if is_tile(value.type) and value not in sources), default=1)
 
 
-def blocks_per_tile(kernel: Op) -> int:
-    """A tile too large for one block's registers, whose threads only meet to reduce it, is spread over a cluster."""
-    busy = find(kernel, "stage.mma", "stage.ring", "stage.scratch", "stage.share", "tile.print", *EXCHANGES)
-    plain = len(find(kernel, "stage.level")) == 1 and kernel.get("spread", "one_each") == "one_each"
-    if busy or not plain or not find(kernel, "tile.reduce"):
-        return 1
-    return min(16, power_of_two(largest_tile(kernel) / _ONE_BLOCK_TILE))
+def register_split(kernel: Op) -> tuple[int, int] | None:
+    """What `setmaxnreg` gives each consumer and each producer thread, if the even share is too little."""
+    resolved, sources = resolved_of(kernel), find(kernel, "stage.source", "stage.computed")
+    splits = HOPPER.register_splits.get(resolved.warpgroups) if resolved.producer else None
+    return splits and splits[any(source.get("delivery") != "tma" or "piece" in source.attributes for source in sources)]
 
 
-def resident_blocks(kernel: Op) -> int:
-    """How many blocks to leave room for on a multiprocessor, at 128 registers a thread if their tiles are small."""
-    threads = int(kernel["warpgroups"]) * WARPGROUP
-    if find(kernel, "stage.mma", "stage.ring") or largest_tile(kernel) > 64 * threads * blocks_per_tile(kernel):
-        return 1
-    return max(512 // threads, 1)
+def consumer_registers(kernel: Op) -> int:
+    split, threads = register_split(kernel), WARPGROUP * resolved_of(kernel).warpgroups
+    return split[0] if split else min(HOPPER.thread_registers, HOPPER.processor_registers // threads)
 
 
-def power_of_two(least: float) -> int:
-    return 1 << (math.ceil(least) - 1).bit_length()
+def alias_types(value: Value, loop: Op) -> list[Type]:
+    """The types of those of a loop's values that may share a tile's registers, as equal values are merged."""
+    op = value.source
+    if not is_tile(value.type) or (op not in loop.body.ops and value not in loop.body.arguments):
+        return []
+    passed = [x for x in op.operands if x.dtype.size == value.dtype.size] if op and has_trait(op, "may_alias") else []
+    return [value.type, *(type for x in passed if x.dtype is not BOOL for type in alias_types(x, loop))]

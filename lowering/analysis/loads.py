@@ -7,19 +7,9 @@ from collections.abc import Iterable
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
-from cutile.lowering.rewrite import Rewriter, ancestry, find, is_movable, is_pointwise, is_tile, made_by, within
+from cutile.lowering.analysis.ir import find, has_trait, is_movable, is_tile, made_by, within
+from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.target import swizzled
-
-_FOR_FILLS = (
-    "stage.load",
-    "tile.full",
-    "tile.iota",
-    "tile.mask",
-    "tile.regroup",
-    "tile.rename",
-    "tile.staged",
-    "tile.unpack",
-)
 
 
 def unmasked(value: Value) -> tuple[Value, dict[str, Value]]:
@@ -51,13 +41,9 @@ def nearest_unit_axis(value: Value) -> str | None:
     op = value.source
     if op and op.name == "stage.load":
         return Access.of(op).unit_axis
-    if op is None or not (is_pointwise(op) or op.name in _FOR_FILLS):
+    if op is None or not has_trait(op, "fillable"):
         return None
     return next((nearest_unit_axis(x) for x in op.operands if x.tile.shape == value.tile.shape), None)
-
-
-def hold(b: Rewriter, value: Value, type: BufferType) -> Value:
-    return b.value("stage.hold", value, type=type, computed=bool(made_by(unmasked(value)[0], "tile.staged")) or None)
 
 
 def in_fills(kernel: Op) -> set[Value]:
@@ -82,9 +68,7 @@ def is_known_early(values: Iterable[Value], path: tuple[Op, ...]) -> bool:
     carried = {value for op in path if op.name == "stage.for" for value in op.body.arguments[1:]}
     for value in ancestry([*values, *control]):
         for op in within(value.source) if value.source else ():
-            plain = (
-                is_pointwise(op) or op.name in _FOR_FILLS or not any(is_tile(x.type) for x in op.operands + op.results)
-            )
+            plain = has_trait(op, "fillable") or not any(is_tile(x.type) for x in op.operands + op.results)
             if not plain or not (op.bodies or op.name == "tile.yield" or is_movable(op)):
                 return False
         if value in carried:

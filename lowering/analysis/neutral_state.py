@@ -17,7 +17,8 @@ from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dialects.tiles import constant
 from cutile.grammar.dtypes import BOOL, F64, Array, DType, Number, convert
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.rewrite import ancestry, constant_of, find, inputs, made_by
+from cutile.lowering.analysis.ir import constant_of, find, made_by
+from cutile.lowering.analysis.uses import ancestry, inputs
 
 _ELEMENTS = 64  # at least so many samples of each part of the state
 _LEAST_TRIALS = 3

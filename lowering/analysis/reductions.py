@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.dtypes import BOOL, DType, Number
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.rewrite import ancestry, find, is_movable
+from cutile.lowering.analysis.ir import find, find_with, has_trait, is_movable
+from cutile.lowering.analysis.uses import ancestry
 
 # The operator of each op that can fold, and the places among its operands where the state may stand.
 _FOLDS = {
-    **{f"math.{name}": (name, (0, 1)) for name in ("add", "mul", "max", "min", "and", "or", "xor")},
+    **{f"math.{name}": (name, (0, 1)) for name, row in POINTWISE.items() if "associative" in row.traits},
     "math.sub": ("add", (0,)),
     "math.fma": ("add", (2,)),
     "tile.dot": ("add", (2,)),
@@ -26,11 +28,9 @@ def neutral(operator: str, dtype: DType) -> Number:
 def operators(loop: Op) -> list[str | None]:
     """For each carried value its operator, or None if a step does more with it than that."""
     state = set(loop.body.arguments[1:])
-    seen = ancestry(x for op in find(loop, "stage.store", "tile.print") for x in op.operands)
+    seen = ancestry(x for op in find_with(loop, "observable") for x in op.operands)
     seen |= ancestry(x for op in find(loop, "tile.if", "stage.for")[1:] for x in op.operands[:2])
-    seen |= ancestry(
-        x for op in find(loop, "stage.for")[1:] if find(op, "stage.store", "tile.print") for x in op.operands
-    )
+    seen |= ancestry(x for op in find(loop, "stage.for")[1:] if find_with(op, "observable") for x in op.operands)
     pairs = zip(loop.body.yielded, loop.body.arguments[1:], strict=True)
     found = [_OTHER if own in seen else _between(last, own, state) for last, own in pairs]
     return [next(iter(kinds)) if len(kinds) == 1 and kinds != _OTHER else None for kinds in found]
@@ -72,7 +72,7 @@ def adds_linearly(ops: list[Op], sums: list[Value]) -> bool:
                 if source.is_float
                 else source.kind == target.kind and source.size <= target.size
             )
-        elif op.name in ("tile.broadcast", "tile.merge", "math.add", "math.sub", "math.neg"):
+        elif has_trait(op, "linear"):
             fits = all(parts)
         else:
             fits = (op.name == "math.mul" and sum(parts) == 1) or (op.name == "math.div" and parts == [True, False])

@@ -11,7 +11,7 @@ from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType
 from cutile.lowering.emit.memory import bounds_checks, shared_address, start_copy
 from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
-from cutile.lowering.target import VECTOR_BYTES
+from cutile.lowering.target import HOPPER
 
 _WORDS_IN_FLIGHT = 16
 
@@ -37,7 +37,7 @@ class _Copy:
         self.w, self.op, self.buffer, self.access = w, op, op.operands[0], Access.of(op)
         self.last = self.buffer.buffer.shape[-1][0]
         self.unit, self.tensor = self.access.unit_axis or self.last, w[self.access.tensor]
-        self.piece = {self.unit: op["vector"]} | ({self.last: VECTOR_BYTES} if op["by"] == "transpose" else {})
+        self.piece = {self.unit: op["vector"]} | ({self.last: HOPPER.vector_bytes} if op["by"] == "transpose" else {})
         self.count = _pieces(self.buffer.buffer, self.piece)
         self.laps = -(-self.count // op["threads"])
         self.own = self.first_place()
@@ -103,8 +103,8 @@ class _Copy:
     def by_transpose(self) -> None:
         w, laps = self.w, f"for lap in cutlass.range({self.laps}, unroll={math.gcd(self.laps, 2)}):"
         with w.indented(laps), self.at_piece("lap") as at:
-            line = self.registers(4 * VECTOR_BYTES)
-            with w.unrolled(VECTOR_BYTES):
+            line = self.registers(4 * HOPPER.vector_bytes)
+            with w.unrolled(HOPPER.vector_bytes):
                 self.load(line, "r * 4", at | {self.last: f"{at[self.last]} + r"})
             with w.unrolled(4):  # lanes differ, to use all the banks
                 byte = w.assign("byte", "(r + (thread >> 1)) & 3")
@@ -135,7 +135,7 @@ def _bulk(w: Writer, op: Op) -> None:
 def _clear(w: Writer, op: Op) -> None:
     (buffer, count), axis, threads = op.operands, op["axis"], op["threads"]
     type, last = buffer.buffer, buffer.buffer.shape[-1][0]
-    piece = {last: 1 if axis == last else VECTOR_BYTES // type.dtype.size}
+    piece = {last: 1 if axis == last else HOPPER.vector_bytes // type.dtype.size}
     other = next((name for name in type.sizes if name != axis), axis)
     zeros, number = w.assign("zeros", f"filled({piece[last]}, {kind(type.dtype)}(0))"), w.fresh("piece")
     first = f"maximum({w[count]}, Int32(0)) * {_pieces(type, piece) // type.sizes[axis]} + (thread & {threads - 1})"

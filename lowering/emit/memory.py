@@ -9,9 +9,9 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.layout import Layout
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import BufferType
+from cutile.lowering.analysis.ir import constant_of
 from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
-from cutile.lowering.rewrite import constant_of
-from cutile.lowering.target import VECTOR_BYTES, alignment, footprint
+from cutile.lowering.target import HOPPER, alignment, footprint
 from cutile.lowering.to_layout.algebra import fragment_axes, layout_of
 
 _ATOMIC_TYPES = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.bf16"}
@@ -19,7 +19,7 @@ _ATOMIC_TYPES = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.
 
 def byte_offset(type: BufferType, at: Mapping[str, str]) -> str:
     """Where an element is in a buffer, before the swizzle."""
-    stride, terms = type.panel * type.dtype.size + VECTOR_BYTES * type.padded, list[str]()
+    stride, terms = type.panel * type.dtype.size + HOPPER.vector_bytes * type.padded, list[str]()
     for axis, size in reversed(type.shape[:-1]):
         terms.insert(0, times(at[axis], stride))
         stride *= size
@@ -34,7 +34,9 @@ def byte_offset(type: BufferType, at: Mapping[str, str]) -> str:
 
 def shared_address(w: Writer, buffer: Value, at: Mapping[str, str]) -> str:
     offset, span = byte_offset(buffer.buffer, at), buffer.buffer.swizzle
-    return total(f"{grouped(w[buffer])}.toint()", f"swizzle({offset}, {span})" if span > VECTOR_BYTES else offset)
+    return total(
+        f"{grouped(w[buffer])}.toint()", f"swizzle({offset}, {span})" if span > HOPPER.vector_bytes else offset
+    )
 
 
 def _own_address(w: Writer, buffer: Value, layout: Layout, offsets: Sequence[Value] = ()) -> str:
@@ -43,7 +45,7 @@ def _own_address(w: Writer, buffer: Value, layout: Layout, offsets: Sequence[Val
     own = {axis: w.thread_place(layout, axis) for axis in type.sizes}
     step = {axis: w.register_place(axis) for axis in type.sizes}
     binary = all(size.bit_count() == 1 for size in [*sizes, *type.sizes.values()])
-    if binary and type.swizzle > VECTOR_BYTES and all(constant_of(offset) == 0 for offset in offsets):
+    if binary and type.swizzle > HOPPER.vector_bytes and all(constant_of(offset) == 0 for offset in offsets):
         parts = f"{byte_offset(type, own)}, {byte_offset(type, step)}"
         return f"{grouped(w[buffer])}.toint() + swizzle_sum({parts}, {type.swizzle})"
     starts = dict(zip(type.sizes, (w.element(x) if x.tile.shape else w.number(x) for x in offsets), strict=False))

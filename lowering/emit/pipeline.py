@@ -9,7 +9,7 @@ from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering.emit.memory import byte_offset, pointer
 from cutile.lowering.emit.writer import Writer, digit_of, total, translates
-from cutile.lowering.target import MMA_ROWS, WARP, WARPGROUP, alignment
+from cutile.lowering.target import HOPPER, WARP, WARPGROUP, alignment
 from cutile.lowering.to_layout.algebra import layout_of
 
 _STATEMENTS = {
@@ -152,7 +152,7 @@ def _wgmma(w: Writer, op: Op) -> None:
     (a, b, *addend), sizes = op.operands, op.result.tile.sizes
     result = w.names[op.result] = w.writable(addend[0]) if addend else w.allocate(op.result)
     rows, shared = sizes[op["rows"]], isinstance(a.type, BufferType)
-    groups = rows // MMA_ROWS * sizes[op["columns"]] // (2 * layout_of(op.result).register_count)
+    groups = rows // HOPPER.mma_rows * sizes[op["columns"]] // (2 * layout_of(op.result).register_count)
     group = digit_of("warp", 4, groups, None) if groups > 1 else "0"
     left, right = _operand(w, a, op["over"]) if shared else w[a], _operand(w, b, op["over"])
     held = "" if shared else f", a_kind={_operand_kind(a.dtype)}"

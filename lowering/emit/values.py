@@ -9,8 +9,8 @@ from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.layout import Digit, Layout, coordinate, weighted
 from cutile.grammar.nodes import Op
+from cutile.lowering.analysis.ir import constant_of
 from cutile.lowering.emit.writer import Writer, grouped, kind, literal, place, total, translates
-from cutile.lowering.rewrite import constant_of
 from cutile.lowering.target import WARP
 from cutile.lowering.to_layout.algebra import by_warp, layout_of, register_sources, regroup_sources
 

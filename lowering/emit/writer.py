@@ -15,8 +15,8 @@ from cutile.grammar.dtypes import F64, DType, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.layout import Digit, Layout, weighted
 from cutile.grammar.nodes import Block, Op, Value
+from cutile.lowering.analysis.ir import constant_of, find, within
 from cutile.lowering.analysis.teams import teams
-from cutile.lowering.rewrite import constant_of, find, within
 from cutile.lowering.target import WARP
 
 Translation = Callable[["Writer", Op], None]

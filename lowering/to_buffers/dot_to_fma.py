@@ -15,8 +15,11 @@ from cutile.grammar.dtypes import F32, I32
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
 from cutile.lowering import scratch
-from cutile.lowering.analysis.loads import for_threads, hold, loaded
-from cutile.lowering.rewrite import Index, Replacement, Rewriter, enclosing, inner_scope, note, rewrite
+from cutile.lowering.analysis.ir import enclosing, inner_scope
+from cutile.lowering.analysis.loads import for_threads, loaded
+from cutile.lowering.diagnostics import note
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, rewrite
+from cutile.lowering.scratch import hold
 
 _SMALL_PRODUCT = 4096
 

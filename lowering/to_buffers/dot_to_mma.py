@@ -10,8 +10,9 @@ from __future__ import annotations
 from cutile.grammar.dialects.tiles import Contraction
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.analysis.loads import hold, is_loaded, loaded, nearest_unit_axis
+from cutile.lowering.analysis.loads import is_loaded, loaded, nearest_unit_axis
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
+from cutile.lowering.scratch import hold
 from cutile.lowering.target import sums_coarsely, swizzled
 
 

@@ -16,7 +16,9 @@ import math
 from cutile.grammar.dialects.tiles import constant
 from cutile.grammar.dtypes import BF16, F16, F32
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, made_by, maker, rewrite, users
+from cutile.lowering.analysis.ir import constant_of, find, made_by, maker
+from cutile.lowering.analysis.uses import users
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 LOG2_E = math.log2(math.e)
 _MODEST = 256.0

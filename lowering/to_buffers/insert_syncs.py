@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op
-from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, rewrite
+from cutile.lowering.analysis.ir import enclosing, find
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 
 def insert_syncs(kernel: Op) -> Op:

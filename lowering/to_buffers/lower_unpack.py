@@ -12,7 +12,9 @@ from cutile.grammar.dialects.packing import field_bits
 from cutile.grammar.dtypes import BF16, DTYPES, F16, F32, I8, I32, U8, U16, U32, DType
 from cutile.grammar.layout import Digit
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.rewrite import Replacement, Rewriter, find, made_by, rewrite, users
+from cutile.lowering.analysis.ir import find, made_by
+from cutile.lowering.analysis.uses import users
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 # The bits of the mantissa, and the bias of the exponent.
 _FORMATS = {BF16: (7, 127), F16: (10, 15), F32: (23, 127)}

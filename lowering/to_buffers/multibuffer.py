@@ -14,31 +14,14 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.lowering import scratch
-from cutile.lowering.analysis.contiguity import in_pieces
 from cutile.lowering.analysis.copy_engines import obstacles, pieces
+from cutile.lowering.analysis.ir import enclosing, find, inner_scope, made_by
 from cutile.lowering.analysis.loads import is_known_early, loaded
-from cutile.lowering.analysis.rings import least_depth
-from cutile.lowering.rewrite import (
-    Replacement,
-    Rewriter,
-    ancestry,
-    enclosing,
-    find,
-    inner_scope,
-    is_hollow,
-    leading_to,
-    made_by,
-    note,
-    refusal,
-    rewrite,
-    top_level,
-    users,
-)
-from cutile.lowering.target import SHARED_BYTES, footprint
+from cutile.lowering.analysis.uses import ancestry, leading_to, users, using, wait_for
+from cutile.lowering.diagnostics import note
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
+from cutile.lowering.sampling import in_pieces
 from cutile.lowering.transforms.dce import dce
-
-_DEEPEST = 8
-_BYTES_IN_FLIGHT = 96 * 1024  # that a ring of small slots deepens to, to cover the latency of memory
 
 
 def multibuffer(kernel: Op) -> Op:
@@ -51,7 +34,6 @@ def multibuffer(kernel: Op) -> Op:
                 walk = next((op for op in reversed(paths[group[0]]) if op.name == "stage.for"), None)
                 readers = {_reader(op) for hold in group for op in uses[hold.result]}
                 taken |= _take(kernel, group, body, walk, tuple(sorted(readers)))
-    _bound_depths(kernel)
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name == "tile.staged":
@@ -86,7 +68,7 @@ def _groups(holds: list[Op], body: Block) -> list[list[Op]]:
     fed = {mma: sources for mma, sources in fed.items() if not any(made_by(x, "stage.wait") for x in sources)}
     groups: list[tuple[set[Op | None], list[Op]]] = []
     for hold in holds:
-        links: set[Op | None] = {*top_level(body.ops, hold.result)}
+        links: set[Op | None] = {*using(hold.result, body.ops)}
         links |= {next((mma for mma in fed if hold.result in fed[mma]), hold if _has_products(body) else None)}
         joined = [group for group in groups if group[0] & links]
         groups = [group for group in groups if group not in joined]
@@ -100,22 +82,14 @@ def _has_products(body: Block) -> bool:
 
 def _take(kernel: Op, group: list[Op], home: Block, walk: Op | None, readers: tuple[str, ...]) -> dict[Value, Value]:
     """Takes a slot before the group's first use and releases it after the last. Returns each hold's buffer."""
-    spots = [home.ops.index(op) for hold in group for op in top_level(home.ops, hold.result)]
-    first, last = min(spots), max(spots) + 1 + (home.ops[max(spots)].name == "stage.mma")  # which reads until its wait
+    direct = [op for hold in group for op in using(hold.result, home.ops)]
+    waits = [wait_for(op, home.ops) for op in direct if op.name == "stage.mma"]  # a product reads until then
+    spots = [home.ops.index(op) for op in direct + waits]
+    first, last = min(spots), max(spots) + 1
     b = Rewriter.of(kernel, Block())
     b.location = (walk or group[0]).location
     idle = all(home.ops[spot].bodies for spot in spots)
-    types, depth = tuple(hold.result.type for hold in group), walk and (walk.get("depth") or kernel.get("depth"))
-    most = min(max(_DEEPEST, _BYTES_IN_FLIGHT // sum(footprint(hold.result.buffer) for hold in group)), 2 * _DEEPEST)
-    ring = b.op(
-        "stage.ring",
-        buffers=types,
-        readers=readers,
-        idle=idle or None,
-        depth=depth,
-        least=2 if walk else 1,
-        most=most if walk else 2,
-    )
+    ring = b.op("stage.ring", buffers=tuple(hold.result.type for hold in group), readers=readers, idle=idle or None)
     kernel.body.ops.insert(len(find(kernel, "stage.ring")), ring)
 
     during, after, b.block = home.ops[first:last], home.ops[last:], Block(ops=home.ops[:first])
@@ -162,17 +136,3 @@ def _delivery(kernel: Op, access: Access, hold: Op) -> str:
     reason = "as its spec asks" if asked else f"not TMA, as {against['tma']}" if against["tma"] else "the fastest"
     note(kernel, f"{name} is delivered by {asked or best}: {reason}")
     return asked or best
-
-
-def _bound_depths(kernel: Op) -> None:
-    found, depth = find(kernel, "stage.ring"), kernel.get("depth")
-    for owner in [] if is_hollow(kernel) else [kernel, *find(kernel, "stage.for")]:
-        for field in ("depth", "prefetch", "producer"):
-            if owner.get(field) and not find(owner, "stage.take"):
-                raise refusal(kernel, field, "no operand here can pass through a ring", at=owner)
-    if depth and all(ring["least"] == 1 for ring in found):
-        for ring in found:
-            ring.attributes["depth"] = depth
-    if sum(least_depth(ring) * sum(map(footprint, ring["buffers"])) for ring in found) > SHARED_BYTES:
-        for ring in found:
-            ring.attributes["least"] = 1

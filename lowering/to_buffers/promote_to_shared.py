@@ -12,18 +12,11 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, axes_of
 from cutile.lowering import scratch
 from cutile.lowering.analysis.copy_engines import obstacles
-from cutile.lowering.analysis.loads import for_threads, hold, in_fills, is_known_early, unmasked
-from cutile.lowering.rewrite import (
-    Replacement,
-    Rewriter,
-    ancestry,
-    enclosing,
-    find,
-    inner_scope,
-    is_movable,
-    is_tile,
-    rewrite,
-)
+from cutile.lowering.analysis.ir import enclosing, find, inner_scope, is_movable, is_tile
+from cutile.lowering.analysis.loads import for_threads, in_fills, is_known_early, unmasked
+from cutile.lowering.analysis.uses import ancestry
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
+from cutile.lowering.scratch import hold
 
 
 def promote_to_shared(kernel: Op) -> Op:

@@ -12,22 +12,14 @@ from __future__ import annotations
 import math
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.dtypes import I64
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.analysis.contiguity import sampled
-from cutile.lowering.analysis.loads import for_threads, hold, in_fills, is_known_early
-from cutile.lowering.rewrite import (
-    Index,
-    Replacement,
-    Rewriter,
-    constant_of,
-    enclosing,
-    inner_scope,
-    is_movable,
-    made_by,
-    rewrite,
-)
+from cutile.lowering.analysis.integers import strides
+from cutile.lowering.analysis.ir import enclosing, inner_scope, is_movable
+from cutile.lowering.analysis.loads import for_threads, in_fills, is_known_early
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, rewrite
+from cutile.lowering.sampling import sampled
+from cutile.lowering.scratch import hold
 
 
 def stage_halos(kernel: Op) -> Op:
@@ -45,31 +37,14 @@ def stage_halos(kernel: Op) -> Op:
     return rewrite(kernel, rule)
 
 
-def _steps(index: Value) -> dict[str, int] | None:
-    """How far an index moves for a step along each of its axes, if it is linear."""
-    op = index.source
-    if not index.tile.shape or op is None:
-        return None if index.tile.shape else {}
-    if op.name == "tile.iota":
-        return {index.tile.axes[0]: 1}
-    if op.name == "math.cast" and made_by(op.operands[0], "tile.iota"):
-        return _steps(op.operands[0]) if index.dtype is I64 else None
-    first = _steps(op.operands[0]) if op.name in ("math.add", "math.mul") else None
-    if first is None:
-        return None
-    if op.name == "math.mul":
-        factor = constant_of(op.operands[1])
-        return {axis: step * int(factor) for axis, step in first.items()} if factor and factor > 0 else None
-    second = _steps(op.operands[1])
-    return None if second is None else {axis: first.get(axis, 0) + second.get(axis, 0) for axis in first | second}
-
-
 def _through_window(b: Rewriter, load: Op) -> Value | None:
     access, tile = Access.of(load), load.result.tile
     sizes = tile.sizes | load.get("sizes", {})
-    found = [_steps(index) for index in access.indices]
+    found = [strides(index) for index in access.indices]
     dims = [
-        steps | ({axis: 1} if axis else {}) for steps, axis in zip(found, access.axes, strict=True) if steps is not None
+        steps | ({axis: 1} if axis else {})
+        for steps, axis in zip(found, access.axes, strict=True)
+        if steps is not None and min(steps.values(), default=1) > 0
     ]
     if len(dims) < len(found) or sorted(axis for steps in dims for axis in steps) != list(tile.axes):
         return None

@@ -6,20 +6,14 @@ y = math.exp (x) : bf16        ->      wide = math.cast (x) : f32; e = math.exp 
 from __future__ import annotations
 
 from cutile.grammar.dialects.pointwise import POINTWISE
-from cutile.grammar.dtypes import BF16, BOOL, E4M3, E5M2, F16, F32
+from cutile.grammar.dtypes import BOOL, E4M3, E5M2, F16, F32
 from cutile.grammar.nodes import Op
-from cutile.lowering.rewrite import Replacement, Rewriter, is_tile, rewrite
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
+from cutile.lowering.target import is_paired
 
 
 def widen_arithmetic(kernel: Op) -> Op:
     return rewrite(rewrite(kernel, _arithmetic), _cast)
-
-
-def is_paired(op: Op) -> bool:
-    """Whether the hardware does an op on two 16-bit floats at once, with the same rounding."""
-    return (
-        op.name in ("math.add", "math.sub", "math.mul") and op.result.dtype in (BF16, F16) and is_tile(op.result.type)
-    )
 
 
 def _arithmetic(b: Rewriter, op: Op) -> Replacement:

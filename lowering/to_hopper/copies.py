@@ -11,9 +11,11 @@ from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering import scratch
-from cutile.lowering.analysis.grid import rank_along, rank_stride
-from cutile.lowering.rewrite import Index, Rewriter, is_tile
-from cutile.lowering.target import BOX_SIDE, aligned_elements, edge_multiple
+from cutile.lowering.analysis.copy_engines import aligned_elements, edge_multiple
+from cutile.lowering.analysis.ir import is_tile
+from cutile.lowering.positions import rank_along, rank_stride
+from cutile.lowering.rewrite import Index, Rewriter
+from cutile.lowering.target import HOPPER
 
 _MANY_LINES = 8  # for a thread to copy, from which it pays to test a whole box's bounds at once
 
@@ -122,4 +124,4 @@ class Fill:
 
 def _box_side(size: int) -> int:
     """The longest piece of a side that a box can have, and that keeps the next one aligned."""
-    return size if size <= BOX_SIDE else next(n for n in (256, 192, 128, 64, 32, 16, 8) if size % n == 0)
+    return size if size <= HOPPER.box_side else next(n for n in (256, 192, 128, 64, 32, 16, 8) if size % n == 0)

@@ -13,17 +13,16 @@ from collections import Counter
 from cutile.grammar.dtypes import E4M3, E5M2, F32
 from cutile.grammar.layout import Layout
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.rewrite import find, inputs, is_pointwise, is_tile, within
-from cutile.lowering.to_buffers.widen_arithmetic import is_paired
+from cutile.lowering.analysis.ir import find_with, has_trait, is_pointwise, is_tile, within
+from cutile.lowering.analysis.uses import inputs, users
+from cutile.lowering.target import is_paired
 from cutile.lowering.to_layout.algebra import layout_of
 from cutile.lowering.transforms.dce import dce
 
-_IN_REGISTERS = ("tile.full", "hopper.move", "hopper.pack", "hopper.pairs")
-
 
 def fuse_pointwise(kernel: Op) -> Op:
-    uses = Counter(operand for op in within(kernel) for operand in op.operands)
-    leaves = {op.result: op for op in find(kernel, "tile.full", "tile.iota") if is_tile(op.result.type)}
+    uses = users(kernel)
+    leaves = {op.result: op for op in find_with(kernel, "generator") if is_tile(op.result.type)}
     for body in [body for op in within(kernel) for body in op.bodies]:
         _Fusion(body, uses, leaves).run()
     return dce(kernel)
@@ -37,7 +36,7 @@ def _packs(op: Op) -> bool:
 
 
 class _Fusion:
-    def __init__(self, block: Block, uses: Counter[Value], leaves: dict[Value, Op]) -> None:
+    def __init__(self, block: Block, uses: dict[Value, list[Op]], leaves: dict[Value, Op]) -> None:
         self.block, self.uses, self.leaves = block, uses, leaves
         self.open: dict[Layout, list[Op]] = {}
         self.pending: dict[Value, Layout] = {}
@@ -49,10 +48,10 @@ class _Fusion:
             if tiled and _packs(op):
                 op.name = "hopper.pack"
             joins = layout_of(op.result) if tiled and is_pointwise(op) and op.name != "math.rescale" else None
-            if tiled and op.name in ("tile.full", "tile.iota"):
+            if tiled and has_trait(op, "generator"):
                 self.emit([op])
                 continue
-            plain = joins or op.name.startswith("math.") or op.name in _IN_REGISTERS
+            plain = joins or has_trait(op, "in_registers")
             needed = [self.pending.get(value) for value in inputs(op)] if plain else list(self.open)
             for layout in needed:
                 if layout in self.open and layout != joins:
@@ -74,7 +73,7 @@ class _Fusion:
             if operand.type != op.result.type:
                 spreads.append(Op("tile.broadcast", [operand], location=op.location))
                 op.operands[i] = spreads[-1].add_result(op.result.type)
-                self.uses[op.operands[i]] = 1
+                self.uses[op.operands[i]] = [op]
         op.name, op.attributes = "hopper.pairs", {"by": op.name.removeprefix("math.")}
         return [*spreads, op]
 
@@ -88,7 +87,7 @@ class _Fusion:
         """The map takes over the results that are used outside it, and its body gets values of its own for those."""
         inner = Counter(operand for op in ops for operand in op.operands)
         leaves = [self.leaves[value] for value in inner if value in self.leaves]
-        kept = [op.result for op in ops if self.uses[op.result] > inner[op.result]]
+        kept = [op.result for op in ops if len(self.uses[op.result]) > inner[op.result]]
         mapping: dict[Value, Value] = {}
         body, copied = [], {*leaves, *(value.source for value in kept)}
         for op in leaves + ops:

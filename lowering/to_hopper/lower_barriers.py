@@ -16,13 +16,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cutile.grammar.dtypes import BOOL
-from cutile.grammar.nodes import Block, Op, Value
+from cutile.grammar.nodes import Block, Op, Value, resolved_of
+from cutile.lowering.analysis.ir import find, within
 from cutile.lowering.analysis.liveness import register_split
 from cutile.lowering.analysis.rings import delivery_of, sources_of
-from cutile.lowering.analysis.teams import team_number, teams
-from cutile.lowering.rewrite import Index, Replacement, Rewriter, find, rewrite, within
-from cutile.lowering.target import BARRIER_BYTES, WARP, WARPGROUP, alignment, footprint, rounded_up
-from cutile.lowering.to_hopper.allocate_shared import RING_ALIGNMENT
+from cutile.lowering.analysis.shared_memory import RING_ALIGNMENT
+from cutile.lowering.analysis.teams import teams
+from cutile.lowering.positions import team_number
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, rewrite
+from cutile.lowering.target import HOPPER, WARP, WARPGROUP, alignment, footprint, rounded_up
 from cutile.lowering.to_hopper.copies import Fill
 from cutile.lowering.transforms.dce import dce
 
@@ -77,6 +79,7 @@ def lower_barriers(kernel: Op) -> Op:
 class _Meetings:
     def __init__(self, kernel: Op) -> None:
         self.kernel, (self.launch,), self.teams = kernel, find(kernel, "stage.launch"), teams(kernel)
+        self.resolved = resolved_of(kernel)
         self.rings = {op.result: _Ring(op, self.launch["team"]) for op in find(kernel, "stage.ring")}
         for op in find(kernel, "stage.put", "stage.acquire"):
             ring = self.rings[op.operands[0]]
@@ -85,8 +88,10 @@ class _Meetings:
             else:
                 ring.readers = self.teams[op]
         self.rings = {handle: ring for handle, ring in self.rings.items() if ring.sources}
-        self.one_warp_fills = kernel["producer"] and all(set(r.deliveries) <= _BY_ENGINE for r in self.rings.values())
-        self.takes_turns = bool(find(kernel, "stage.turn")) and (kernel["pingpong"] or not self.meets_in_turn())
+        self.one_warp_fills = self.resolved.producer and all(
+            set(r.deliveries) <= _BY_ENGINE for r in self.rings.values()
+        )
+        self.takes_turns = bool(find(kernel, "stage.turn")) and (self.resolved.pingpong or not self.meets_in_turn())
 
     def meets_in_turn(self) -> bool:
         """A team cannot meet while one of its warpgroups keeps another waiting for its turn."""
@@ -123,7 +128,7 @@ class _Meetings:
             for part, (count, arrivals) in self.barriers_of(ring).items():
                 count *= ring.op.get("owners", 1)
                 ring.add(b, part, "hopper.barriers", offset=offset, count=count, arrivals=arrivals)
-                offset += count * BARRIER_BYTES
+                offset += count * HOPPER.barrier_bytes
         self.launch.attributes["shared"] = offset
         if any(ring.parts for ring in self.rings.values()):
             b.op("hopper.fence", of="barriers")
@@ -151,7 +156,7 @@ class _Meetings:
             if split:
                 b.op("hopper.registers", count=split[0], to="grow")
             if self.takes_turns:
-                with b.when(b.position("warpgroup").equals(self.kernel["warpgroups"] - 1)):
+                with b.when(b.position("warpgroup").equals(self.resolved.warpgroups - 1)):
                     b.op("stage.turn", to="pass")
             self.read_with(b, consumer.ops)
         with b.inside(roles.bodies[1]):
@@ -213,7 +218,7 @@ class _Meetings:
 
     def turn(self, b: Rewriter, to: str) -> None:
         if self.takes_turns:
-            whose = (b.position("warpgroup") + int(to == "pass")) % self.kernel["warpgroups"]
+            whose = (b.position("warpgroup") + int(to == "pass")) % self.resolved.warpgroups
             b.op("hopper.meet", (whose + _TURN_BARRIERS).value, threads=2 * WARPGROUP, wait=to == "take")
 
     def barrier_for(self, b: Rewriter, team: int) -> Value:
@@ -292,7 +297,7 @@ class _Meetings:
         def start(fills: list[Fill], barriers: Value, slot: Value) -> None:
             b.op("hopper.arrive", barriers, slot, by="warp", bytes=sum(fill.bytes for fill in fills) or None)
             for fill in fills:
-                fill.by_tma(b, self.kernel["cluster"], barriers, slot)
+                fill.by_tma(b, dict(self.resolved.cluster), barriers, slot)
 
         def patch() -> None:
             own, parity = ring.advance(b, "patch")

@@ -12,9 +12,12 @@ import math
 
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.lowering.analysis.copy_engines import aligned_elements, edge_multiple
 from cutile.lowering.analysis.integers import multiple_of
-from cutile.lowering.rewrite import Replacement, Rewriter, find, rewrite, users
-from cutile.lowering.target import VECTOR_BYTES, WARP, aligned_elements, edge_multiple
+from cutile.lowering.analysis.ir import find
+from cutile.lowering.analysis.uses import users
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
+from cutile.lowering.target import HOPPER, WARP
 from cutile.lowering.to_layout.algebra import layout_of
 
 _RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
@@ -68,14 +71,14 @@ def _can_interleave(kernel: Op, workspace: Value) -> bool:
 
 def _interleaved(b: Rewriter, op: Op) -> list[Value]:
     tile, types = (op.results + op.operands)[0], [result.type for result in op.results]
-    vector = math.gcd(layout_of(tile).register_count, VECTOR_BYTES // tile.dtype.size)
+    vector = math.gcd(layout_of(tile).register_count, HOPPER.vector_bytes // tile.dtype.size)
     name = op.name.replace("stage", "hopper")
     return b.op(name, *op.operands, types=types, vector=vector, interleaved=True, **op.attributes).results
 
 
 def _run(tile: Value, axis: str | None) -> int:
     layout = tile.tile.layout
-    return math.gcd(layout.run(axis), VECTOR_BYTES // tile.dtype.size) if layout and axis else 1
+    return math.gcd(layout.run(axis), HOPPER.vector_bytes // tile.dtype.size) if layout and axis else 1
 
 
 def _shared_vector(b: Rewriter, op: Op) -> int:

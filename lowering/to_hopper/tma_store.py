@@ -14,23 +14,15 @@ from dataclasses import dataclass
 
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import BOOL
-from cutile.grammar.nodes import Op, Value, axes_of
+from cutile.grammar.nodes import Op, Value, axes_of, resolved_of
 from cutile.grammar.types import BufferType
 from cutile.lowering import scratch
-from cutile.lowering.rewrite import (
-    Operand,
-    Replacement,
-    Rewriter,
-    enclosing,
-    find,
-    is_movable,
-    is_pointwise,
-    is_tile,
-    note,
-    rewrite,
-)
-from cutile.lowering.target import VECTOR_BYTES, WARP, edge_multiple, footprint, swizzled, why_not_tma
-from cutile.lowering.to_hopper.allocate_shared import spare_bytes
+from cutile.lowering.analysis.copy_engines import why_no_tma_store
+from cutile.lowering.analysis.ir import enclosing, find, is_movable, is_pointwise, is_tile
+from cutile.lowering.analysis.shared_memory import spare_bytes
+from cutile.lowering.diagnostics import note
+from cutile.lowering.rewrite import Operand, Replacement, Rewriter, rewrite
+from cutile.lowering.target import WARP, footprint, swizzled
 from cutile.lowering.to_layout.algebra import fragment_axes, laid_out, layout_of, resized
 from cutile.lowering.transforms.dce import dce
 
@@ -52,7 +44,7 @@ def tma_store(kernel: Op) -> Op:
     stores = [op for op in find(kernel, "stage.store") if is_tile(op.operands[0].type)]
     stores = [op for op in stores if fragment_axes(layout_of(op.operands[0])) and op.operands[1].source is None]
     stores = [op for op in stores if all(outer.name != "stage.team" for outer in paths[op])]
-    teams = 2 if kernel["pingpong"] else 1
+    teams = 2 if resolved_of(kernel).pingpong else 1
     room = min(spare_bytes(kernel), _STAGING_BYTES) // max(len(stores) * teams, 1)
     for store in stores:
         name, reason = store.operands[1].name, _obstacle(kernel, store)
@@ -80,15 +72,11 @@ def _obstacle(kernel: Op, store: Op) -> str | None:
         return "its other loads or stores must stay in order with this one"
     if store.get("again"):
         return "later steps may store to the same place"
-    if not all(isinstance(dim, str) for dim in tensor.dims):
-        return "it has a projection"
-    if edge_multiple(access, axes) * tensor.dtype.size % VECTOR_BYTES:
-        return "its rows may not end at multiples of 16 bytes, and TMA would write on past them"
     if layout_of(store.operands[0]).threads[-1].axis is None:
         return "several warpgroups hold the same rows"
     if tensor.dtype.size == 4 and tensor.delivery is None and access.unit_axis in layout_axes[1:]:
         return "each quad of lanes fills a sector as it is, and would meet bank conflicts in shared memory"
-    return why_not_tma(access, axes) if access.is_box else "it is a scatter"
+    return why_no_tma_store(access, axes)
 
 
 def _staging(store: Op, room: int) -> _Staging | None:

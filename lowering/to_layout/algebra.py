@@ -9,7 +9,7 @@ from cutile.grammar.dialects.packing import regrouping
 from cutile.grammar.layout import Digit, Layout, coordinate, weighted
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.target import MMA_ROWS, WARP, WARPGROUP
+from cutile.lowering.target import HOPPER, WARP, WARPGROUP
 
 
 def layout_of(value: Value) -> Layout:
@@ -28,14 +28,14 @@ def fragment(sizes: Mapping[str, int], rows: str, columns: str, team: int, run: 
 
     Warpgroups take 64 rows each in turn. Any for which there are no rows repeat the work of others.
     """
-    warpgroups, tiles = team // WARPGROUP, sizes[rows] // MMA_ROWS
+    warpgroups, tiles = team // WARPGROUP, sizes[rows] // HOPPER.mma_rows
     apart = math.gcd(warpgroups, tiles)
     threads = Digit(4, columns, run), Digit(8, rows, 1), Digit(4 * apart, rows, 16), Digit(warpgroups // apart)
     registers = (
         Digit(run, columns, 1),
         Digit(2, rows, 8),
         Digit(sizes[columns] // (4 * run), columns, 4 * run),
-        Digit(tiles // apart, rows, MMA_ROWS * apart),
+        Digit(tiles // apart, rows, HOPPER.mma_rows * apart),
     )
     return Layout(threads, registers)
 
@@ -55,7 +55,7 @@ def fragment_axes(layout: Layout) -> tuple[str, str] | None:
         layout.thread_count % WARPGROUP
         or len(set(axes)) != 2
         or len(layout.shape) != 2
-        or layout.shape[axes[1]] % MMA_ROWS
+        or layout.shape[axes[1]] % HOPPER.mma_rows
         or layout.shape[axes[0]] % 8
     ):
         return None

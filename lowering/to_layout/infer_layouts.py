@@ -19,9 +19,10 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.layout import Digit, Layout
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.grammar.types import ValueType
+from cutile.lowering.analysis.copy_engines import aligned_elements
+from cutile.lowering.analysis.ir import find, has_trait, is_pointwise, is_tile, made_by, within
 from cutile.lowering.analysis.teams import teams
-from cutile.lowering.rewrite import find, is_pointwise, is_tile, made_by, within
-from cutile.lowering.target import VECTOR_BYTES, aligned_elements
+from cutile.lowering.target import HOPPER
 from cutile.lowering.to_layout.algebra import (
     coalesced,
     fragment_axes,
@@ -97,7 +98,7 @@ class _Inference:
 
     def connect(self, op: Op) -> None:
         tiles = [operand for operand in op.operands if is_tile(operand.type)]
-        if op.name in ("tile.full", "tile.iota") or (is_pointwise(op) and self.cheap.issuperset(tiles)):
+        if has_trait(op, "generator") or (is_pointwise(op) and self.cheap.issuperset(tiles)):
             self.cheap.add(op.result)
         elif is_pointwise(op) or op.name in ("stage.load", "stage.store"):
             whole = op.operands[0] if op.name == "stage.store" else op.result
@@ -171,7 +172,7 @@ class _Inference:
         hints = [*(access.unit_axis for access in accesses), *map(self.units.get, tied), value.tile.axes[-1]]
         unit = next(axis for axis in hints if axis)
         runs = [aligned_elements(access, self.axes) for access in accesses if access.unit_axis == unit]
-        run = max(runs, default=min(VECTOR_BYTES // value.dtype.size, 8) if value in self.units else 4)
+        run = max(runs, default=min(HOPPER.vector_bytes // value.dtype.size, 8) if value in self.units else 4)
         layout = coalesced(value.tile.sizes, unit, run, self.team_of[value])
         for axis in sorted({op["over"] for x in tied if (op := made_by(x, "tile.cumsum"))} - {unit}):
             layout = in_runs(layout, axis)

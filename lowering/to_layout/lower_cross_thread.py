@@ -15,7 +15,9 @@ from cutile.grammar.layout import Digit, Layout
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType, ValueType
 from cutile.lowering import scratch
-from cutile.lowering.rewrite import Replacement, Rewriter, enclosing, find, note, rewrite
+from cutile.lowering.analysis.ir import enclosing, find
+from cutile.lowering.diagnostics import note
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import WARP, rounded_up, swizzled
 from cutile.lowering.to_layout.algebra import by_warp, folded, laid_out, layout_of, register_sources, renumbered
 

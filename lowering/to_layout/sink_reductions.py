@@ -12,7 +12,9 @@ import math
 from cutile.grammar.dtypes import BOOL, I32
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, made_by, rewrite, users
+from cutile.lowering.analysis.ir import constant_of, made_by
+from cutile.lowering.analysis.uses import users
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.to_layout.algebra import folded, laid_out, layout_of
 from cutile.lowering.transforms.dce import dce
 

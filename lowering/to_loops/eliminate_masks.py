@@ -9,7 +9,8 @@ from cutile.grammar.declare import Axes
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.analysis.integers import Form, bounds, reaches_edge
-from cutile.lowering.rewrite import Replacement, Rewriter, made_by, rewrite
+from cutile.lowering.analysis.ir import has_trait, made_by
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 
 def eliminate_masks(kernel: Op) -> Op:
@@ -41,5 +42,4 @@ def _is_zero_from(x: Value, axis: str, count: Value, axes: Axes, depth: int = 0)
         return any(a == axis and not i.tile.shape and reaches_edge(count, i, size, dim, axes) for dim, i, a in dims)
     if op.name == "tile.mask" and op.get("fill", 0) == 0:
         return _is_zero_from(op.operands[0], axis, count, axes, depth + 1)
-    keeps_zero = op.name in ("math.cast", "math.add", "math.sub", "math.mul", "math.abs", "math.neg")
-    return keeps_zero and all(_is_zero_from(operand, axis, count, axes, depth + 1) for operand in op.operands)
+    return has_trait(op, "keeps_zero") and all(_is_zero_from(x, axis, count, axes, depth + 1) for x in op.operands)

@@ -13,21 +13,11 @@ from typing import Any
 
 from cutile.grammar.dialects.tiles import Contraction
 from cutile.grammar.nodes import Op, Value
+from cutile.lowering.analysis.ir import constant_of, enclosing, find, inner_scope, is_tile, made_by
 from cutile.lowering.analysis.loads import is_loaded
-from cutile.lowering.rewrite import (
-    Replacement,
-    Rewriter,
-    ancestry,
-    constant_of,
-    enclosing,
-    find,
-    inner_scope,
-    is_tile,
-    made_by,
-    rewrite,
-    users,
-)
-from cutile.lowering.target import MMA_COLUMNS, MMA_DEPTH_BYTES, MMA_ROWS, suits_tensor_cores, sums_coarsely
+from cutile.lowering.analysis.uses import ancestry, users
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
+from cutile.lowering.target import HOPPER, suits_tensor_cores, sums_coarsely
 
 _MOST_SLICES = 16
 _SMALL_PRODUCT = 2**14
@@ -52,7 +42,7 @@ def legalize_dot(kernel: Op) -> Op:
     swapped = {dot for dot in dots if _is_better_swapped(dot, dots)}
     paths = enclosing(kernel)
     deep = [value.tile for op in paths for value in op.results if is_tile(value.type) and len(value.tile.shape) > 2]
-    crowded = {side for type in deep for side in type.shape if side[1] < MMA_ROWS // 2}
+    crowded = {side for type in deep for side in type.shape if side[1] < HOPPER.mma_rows // 2}
 
     def shape(b: Rewriter, op: Op) -> Replacement:
         if op.name != "tile.dot" or not suits_tensor_cores(op) or inner_scope(paths[op]) in ("warp", "thread"):
@@ -71,7 +61,7 @@ def legalize_dot(kernel: Op) -> Op:
         operands = op.operands[1::-1] if op in swapped else op.operands[:2]
         addend = [value for value in op.operands[2:] if constant_of(value) != 0]
         limits = dict.fromkeys(sizes, 1) | {axis: sizes[axis] for axis in kept}
-        limits[columns] = _even_piece(sizes[columns], _PROMOTED_COLUMNS if sums_coarsely(op) else MMA_COLUMNS)
+        limits[columns] = _even_piece(sizes[columns], _PROMOTED_COLUMNS if sums_coarsely(op) else HOPPER.mma_columns)
         limits[kept[2]] = _PROMOTED_DEPTH if sums_coarsely(op) else sizes[kept[2]]
         return _sliced(b, op, operands + addend, limits)
 
@@ -82,7 +72,7 @@ def _is_worth_padding(rows: int, columns: int, depth_bytes: int, slices: int) ->
     """A small product that is mostly padding costs less, in time and in memory, on the ordinary units."""
     work, padded = (
         rows * columns * depth_bytes,
-        max(rows, MMA_ROWS) * max(columns, 8) * max(depth_bytes, MMA_DEPTH_BYTES),
+        max(rows, HOPPER.mma_rows) * max(columns, 8) * max(depth_bytes, HOPPER.mma_depth_bytes),
     )
     return work >= _SMALL_PRODUCT or padded <= work * (8 if slices == 1 else 2)
 
@@ -98,7 +88,12 @@ def _is_better_swapped(dot: Op, dots: list[Op]) -> bool:
     loaded = [is_loaded(x) for x in operands]
     chained = [any(other.result in ancestry([x]) for other in dots) for x in operands]
     for i in (0, 1):  # a large decoded operand beside a thin one
-        if not loaded[i] and not chained[i] and sides[i] % MMA_ROWS == 0 and sides[1 - i] <= MMA_ROWS // 2:
+        if (
+            not loaded[i]
+            and not chained[i]
+            and sides[i] % HOPPER.mma_rows == 0
+            and sides[1 - i] <= HOPPER.mma_rows // 2
+        ):
             return i == 1
     for later in dots:  # so that the result is laid out as the next product's left operand
         if dot.result in ancestry(later.operands[:2]):
@@ -107,7 +102,7 @@ def _is_better_swapped(dot: Op, dots: list[Op]) -> bool:
         return chained[1]
     if loaded[0] != loaded[1]:
         return loaded[0]
-    return -sides[1] % MMA_ROWS * sides[0] < -sides[0] % MMA_ROWS * sides[1]
+    return -sides[1] % HOPPER.mma_rows * sides[0] < -sides[0] % HOPPER.mma_rows * sides[1]
 
 
 def _sliced(b: Rewriter, dot: Op, operands: list[Value], limits: dict[str, int]) -> Value:

@@ -22,9 +22,9 @@ from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Projection, TensorType, ValueType, binds
 from cutile.lowering.analysis.index_widths import Sum, Widths
 from cutile.lowering.analysis.integers import reaches_edge
-from cutile.lowering.rewrite import Index, Rewriter, constant_of
+from cutile.lowering.analysis.ir import constant_of
+from cutile.lowering.rewrite import Index, Rewriter, digits, product
 from cutile.lowering.to_loops.narrow_indices import FAR_OUTSIDE, project, tamed
-from cutile.lowering.to_stage.rasterization import digits, product
 
 
 @dataclass(frozen=True)
@@ -184,7 +184,7 @@ class _Windows:
             reached = (guess < groups + rest) & (start_of(guess, last) // size + guess <= position)
             return [reached.where(guess, found).value]
 
-        group = b.index(b.loop(0, bits, [b.constant(0, I32)], halve)[0]).named("group")
+        group = b.index(b.loop(0, bits, [b.constant(0, I32)], halve, split=1)[0]).named("group")
         start, end = start_of(group, last), start_of(group + 1, last)
         end = (group < groups).where(end, extent) if rest else end
         tile = Window(start, end).cut(position - group - (start // size).narrowed(), size)

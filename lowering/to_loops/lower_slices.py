@@ -9,7 +9,8 @@ from __future__ import annotations
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, is_movable, made_by, rewrite
+from cutile.lowering.analysis.ir import constant_of, is_movable, made_by
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 
 def lower_slices(kernel: Op) -> Op:

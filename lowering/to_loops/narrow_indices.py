@@ -3,7 +3,7 @@
     i = tile.project (m) [map: tile.map<{M: 2}, offset: -1>]; j = math.max (i, 0)
     ->  j = math.cast (math.max (2 * m - 1, 0)) : i64
 
-`saturate_indices` later brings the 64-bit start of a box into 32 bits, as TMA needs, unless the array is too long for that.
+`saturate_indices` later brings the 64-bit start of a box into 32 bits, as TMA needs, if the array allows.
 
     stage.load (t, i)      ->      stage.load (t, math.cast (clip(i, -2^30, 2^31 - 2^24)) : i32)
 """
@@ -18,12 +18,10 @@ from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import SIZE_CLASSES, Projection
 from cutile.lowering.analysis.index_widths import Widths
 from cutile.lowering.analysis.integers import Integers
+from cutile.lowering.analysis.ir import has_trait
 from cutile.lowering.rewrite import Index, Replacement, Rewriter, rewrite
 
 FAR_OUTSIDE = -(2**30)
-
-# Each gives the same result in any width that holds its operands and that result.
-_EXACT = {"add", "sub", "mul", "floordiv", "mod", "min", "max", "and", "lt", "le", "eq", "ne", "where"}
 
 
 def narrow_indices(kernel: Op) -> Op:
@@ -53,7 +51,7 @@ def narrow_indices(kernel: Op) -> Op:
 
 
 def _could_narrow(op: Op) -> bool:
-    return op.name.removeprefix("math.") in _EXACT and op.operands[-1].dtype is I64
+    return has_trait(op, "any_width") and op.operands[-1].dtype is I64
 
 
 def tamed(b: Rewriter, index: Value, dim: Projection, factor: int) -> Index:

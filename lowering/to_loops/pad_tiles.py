@@ -19,8 +19,11 @@ from cutile.grammar.layout import Digit
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import ValueType
 from cutile.lowering.analysis.integers import reaches_edge
-from cutile.lowering.rewrite import Rewriter, check_bounds, find, inputs, is_tile, note, rewrite, together, within
-from cutile.lowering.target import MMA_DEPTH_BYTES, MMA_ROWS
+from cutile.lowering.analysis.ir import find, is_tile, together, within
+from cutile.lowering.analysis.uses import inputs
+from cutile.lowering.diagnostics import note
+from cutile.lowering.rewrite import Rewriter, check_bounds, rewrite
+from cutile.lowering.target import HOPPER
 
 Side = tuple[str, int]  # an axis at one tile size
 
@@ -96,7 +99,11 @@ def _padded_sides(kernel: Op) -> dict[Side, int]:
         _, (rows,), (columns,), (over,) = Contraction.of(dot)
         dtype, sizes = dot.operands[0].dtype, dot.operands[0].tile.sizes | dot.operands[1].tile.sizes
         narrowest = 16 if dtype.is_integer and sizes[columns] > 8 else 8
-        for axis, multiple in ((rows, MMA_ROWS), (columns, narrowest), (over, MMA_DEPTH_BYTES // dtype.size)):
+        for axis, multiple in (
+            (rows, HOPPER.mma_rows),
+            (columns, narrowest),
+            (over, HOPPER.mma_depth_bytes // dtype.size),
+        ):
             multiples[axis, sizes[axis]] = math.lcm(multiple, multiples.get((axis, sizes[axis]), 1))
     twins = [
         ((old, op.operands[0].tile.sizes[old]), (new, op.result.tile.sizes[new]))

@@ -13,8 +13,12 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.layout import Digit
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.analysis.contiguity import in_pieces, piece_of, run_of, sampled
-from cutile.lowering.rewrite import Replacement, Rewriter, ancestry, constant_of, find, made_by, rewrite
+from cutile.lowering.analysis.copy_engines import piece_of
+from cutile.lowering.analysis.integers import run_of
+from cutile.lowering.analysis.ir import constant_of, find, made_by
+from cutile.lowering.analysis.uses import ancestry
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
+from cutile.lowering.sampling import in_pieces, sampled
 
 
 def gathers_to_boxes(kernel: Op) -> Op:

@@ -19,27 +19,22 @@ from cutile.grammar.dtypes import BOOL, U8, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import Axis, Projection, TensorType
-from cutile.lowering.analysis.neutral_state import Merging
-from cutile.lowering.analysis.reductions import adds_linearly, neutral, operators
-from cutile.lowering.rewrite import (
-    Index,
-    Replacement,
-    Rewriter,
-    ancestry,
+from cutile.lowering.analysis.ir import (
     constant_of,
     enclosing,
     find,
-    inputs,
+    find_with,
+    has_trait,
     is_hollow,
     is_movable,
-    leading_to,
-    note,
-    refusal,
-    rewrite,
     together,
-    walk_name,
     within,
 )
+from cutile.lowering.analysis.neutral_state import Merging
+from cutile.lowering.analysis.reductions import adds_linearly, neutral, operators
+from cutile.lowering.analysis.uses import ancestry, inputs, leading_to
+from cutile.lowering.diagnostics import note, refusal, walk_name
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, rewrite
 
 _PARTS_IN_FLIGHT = 5
 _SMALL_STATE = 4096
@@ -47,7 +42,6 @@ _SMALL_STATE = 4096
 
 def split_reduction(kernel: Op) -> Op:
     if loop := _split_walk(kernel):
-        kernel.attributes["split"] = loop.attributes.pop("split", kernel.get("split"))
         _Sharing(kernel, loop).build()
     elif kernel.get("atomic") and not is_hollow(kernel):
         raise refusal(kernel, "atomic", "no walk is split", "set split too")
@@ -55,13 +49,14 @@ def split_reduction(kernel: Op) -> Op:
 
 
 def _forget(b: Rewriter, op: Op) -> Replacement:
-    op.attributes.pop("split", None)
+    if op.name == "stage.for":
+        op.attributes.pop("split", None)
     return op.operands if op.name == "tile.merge" else None
 
 
 def _split_walk(kernel: Op) -> Op | None:
     paths, loops = enclosing(kernel), find(kernel, "stage.for")
-    outermost = [loop for loop in loops if loop.results and _is_outermost(paths[loop]) and not _is_search(loop, kernel)]
+    outermost = [loop for loop in loops if loop.results and _is_outermost(paths[loop])]
     asked = [loop for loop in loops if loop.get("split", 1) != 1]
     if not asked and kernel.get("split", 1) != 1:
         asked = [loop for loop in outermost if "split" not in loop.attributes]
@@ -76,14 +71,6 @@ def _split_walk(kernel: Op) -> Op | None:
 def _is_outermost(path: tuple[Op, ...]) -> bool:
     """Directly in the level, or in the branch that skips its idle positions."""
     return all(op.name == "tile.if" and op is above.body.ops[-1] for above, op in itertools.pairwise(path[1:]))
-
-
-def _is_search(loop: Op, kernel: Op) -> bool:
-    return (
-        loop.location == find(kernel, "stage.level")[0].location
-        and len(loop.results) == 1
-        and not loop.result.tile.shape
-    )
 
 
 class _Sharing:
@@ -103,10 +90,10 @@ class _Sharing:
         after = set(within(together(self.rest)))
         repeated = set(within(self.kernel)) - after - set(within(self.loop))
         loads = [op for op in find(self.kernel, "stage.load") if op not in after]
-        if any(op.name in ("stage.store", "tile.print") for op in repeated) or not all(map(is_movable, loads)):
+        if any(has_trait(op, "observable") for op in repeated) or not all(map(is_movable, loads)):
             raise self.refusal("each block would repeat the effects before the walk, or read what another writes")
         for op in self.loop.body.ops:
-            effects = find(op, "stage.store", "tile.print")
+            effects = find_with(op, "observable")
             if effects and not ancestry(inputs(op)).isdisjoint(self.loop.body.arguments[1:]):
                 raise self.refusal("a step stores or prints what depends on the steps before it")
             if any(effect.get("again") and effect.operands[1].tensor.access != "accumulate" for effect in effects):
@@ -147,12 +134,11 @@ class _Sharing:
     def build(self) -> None:
         self.check()
         if (state := self.neutral_state()) is None:
-            self.kernel.attributes["split"] = 1
             return note(self.kernel, f"{walk_name(self.loop)} has one part, as no state is known to be neutral for it")
         loop, b = self.loop, Rewriter.of(self.kernel, self.home)
         self.home.ops, b.location, start = self.before, loop.location, loop.operands[0]
         steps = (b.index(loop.operands[1]) - start).max(0)
-        results = b.op("stage.share", steps.value).results
+        results = b.op("stage.share", steps.value, split=loop.get("split", self.kernel.get("split"))).results
         names = ("first_step", "stop_step", "part", "parts", "first_slot", "slot_step")
         first, stop, part, parts, slot, stride = (
             b.index(x).named(name) for x, name in zip(results, names, strict=True)

@@ -7,16 +7,23 @@ for i: take; acc = mma(a, b, acc); wait 0; release
 
 from __future__ import annotations
 
-from cutile.grammar.nodes import Op
-from cutile.lowering.analysis.rings import least_depth, ring_of
-from cutile.lowering.rewrite import Replacement, Rewriter, find, made_by, note, rewrite, users, walk_name
+from cutile.grammar.nodes import Op, resolved_of
+from cutile.lowering.analysis.ir import find
+from cutile.lowering.analysis.rings import least_depth, only_accumulates, ring_of
+from cutile.lowering.diagnostics import note, walk_name
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 
 def async_accumulate(kernel: Op) -> Op:
     def rule(b: Rewriter, loop: Op) -> Replacement:
         through_registers = loop.get("prefetch", kernel.get("prefetch")) == "registers"
-        if through_registers or not only_accumulates(loop, 2 if kernel["producer"] else 3):
+        if through_registers or not only_accumulates(loop):
             return None
+        rings = [ring_of(take) for take in find(loop, "stage.take")]
+        if min(map(least_depth, rings)) < (2 if resolved_of(kernel).producer else 3):
+            return None
+        for ring in rings:
+            ring.attributes["late"] = True
         note(kernel, f"{walk_name(loop)} keeps a step's products in flight, and frees each slot a step late")
         (start, stop), yielded = loop.operands[:2], loop.body.ops[-1]
         waits, releases = find(loop, "stage.wait"), find(loop, "stage.release")
@@ -39,23 +46,3 @@ def async_accumulate(kernel: Op) -> Op:
         return results
 
     return rewrite(kernel, rule)
-
-
-def only_accumulates(loop: Op, depth: int) -> bool:
-    """Whether a loop's products read rings of at least that depth, and pass their sums only to each other."""
-    mmas = find(loop, "stage.mma") if loop.name == "stage.for" else []
-    if not mmas or len(find(loop, "stage.wait")) != len(mmas) or any(op.bodies for op in loop.body.ops):
-        return False
-    if any(least_depth(ring_of(take)) < depth for take in find(loop, "stage.take")):
-        return False
-    if not all(made_by(operand, "stage.take") for mma in mmas for operand in mma.operands[:2]):
-        return False
-    uses, reached = users(loop), 0
-    for total, yielded in zip(loop.body.arguments[1:], loop.body.yielded, strict=True):
-        links = []
-        while len(uses[total]) == 1 and (mma := uses[total][0]).name == "stage.mma":
-            links.append(mma)
-            total = uses[mma.result][0].result
-        if links and total is yielded and len(uses[total]) == 1 and len({mma["rows"] for mma in links}) == 1:
-            reached += len(links)
-    return reached == len(mmas)

@@ -10,13 +10,15 @@ import math
 from collections.abc import Callable
 
 from cutile.grammar.errors import TileError
-from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.analysis.grid import Grid, rank_along
-from cutile.lowering.analysis.liveness import blocks_per_tile, resident_blocks
+from cutile.grammar.nodes import Block, Op, Value, resolved_of
+from cutile.lowering.analysis.grid import Grid, fixed_blocks
+from cutile.lowering.analysis.ir import enclosing, find
 from cutile.lowering.analysis.teams import SCOPE_THREADS, scope_threads
-from cutile.lowering.rewrite import Index, Replacement, Rewriter, enclosing, find, note, refusal, rewrite
+from cutile.lowering.diagnostics import note, refusal
+from cutile.lowering.positions import rank_along
+from cutile.lowering.rewrite import Index, Places, Replacement, Rewriter, digits, product, rewrite
 from cutile.lowering.target import WARP, WARPGROUP
-from cutile.lowering.to_stage.rasterization import Order, Places, digits, product, to_and_fro
+from cutile.lowering.to_stage.rasterization import Order, to_and_fro
 from cutile.lowering.to_stage.stream_k import LEAST_STEPS, TILE_STEPS, Steps, even_stretch, own_steps, surveyed_stretch
 
 # From a walk's steps, a part's first step, its stop and its number, how many parts there are, and the slot of part 0.
@@ -82,10 +84,11 @@ class _Blocks:
     """Builds the launch. A unit of work is a tile for each block of a cluster, or a part of their split walk."""
 
     def __init__(self, kernel: Op) -> None:
-        self.kernel, self.grid, self.cluster = kernel, Grid(kernel), kernel["cluster"]
-        self.span, self.resident = blocks_per_tile(kernel), resident_blocks(kernel)
-        self.blocks = self.span * math.prod(self.cluster.values())
+        self.kernel, self.grid, self.resolved = kernel, Grid(kernel), resolved_of(kernel)
+        self.cluster = dict(self.resolved.cluster)
+        self.blocks = self.resolved.span * math.prod(self.cluster.values())
         self.steps = next((Steps(self.grid, share) for share in find(kernel, "stage.share")), None)
+        self.split = self.steps.share["split"] if self.steps else 1
         self.rings, self.spaces = find(kernel, "stage.ring"), find(kernel, "stage.workspace")
         kernel.body.ops = [op for op in kernel.body.ops if op not in (self.grid.level, *self.rings, *self.spaces)]
         b = self.b = Rewriter.of(kernel)
@@ -93,42 +96,42 @@ class _Blocks:
         pairs = zip(self.grid.axes, self.grid.level.operands, strict=True)
         self.counts = {axis: b.index(count).ceil_divide(self.cluster.get(axis, 1)) for axis, count in pairs}
         self.tiles = product(b, self.counts).named("tiles")
-        self.order = Order(kernel, b, self.grid, self.counts)
+        self.order = Order(kernel, b, self.counts)
 
     def room(self) -> Index:
         """How many clusters run at once."""
         kernel, b = self.kernel, self.b
-        if "blocks" in kernel.attributes:
-            if kernel["blocks"] % self.blocks:
+        if blocks := fixed_blocks(kernel):
+            if blocks % self.blocks:
                 raise refusal(kernel, "blocks", f"a cluster has {self.blocks}", f"use a multiple of {self.blocks}")
-            return b.index(kernel["blocks"] // self.blocks)
-        return (b.index(b.value("stage.processors")) * self.resident // self.blocks).max(1)
+            return b.index(blocks // self.blocks)
+        return (b.index(b.value("stage.processors")) * self.resolved.resident // self.blocks).max(1)
 
     def launch(self) -> Op:
         kernel, b, device = self.kernel, self.b, Block(ops=list(self.rings))
         steps = self.steps
-        clusters, slots = self.stream(device, steps) if steps and kernel["split"] == "stream" else self.deal(device)
+        clusters, slots = self.stream(device, steps) if steps and self.split == "stream" else self.deal(device)
         for space in self.spaces:
             space.operands = [(slots * self.blocks).named("slots").value]
             b.block.ops.append(space)
-        if self.span > 1:
-            note(kernel, f"each tile is spread over the registers of a cluster of {self.span} blocks")
-        threads = kernel["warpgroups"] * WARPGROUP
+        if self.resolved.span > 1:
+            note(kernel, f"each tile is spread over the registers of a cluster of {self.resolved.span} blocks")
+        threads = self.resolved.warpgroups * WARPGROUP
         b.op(
             "stage.launch",
             clusters.named("clusters").value,
             bodies=[device],
-            warps=(threads + WARPGROUP * kernel["producer"]) // WARP,
+            warps=(threads + WARPGROUP * self.resolved.producer) // WARP,
             cluster=self.blocks,
-            team=WARPGROUP if kernel["pingpong"] else threads * self.span,
-            resident=self.resident,
+            team=WARPGROUP if self.resolved.pingpong else threads * self.resolved.span,
+            resident=self.resolved.resident,
         )
         return kernel
 
     def ways(self) -> Index:
         """Into how many parts each tile's walk is split."""
-        if self.steps is None or self.kernel["split"] != "fill":
-            return self.b.index(self.kernel["split"] if self.steps else 1)
+        if self.steps is None or self.split != "fill":
+            return self.b.index(self.split)
         ways = self.room() // self.tiles.max(1)
         if self.steps.is_even:
             ways = ways.min(self.steps.at(self.b, {}) // LEAST_STEPS).narrowed()
@@ -136,27 +139,27 @@ class _Blocks:
 
     def deal(self, device: Block) -> tuple[Index, Index]:
         """Deals out whole tiles, or equal parts of them. Returns the clusters, and the workspace slots."""
-        kernel, b, ways = self.kernel, self.b, self.ways()
+        b, ways = self.b, self.ways()
         total = self.tiles * ways
-        clusters = total.min(self.room()) if kernel["persistent"] else total
+        clusters = total.min(self.room()) if self.resolved.persistent else total
 
         def run(unit: Index) -> None:
             def part_of(steps: Index) -> list[Index]:
-                each, part = steps.ceil_divide(ways).max(LEAST_STEPS if kernel["split"] == "fill" else 1), unit % ways
+                each, part = steps.ceil_divide(ways).max(LEAST_STEPS if self.split == "fill" else 1), unit % ways
                 return [part * each, (part * each + each).min(steps), part, steps.ceil_divide(each).max(1), unit - part]
 
             self.run(self.order.places((unit // ways).named("tile"), self.counts), part_of)
 
         with b.inside(device):
             me = b.position("cluster")
-            if not kernel["persistent"]:
+            if not self.resolved.persistent:
                 run(me)
-            elif self.order.has_trend and kernel["spread"] == "interleaved":
+            elif self.order.has_trend and self.resolved.spread == "interleaved":
                 waves = total // clusters
                 share = waves + (to_and_fro(waves, me, clusters) < total - waves * clusters).where(1, 0)
                 b.loop(0, share, [], lambda wave: run(wave * clusters + to_and_fro(wave, me, clusters)))
             else:
-                _deal(b, kernel["spread"], total, clusters, me, run)
+                _deal(b, self.resolved.spread, total, clusters, me, run)
         return clusters, (ways > 1).where(total, 0)
 
     def stream(self, device: Block, steps: Steps) -> tuple[Index, Index]:
@@ -178,7 +181,9 @@ class _Blocks:
                 stretch = surveyed_stretch(b, steps, self.order, clusters)
         else:
             reason = "the walk's steps come from tiles or from runs, so no block can count those of the others"
-            raise refusal(self.kernel, "split", reason, "work its bounds out from scalars alone, or use split='fill'")
+            raise refusal(
+                self.kernel, "split", reason, "work its bounds out from scalars alone, or use split='fill'", steps.share
+            )
 
         def run(tile: Index, before: Value) -> list[Value]:
             places = self.order.places(tile.named("tile"), self.counts)

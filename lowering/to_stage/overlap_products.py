@@ -17,41 +17,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from cutile.grammar.dtypes import BOOL
-from cutile.grammar.nodes import Op, Value, schedule_of
-from cutile.grammar.types import Type
-from cutile.lowering.analysis.liveness import consumer_registers, registers_of
+from cutile.grammar.nodes import Op, Value, resolved_of, schedule_of
+from cutile.lowering.analysis.ir import is_hollow, is_movable, is_pointwise, is_tile
+from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, alias_types, consumer_registers, registers_of
 from cutile.lowering.analysis.rings import least_depth, ring_of
-from cutile.lowering.analysis.steady_state import Steady, steady_range
-from cutile.lowering.rewrite import (
-    Index,
-    Replacement,
-    Rewriter,
-    ancestry,
-    inputs,
-    is_hollow,
-    is_movable,
-    is_pointwise,
-    is_tile,
-    leading_to,
-    note,
-    refusal,
-    rewrite,
-    users,
-    walk_name,
-)
+from cutile.lowering.analysis.uses import ancestry, following_from, leading_to, users, wait_for
+from cutile.lowering.diagnostics import note, refusal, walk_name
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, rewrite
+from cutile.lowering.target import WARPGROUP
+from cutile.lowering.to_stage.steady_steps import Steady, steady_range
 
-_SPARE_REGISTERS = 28
 _ON_OTHER_RINGS = ("stage.take", "stage.read", "stage.lookup", "stage.release")
-_MAY_BE_FREE = {
-    "math.where",
-    "math.cast",
-    "math.bitcast",
-    "tile.broadcast",
-    "tile.rename",
-    "tile.regroup",
-    "stage.window",
-}
 
 
 @dataclass
@@ -81,15 +57,16 @@ class _Plan:
 
 
 def overlap_products(kernel: Op) -> Op:
-    schedule, rotated = schedule_of(kernel), []
-    warpgroups = 1 if schedule.pingpong else schedule.warpgroups or 1
+    schedule, resolved, rotated = schedule_of(kernel), resolved_of(kernel), []
+    warpgroups = 1 if resolved.pingpong else resolved.warpgroups
 
     def rule(b: Rewriter, loop: Op) -> Replacement:
-        allowed = loop.name == "stage.for" and schedule.overlap is not False and schedule.producer
+        allowed = loop.name == "stage.for" and schedule.overlap is not False and resolved.producer
         if not allowed or (plan := _plan(loop)) is None:
             return None
-        tiles = [plan.head.mma.result, plan.tail.mma.result, plan.head.mma.operands[0], plan.tail.mma.operands[0]]
-        needed = sum(registers_of(tile.tile, warpgroups) for tile in tiles if is_tile(tile.type)) + _SPARE_REGISTERS
+        threads = warpgroups * WARPGROUP
+        needed = Liveness(loop).pressure(plan.tail.mma, threads) + registers_of(plan.head.mma.results, threads)
+        needed += SPARE_REGISTERS
         if not schedule.overlap and needed > consumer_registers(kernel):
             note(kernel, f"{walk_name(loop)} is not overlapped: that would take about {needed} registers")
             return None
@@ -111,7 +88,7 @@ def _product(mma: Op, loop: Op) -> _Product | None:
     if any(least_depth(ring_of(take)) < 2 for take in takes):
         return None
     releases = [op for op in ops if op.name == "stage.release" and op.operands[0] in rings]
-    return _Product(takes, mma, ops[ops.index(mma) + 1], releases)
+    return _Product(takes, mma, wait_for(mma, ops), releases)
 
 
 def _plan(loop: Op) -> _Plan | None:
@@ -123,7 +100,7 @@ def _plan(loop: Op) -> _Plan | None:
     rest = [op for op in ops if op not in head.ops + tail.ops and op.name != "tile.yield"]
     fed, total = ancestry(head.mma.operands), tail.wait.result
     feed, beside = leading_to(head.mma.operands, rest), {op for op in rest if op.name in _ON_OTHER_RINGS}
-    readers = _dependents(rest, [buffer for take in head.takes + tail.takes for buffer in take.results])
+    readers = following_from((buffer for take in head.takes + tail.takes for buffer in take.results), rest)
     if not beside.isdisjoint(feed + readers) or not all(is_movable(op) or op in beside for op in rest):
         return None
     if not fed.isdisjoint(loop.body.arguments[1:]) or set(head.takes) & set(tail.takes):
@@ -131,36 +108,18 @@ def _plan(loop: Op) -> _Plan | None:
     if [op.name for op in users(loop)[total]] != ["tile.yield"] or head.wait.result not in ancestry(tail.mma.operands):
         return None
     position = yielded.index(total)
-    rescale = _dependents(rest, [loop.body.arguments[1 + position]])
+    rescale = following_from([loop.body.arguments[1 + position]], rest)
     scaled = {loop.body.arguments[1 + position], *(op.result for op in rescale)}
     if not all(map(is_pointwise, rescale)) or not scaled.isdisjoint(yielded + tail.mma.operands[:2]):
         return None
-    types = _alias_types(tail.mma.operands[0], loop)
+    types = alias_types(tail.mma.operands[0], loop)
     aliases = [value for value in (*loop.body.arguments, *(r for op in ops for r in op.results)) if value.type in types]
     if not all(value.source in rest and value.source not in beside for value in aliases):
         return None
-    late = {*(value.source for value in aliases), *_dependents(rest, aliases)}
+    late = {*(value.source for value in aliases), *following_from(aliases, rest)}
     operand = [op for op in rest if op in late and op not in rescale]
     early = [op for op in rest if op not in rescale + operand]
     return _Plan(loop, head, tail, feed, early, operand, rescale, position)
-
-
-def _alias_types(value: Value, loop: Op) -> list[Type]:
-    """Once masks fold away and twins merge, any of the loop's values of these types may share a tile's registers."""
-    op = value.source
-    if not is_tile(value.type) or (op not in loop.body.ops and value not in loop.body.arguments):
-        return []
-    passed = [x for x in op.operands if x.dtype.size == value.dtype.size] if op and op.name in _MAY_BE_FREE else []
-    return [value.type, *(type for x in passed if x.dtype is not BOOL for type in _alias_types(x, loop))]
-
-
-def _dependents(ops: list[Op], values: list[Value]) -> list[Op]:
-    tainted, found = set(values), []
-    for op in ops:
-        if not tainted.isdisjoint(inputs(op)):
-            tainted.update(op.results)
-            found.append(op)
-    return found
 
 
 class _Rotation:

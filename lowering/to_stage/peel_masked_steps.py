@@ -9,8 +9,10 @@ from __future__ import annotations
 from functools import partial
 
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.analysis.steady_state import steady_range
-from cutile.lowering.rewrite import Index, Replacement, Rewriter, find, note, rewrite, walk_name
+from cutile.lowering.analysis.ir import find
+from cutile.lowering.diagnostics import note, walk_name
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, rewrite
+from cutile.lowering.to_stage.steady_steps import steady_range
 
 
 def peel_masked_steps(kernel: Op) -> Op:

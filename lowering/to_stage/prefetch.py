@@ -13,37 +13,24 @@ from __future__ import annotations
 from functools import partial
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.nodes import Block, Op, Value
+from cutile.grammar.nodes import Block, Op, Value, resolved_of
 from cutile.grammar.types import ValueType
+from cutile.lowering.analysis.ir import enclosing, is_movable, made_by, maker
 from cutile.lowering.analysis.loads import is_known_early
-from cutile.lowering.analysis.rings import ring_of, sources_of
+from cutile.lowering.analysis.rings import least_depth, ring_of, sources_of
 from cutile.lowering.analysis.teams import scope_threads
-from cutile.lowering.rewrite import (
-    Index,
-    Replacement,
-    Rewriter,
-    ancestry,
-    check_bounds,
-    enclosing,
-    inputs,
-    is_movable,
-    leading_to,
-    made_by,
-    maker,
-    note,
-    refusal,
-    rewrite,
-    walk_name,
-)
+from cutile.lowering.analysis.uses import ancestry, inputs, leading_to
+from cutile.lowering.diagnostics import note, refusal, walk_name
+from cutile.lowering.rewrite import Index, Replacement, Rewriter, check_bounds, rewrite
 
 _MOST_PREFETCHED = 128  # scalars in each thread
 
 
 def prefetch(kernel: Op) -> Op:
-    paths = enclosing(kernel)
+    paths, producer = enclosing(kernel), resolved_of(kernel).producer
 
     def rule(b: Rewriter, op: Op) -> Replacement:
-        if op.name == "stage.take" and not kernel["producer"] and paths[op][-1].name != "stage.for":
+        if op.name == "stage.take" and not producer and paths[op][-1].name != "stage.for":
             b.op("stage.put", *op.operands)
             b.op("stage.publish", op.operands[0])
             return b.op("stage.acquire", op.operands[0]).results
@@ -56,7 +43,7 @@ def prefetch(kernel: Op) -> Op:
         for load in loads:
             if load.result not in ahead:
                 _carry_ahead(b, op, load)
-        takes = [] if kernel["producer"] else [inner for inner in op.body.ops if inner.name == "stage.take"]
+        takes = [] if producer else [inner for inner in op.body.ops if inner.name == "stage.take"]
         if takes and _in_registers(kernel, op, takes, scope_threads(kernel, paths[op])):
             for take in takes:
                 _through_registers(b, op, take)
@@ -95,8 +82,8 @@ def _carry_ahead(b: Rewriter, loop: Op, load: Op) -> None:
 
 def _through_slots(b: Rewriter, loop: Op, take: Op) -> None:
     (ring, *sources), ops = take.operands, loop.body.ops
-    late = not any(op.name == "stage.release" and op.operands[0] is ring for op in ops)
-    ahead, start, stop = maker(ring)["depth"] - 1 - late, b.index(loop.operands[0]), b.index(loop.operands[1])
+    ahead = least_depth(maker(ring)) - 1 - maker(ring).get("late", False)
+    start, stop = b.index(loop.operands[0]), b.index(loop.operands[1])
 
     def put(counter: Index, free: bool | None = None) -> None:
         b.op("stage.put", ring, *_at_step(b, ops, loop, sources, counter), free=free)
@@ -128,7 +115,7 @@ def _in_registers(kernel: Op, loop: Op, takes: list[Op], threads: int) -> bool:
         note(kernel, f"{walk_name(loop)} prefetches in slots, not in registers, as {why}")
         return False
     scalars = sum(source["buffer"].bytes // source["buffer"].dtype.size for source in sources) // max(threads, 1)
-    depth = max(ring_of(take)["depth"] for take in takes)
+    depth = max(least_depth(ring_of(take)) for take in takes)
     if depth > 2:
         reason, fix = f"the depth is {depth}", "use a depth of 1 or 2"
     elif any(op.get("delivery") != "sync" for op in sources):
@@ -154,7 +141,7 @@ def _through_registers(b: Rewriter, loop: Op, take: Op) -> None:
         wanted = b.index(loop.body.arguments[0]) + 1
         tiles = fetch(wanted)
     with b.inside(Block()) as putting, b.when(wanted < stop):
-        b.op("stage.put", ring, *tiles, free=maker(ring)["depth"] > 1 or None)
+        b.op("stage.put", ring, *tiles, free=least_depth(maker(ring)) > 1 or None)
         b.op("stage.publish", ring)
     end = len(ops) - bool(loop.results)
     loop.body.ops = [*following.ops, *ops[:end], *putting.ops, *ops[end:]]

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
-from cutile.grammar.nodes import Op
-from cutile.lowering.analysis.grid import Grid
-from cutile.lowering.rewrite import Index, Rewriter, note, refusal
-from cutile.lowering.target import PROCESSORS
+from cutile.grammar.nodes import Op, resolved_of
+from cutile.grammar.schedule import ResolvedSchedule
+from cutile.lowering.diagnostics import refusal
+from cutile.lowering.rewrite import Index, Places, Rewriter, digits, product
+from cutile.lowering.target import HOPPER
 
 _WAVES_IN_STRIP = 4
-
-Places = dict[str, Index]
 
 
 @dataclass
@@ -28,9 +26,9 @@ class _Strips:
 class Order:
     """Numbers the tiles of a grid that has `counts` along its axes: row by row, or else in strips."""
 
-    def __init__(self, kernel: Op, b: Rewriter, grid: Grid, counts: Places) -> None:
+    def __init__(self, kernel: Op, b: Rewriter, counts: Places) -> None:
         self.counts, self.reversed = counts, kernel.get("reverse", ())
-        self.strips = _strips(kernel, b, grid, counts)
+        self.strips = _strips(b, resolved_of(kernel), counts)
         for axis in self.reversed:
             if axis not in counts:
                 raise refusal(kernel, "reverse", f"the blocks are laid out along {', '.join(counts)}, not {axis}")
@@ -50,39 +48,19 @@ class Order:
         return {axis: counts[axis] - 1 - at if axis in self.reversed else at for axis, at in places.items()}
 
 
-def product(b: Rewriter, counts: Places) -> Index:
-    return math.prod(counts.values(), start=b.index(1))
-
-
-def digits(number: Index, counts: Places) -> Places:
-    found = {}
-    for place, (axis, count) in reversed(list(enumerate(counts.items()))):
-        found[axis], number = (number % count, number // count) if place else (number, number)
-    return found
-
-
 def to_and_fro(lap: Index, position: Index, count: Index) -> Index:
     return (lap % 2).equals(0).where(position, count - 1 - position)
 
 
-def _strips(kernel: Op, b: Rewriter, grid: Grid, counts: Places) -> _Strips | None:
-    width, axes, uneven = kernel.get("strip"), grid.axes, [axis for axis in grid.axes if grid.trend(axis)]
-    if width and len(axes) < 2:
-        raise refusal(kernel, "strip", "the blocks are laid out along fewer than two axes")
-    free = width is None and "reverse" not in kernel.attributes and kernel.get("split") != "stream"
-    if len(uneven) == 1 and free and not grid.depends_on_data():
-        note(kernel, f"the work changes along {uneven[0]}, so heavy tiles go first and are dealt to and fro")
-        rows = {axis: count for axis, count in counts.items() if axis != uneven[0]}
+def _strips(b: Rewriter, resolved: ResolvedSchedule, counts: Places) -> _Strips | None:
+    if resolved.heavy:
+        column, grows = resolved.heavy
+        rows = {axis: count for axis, count in counts.items() if axis != column}
         height = product(b, rows)
-        count = (height // ((_WAVES_IN_STRIP * PROCESSORS) // counts[uneven[0]].max(1)).max(1)).max(1)
-        return _Strips(tuple(rows), uneven[0], height.ceil_divide(count), trend=grid.trend(uneven[0]))
-    if width is None and len(axes) > 1:
-        reused = [grid.reused_bytes(axis) for axis in axes[-2:]]
-        if all(reused):
-            tiles = 1 << round(math.log2(PROCESSORS * reused[0] / reused[1]) / 2)
-            width = kernel.attributes["strip"] = max(tiles // kernel["cluster"].get(axes[-2], 1), 1)
-            note(kernel, f"tiles go in strips of {width} along {axes[-2]}, so that a wave of them loads the least")
-    return _Strips(axes[-2:-1], axes[-1], b.index(width)) if width and width > 1 else None
+        count = (height // ((_WAVES_IN_STRIP * HOPPER.processors) // counts[column].max(1)).max(1)).max(1)
+        return _Strips(tuple(rows), column, height.ceil_divide(count), trend=1 if grows else -1)
+    axes = tuple(counts)
+    return _Strips(axes[-2:-1], axes[-1], b.index(resolved.strip)) if resolved.strip > 1 else None
 
 
 def _in_strips(tile: Index, counts: Places, strips: _Strips) -> Places:

@@ -1,192 +1,209 @@
-"""Fills in the schedule's unset fields, and refuses a set one that cannot apply. Each choice leaves a note.
+"""Chooses what the schedule leaves unset, and refuses a set field that cannot apply. Each choice leaves a note.
 
-tile.kernel @matmul      ->      tile.kernel @matmul [warpgroups: 2, pingpong: false, cluster: {M: 2}, persistent: true]
+    tile.kernel @matmul [depth: 3]
+    ->  tile.kernel @matmul [depth: 3, resolved: stage.schedule<warpgroups: 2, producer: true, cluster: [M: 2], ...>]
+
+Rings learn how their fills and reads meet, and sources which blocks share them.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
+
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Op, axes_of, schedule_of
-from cutile.lowering.analysis.grid import Grid
-from cutile.lowering.analysis.liveness import (
-    EXCHANGES,
-    REGISTERS,
-    blocks_per_tile,
-    largest_tile,
-    power_of_two,
-    registers_of,
-)
-from cutile.lowering.analysis.rings import delivery_of, ring_of, slot_bytes, sources_of
+from cutile.grammar.schedule import ResolvedSchedule, Split, Spread
+from cutile.lowering.analysis.grid import Grid, fixed_blocks
+from cutile.lowering.analysis.ir import enclosing, find, find_with, has_trait, inner_scope, is_hollow, made_by
+from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, largest_tile
+from cutile.lowering.analysis.rings import delivery_of, only_accumulates, ring_of, sources_of
 from cutile.lowering.analysis.teams import SCOPE_THREADS
-from cutile.lowering.rewrite import (
-    Replacement,
-    Rewriter,
-    check_bounds,
-    enclosing,
-    find,
-    inner_scope,
-    is_hollow,
-    made_by,
-    note,
-    refusal,
-    rewrite,
-)
-from cutile.lowering.target import MMA_ROWS, MOST_THREADS, SHARED_BYTES, WARPGROUP, rounded_up
-from cutile.lowering.to_stage.async_accumulate import only_accumulates
+from cutile.lowering.diagnostics import note, refusal
+from cutile.lowering.rewrite import Replacement, Rewriter, check_bounds, rewrite
+from cutile.lowering.target import HOPPER, WARPGROUP, rounded_up
+
+_ONE_BLOCK_TILE = 16384  # the most elements that are reduced without a cluster
+_PINGPONG_REGISTERS = 128
 
 
 def resolve_schedule(kernel: Op) -> Op:
-    grid = Grid(kernel)
-    paths = enclosing(kernel)
+    grid, paths, liveness = Grid(kernel), enclosing(kernel), Liveness(kernel)
     mmas = [mma for mma in find(kernel, "stage.mma") if inner_scope(paths[mma]) == "block"]
-    _choose_spread(kernel)
-    _choose_producer(kernel, mmas)
+    spread, producer = _asked_spread(kernel), _choose_producer(kernel, bool(mmas))
+    span = _blocks_per_tile(kernel, spread)
     if mmas:
-        _choose_consumers(kernel, mmas)
+        pressure = max(liveness.pressure(mma, WARPGROUP) for mma in mmas)
+        pingpong = _choose_pingpong(kernel, producer, spread, pressure)
+        warpgroups = 2 if pingpong else _choose_consumers(kernel, mmas, pressure)
     else:
-        _choose_threads(kernel)
-    _choose_meetings(kernel, paths)
-    _choose_cluster(kernel, grid)
-    if "spread" not in kernel.attributes:
-        persistent = kernel["pingpong"] or (kernel["producer"] and not grid.depends_on_data())
-        kernel.attributes["spread"] = "interleaved" if persistent else "one_each"
-        if persistent:
-            note(kernel, "the grid is persistent, so that one tile's loads overlap the last one's epilogue")
-        else:
-            why = (
-                "their work depends on the data" if kernel["producer"] else "blocks that share a multiprocessor overlap"
-            )
-            note(kernel, f"each tile has its own block, which the hardware deals out: {why}")
-    kernel.attributes["persistent"] = kernel["spread"] != "one_each"
+        pingpong, warpgroups = False, _choose_warpgroups(kernel, producer, largest_tile(kernel) // span)
+    _choose_meetings(kernel, producer, warpgroups)
+    cluster = _choose_cluster(kernel, grid)
+    spread = spread or _choose_spread(kernel, grid, producer, pingpong)
+    heavy = _heavy_axis(kernel, grid)
+    strip, resident = 1 if heavy else _choose_strip(kernel, grid, cluster), _resident(kernel, warpgroups, span)
+    kernel.attributes["resolved"] = ResolvedSchedule(
+        warpgroups, producer, pingpong, tuple(cluster.items()), spread, strip, heavy, span, resident
+    )
     return kernel
 
 
-def _choose_spread(kernel: Op) -> None:
-    """Settles what the fields that speak of persistence imply."""
+def _split(kernel: Op) -> Split | None:
+    return next((share["split"] for share in find(kernel, "stage.share")), None)
+
+
+def _asked_spread(kernel: Op) -> Spread | None:
+    """What the fields that speak of persistence imply."""
     scopes = [level["scope"] for level in find(kernel, "stage.level")]
     for scope in () if is_hollow(kernel) else kernel.get("sequential", ()):
         if scope not in scopes:
             raise refusal(kernel, "sequential", f"the kernel has no level over {scope}s")
-    if "block" in kernel.get("sequential", ()):
-        if kernel.get("cluster") or kernel.get("blocks", 1) > 1:
-            raise refusal(kernel, "sequential", "the blocks must run side by side", "leave cluster and blocks unset")
-        kernel.attributes |= {"blocks": 1, "cluster": {}}
+    if "block" in kernel.get("sequential", ()) and (kernel.get("cluster") or kernel.get("blocks", 1) > 1):
+        raise refusal(kernel, "sequential", "the blocks must run side by side", "leave cluster and blocks unset")
+    given = kernel.attributes | {"split": _split(kernel), "blocks": fixed_blocks(kernel)}
     wishes = {
-        "persistent": kernel.get("persistent"),
-        "spread": kernel.get("spread") and kernel["spread"] != "one_each",
-        "blocks": "blocks" in kernel.attributes or None,
-        "split": kernel.get("split") == "stream" or None,
-        "pingpong": kernel.get("pingpong") or None,
+        "persistent": given.get("persistent"),
+        "spread": given.get("spread") and given["spread"] != "one_each",
+        "blocks": given["blocks"] and True,
+        "split": given["split"] == "stream" or None,
+        "pingpong": given.get("pingpong") or None,
     }
     yes, no = ([field for field, wish in wishes.items() if wish is side] for side in (True, False))
     if yes and no:
-        raise refusal(kernel, no[0], f"{yes[0]}={kernel[yes[0]]!r} needs a persistent grid")
-    if yes or no:
-        kernel.attributes.setdefault("spread", "interleaved" if yes else "one_each")
+        raise refusal(kernel, no[0], f"{yes[0]}={given[yes[0]]!r} needs a persistent grid")
+    return schedule_of(kernel).spread or ("interleaved" if yes else "one_each" if no else None)
 
 
-def _choose_producer(kernel: Op, mmas: list[Op]) -> None:
-    owners = [op for op in (kernel, *find(kernel, "stage.for")) if "prefetch" in op.attributes]
-    for reason, holds in (
-        ("prefetch is for threads that fill their own rings", owners),
-        ("the instances of an inner level fill their own rings", len(find(kernel, "stage.level")) > 1),
-        ("a producer has room beside at most four warpgroups", kernel.get("warpgroups", 1) > 4),
-    ):
-        if holds and kernel.get("producer"):
-            raise refusal(kernel, "producer", reason)
-        if holds:
-            kernel.attributes["producer"] = False
-    kernel.attributes["producer"] = bool(find(kernel, "stage.ring")) and kernel.get("producer", bool(mmas))
+def _choose_spread(kernel: Op, grid: Grid, producer: bool, pingpong: bool) -> Spread:
+    if pingpong or (producer and not grid.depends_on_data()):
+        note(kernel, "the grid is persistent, so that one tile's loads overlap the last one's epilogue")
+        return "interleaved"
+    why = "their work depends on the data" if producer else "blocks that share a multiprocessor overlap"
+    note(kernel, f"each tile has its own block, which the hardware deals out: {why}")
+    return "one_each"
 
 
-def _choose_meetings(kernel: Op, paths: dict[Op, tuple[Op, ...]]) -> None:
-    """With no producer, a ring's depth sets how far ahead its loop looks, so it is chosen here."""
-    takes = find(kernel, "stage.take")
-    for take in takes:
+def _choose_producer(kernel: Op, has_products: bool) -> bool:
+    owners = [kernel, *find(kernel, "stage.for")]
+    for owner, field in itertools.product([] if is_hollow(kernel) else owners, ("depth", "prefetch", "producer")):
+        if owner.get(field) and not find(owner, "stage.take"):
+            raise refusal(kernel, field, "no operand here can pass through a ring", at=owner)
+    obstacles = {
+        "prefetch is for threads that fill their own rings": any("prefetch" in op.attributes for op in owners),
+        "the instances of an inner level fill their own rings": len(find(kernel, "stage.level")) > 1,
+        "a producer has room beside at most four warpgroups": kernel.get("warpgroups", 1) > 4,
+    }
+    reason = next((reason for reason, holds in obstacles.items() if holds), None)
+    if reason and kernel.get("producer"):
+        raise refusal(kernel, "producer", reason)
+    return not reason and bool(find(kernel, "stage.ring") and kernel.get("producer", has_products))
+
+
+def _choose_meetings(kernel: Op, producer: bool, warpgroups: int) -> None:
+    paths = enclosing(kernel)
+    for take in find(kernel, "stage.take"):
         ring, scope = ring_of(take), inner_scope(paths[take])
-        waits = kernel["producer"] or set(map(delivery_of, sources_of(take))) != {"sync"}
+        waits = producer or set(map(delivery_of, sources_of(take))) != {"sync"}
         ring.attributes["meeting"] = "barrier" if waits else scope
         if scope != "block":
-            ring.attributes["owners"] = kernel["warpgroups"] * WARPGROUP // SCOPE_THREADS[scope]
-    rings = [] if kernel["producer"] else find(kernel, "stage.ring")
-    walked = {ring_of(take) for take in takes if paths[take][-1].name == "stage.for"}
-    room = SHARED_BYTES // 2 // max(sum(slot_bytes(ring) for ring in rings), 1)
-    for ring in rings:
-        deepest = 1 if ring not in walked else 4 if ring["meeting"] == "barrier" else 2
-        ring.attributes.setdefault("depth", min(max(room, 3 if room > 1 else ring["least"]), deepest))
+            ring.attributes["owners"] = warpgroups * WARPGROUP // SCOPE_THREADS[scope]
 
 
-def _choose_threads(kernel: Op) -> None:
+def _power_of_two(least: float) -> int:
+    return 1 << (math.ceil(least) - 1).bit_length()
+
+
+def _blocks_per_tile(kernel: Op, spread: Spread | None) -> int:
+    """A tile too large for one block's registers, whose threads only meet to reduce it, is spread over a cluster."""
+    busy = find(kernel, "stage.mma", "stage.ring", "stage.scratch", "stage.share", "tile.print")
+    plain = len(find(kernel, "stage.level")) == 1 and spread in (None, "one_each")
+    if busy or find_with(kernel, "crosses_threads") or not plain or not find(kernel, "tile.reduce"):
+        return 1
+    return min(HOPPER.cluster_blocks, _power_of_two(largest_tile(kernel) / _ONE_BLOCK_TILE))
+
+
+def _resident(kernel: Op, warpgroups: int, span: int) -> int:
+    """How many blocks to leave room for on a multiprocessor, at 128 registers a thread if their tiles are small."""
+    threads = warpgroups * WARPGROUP
+    if find(kernel, "stage.mma", "stage.ring") or largest_tile(kernel) > 64 * threads * span:
+        return 1
+    return max(HOPPER.processor_registers // 128 // threads, 1)
+
+
+def _choose_warpgroups(kernel: Op, producer: bool, elements: int) -> int:
+    """For a kernel with no product, whose threads share a tile of so many elements."""
     if kernel.get("pingpong") and not is_hollow(kernel):
         raise refusal(kernel, "pingpong", "the kernel has no product that a whole block does on the tensor cores")
-    elements = largest_tile(kernel) // blocks_per_tile(kernel)
-    threads = max(WARPGROUP, min(power_of_two(elements / 32), 256), min(power_of_two(elements / 64), MOST_THREADS))
+    if asked := schedule_of(kernel).warpgroups:
+        return asked
+    most = HOPPER.block_threads
+    threads = max(WARPGROUP, min(_power_of_two(elements / 32), 256), min(_power_of_two(elements / 64), most))
     while threads > WARPGROUP and elements % (threads * 8) and elements <= threads * 32:
         threads //= 2  # or some would repeat the work of others, as a thread's share comes in whole vectors
     for level in find(kernel, "stage.level")[1:2]:
-        wanted = level.get("most", MOST_THREADS) * SCOPE_THREADS[level["scope"]]
-        most = MOST_THREADS if level.get("spread") == "one_each" else 2 * WARPGROUP
-        threads = max(threads, min(rounded_up(wanted, WARPGROUP), most))
-    threads = min(threads, 4 * WARPGROUP) if kernel["producer"] else threads
-    if "warpgroups" not in kernel.attributes:
-        note(kernel, f"a block has {threads} threads" + f", which share {elements} elements" * (elements > 1))
-    kernel.attributes.setdefault("warpgroups", threads // WARPGROUP)
-    kernel.attributes["pingpong"] = False
+        wanted = rounded_up(level.get("most", most) * SCOPE_THREADS[level["scope"]], WARPGROUP)
+        threads = max(threads, min(wanted, most if level.get("spread") == "one_each" else 2 * WARPGROUP))
+    threads = min(threads, 4 * WARPGROUP) if producer else threads
+    note(kernel, f"a block has {threads} threads" + f", which share {elements} elements" * (elements > 1))
+    return threads // WARPGROUP
 
 
-def _choose_consumers(kernel: Op, mmas: list[Op]) -> None:
-    schedule = schedule_of(kernel)
-    rows = max(mma.result.tile.sizes[mma["rows"]] for mma in mmas)
-    loops = find(kernel, "stage.for")
-    carried = [sum(registers_of(value.tile, 1) for value in loop.results) for loop in loops]
-    alone = max(carried + [registers_of(mma.result.tile, 1) for mma in mmas])
-    if schedule.pingpong:
-        if schedule.warpgroups not in (None, 2) or not schedule.producer:
-            raise refusal(kernel, "pingpong", "that needs a producer and two warpgroups")
-    elif schedule.pingpong is None:
-        free = schedule.warpgroups is None and schedule.spread != "one_each" and schedule.split in (None, 1)
-        free &= kernel["producer"] and not find(kernel, "stage.scratch", *EXCHANGES)  # each team would need its own
-        kernel.attributes["pingpong"] = free and alone <= 128 and len(loops) == 1 and only_accumulates(loops[0], 2)
-    if kernel["pingpong"]:
+def _choose_pingpong(kernel: Op, producer: bool, spread: Spread | None, pressure: int) -> bool:
+    schedule, loops = schedule_of(kernel), find(kernel, "stage.for")
+    if schedule.pingpong and (schedule.warpgroups not in (None, 2) or not producer):
+        raise refusal(kernel, "pingpong", "that needs a producer and two warpgroups")
+    free = producer and schedule.warpgroups is None and spread != "one_each" and not _split(kernel)
+    free &= not find(kernel, "stage.scratch") and not find_with(
+        kernel, "crosses_threads"
+    )  # each team would need its own
+    pays = pressure <= _PINGPONG_REGISTERS and len(loops) == 1 and only_accumulates(loops[0])
+    if chosen := free and pays if schedule.pingpong is None else schedule.pingpong:
         note(kernel, "two warpgroups take alternate tiles, so that each epilogue runs under the other's products")
-        kernel.attributes["warpgroups"] = 2
-        return
-    options = [n for n in (2, 3, 4) if rows // MMA_ROWS % n == 0] or [1]
-    if schedule.warpgroups is None:
-        count = next((n for n in options if n == 1 or alone // n + 24 <= REGISTERS[n][0][0]), options[0])
-        kernel.attributes["warpgroups"] = count
+    return chosen
+
+
+def _choose_consumers(kernel: Op, mmas: list[Op], pressure: int) -> int:
+    """The fewest warpgroups that can share the products' rows and have registers for their tiles."""
+    rows, asked = max(mma.result.tile.sizes[mma["rows"]] for mma in mmas), schedule_of(kernel).warpgroups
+    budgets = {n: splits[0][0] for n, splits in HOPPER.register_splits.items() if rows // HOPPER.mma_rows % n == 0}
+    usual = min(budgets, default=1)
+    if asked is None:
+        count = next((n for n, budget in budgets.items() if pressure // n + SPARE_REGISTERS <= budget), usual)
         note(kernel, f"{count} warpgroup{'s' * (count > 1)} share{'s' * (count == 1)} each tile's {rows} rows")
-    elif schedule.warpgroups not in (1, *options):
-        fix = f"use warpgroups={options[0]}, or a tile of {MMA_ROWS * min(schedule.warpgroups, 4)} rows"
+        return count
+    if asked not in (1, *budgets):
+        fix = f"use warpgroups={usual}, or a tile of {HOPPER.mma_rows * min(asked, 4)} rows"
         raise refusal(kernel, "warpgroups", f"at most four can share the tile's {rows} rows, in 64s", fix)
+    return asked
 
 
-def _choose_cluster(kernel: Op, grid: Grid) -> None:
+def _choose_cluster(kernel: Op, grid: Grid) -> dict[str, int]:
     asked = kernel.get("cluster")
     if asked is None:
         savings = {
-            axis: sum(grid.sources[source].bytes for source in grid.shared_along(axis, 2) if grid.is_walked(source))
+            axis: sum(
+                grid.sources[source].bytes for source in grid.shared_along(axis, {axis: 2}) if grid.is_walked(source)
+            )
             for axis in grid.axes
-            if axes_of(kernel)[axis].size == "large"
-            and "blocks" not in kernel.attributes
-            and grid.why_no_cluster(axis) is None
+            if axes_of(kernel)[axis].size == "large" and not fixed_blocks(kernel) and not grid.why_no_cluster(axis)
         }
         best = max(savings, key=savings.__getitem__, default=None)
         asked = {best: 2} if best and savings[best] else {}
-    cluster = kernel.attributes["cluster"] = {axis: count for axis, count in asked.items() if count > 1}
+    cluster = {axis: count for axis, count in asked.items() if count > 1}
     for axis, count in cluster.items():
         reason = grid.why_no_cluster(axis)
-        if reason is None and not grid.shared_along(axis, count):
+        if reason is None and not grid.shared_along(axis, cluster):
             reason = f"no operand lacks {axis}, goes by TMA, divides among {count} and stops only at its array's edge"
         if reason and is_hollow(kernel):
-            kernel.attributes["cluster"] = {}
-            return
+            return {}
         if reason:
             raise refusal(kernel, "cluster", reason, "leave cluster unset, or give {} for none")
-        for source in grid.shared_along(axis, count):
+        for source in grid.shared_along(axis, cluster):
             source.attributes["multicast"] = (*source.get("multicast", ()), axis)
             note(kernel, f"{count} blocks along {axis} share {Access.of(source).tensor.name} by multicast")
         _silence_spare_blocks(kernel, grid, axis)
+    return cluster
 
 
 def _silence_spare_blocks(kernel: Op, grid: Grid, axis: str) -> None:
@@ -195,10 +212,34 @@ def _silence_spare_blocks(kernel: Op, grid: Grid, axis: str) -> None:
     def rule(b: Rewriter, op: Op) -> Replacement:
         check_bounds(op)
         parks = op.name == "stage.store" and made_by(op.operands[1], "stage.workspace")
-        if op.name not in ("stage.store", "tile.print") or parks or grid.falls_outside(op, axis):
+        if not has_trait(op, "observable") or parks or grid.falls_outside(op, axis):
             return None
         with b.when(b.index(grid.positions[axis]) < grid.level.operands[grid.axes.index(axis)]):
             b.block.ops.append(op)
         return []
 
     rewrite(kernel, rule, grid.level.body)
+
+
+def _heavy_axis(kernel: Op, grid: Grid) -> tuple[str, bool] | None:
+    """The one axis along which the work is known to change, if the schedule leaves the order of tiles free."""
+    uneven = [axis for axis in grid.axes if grid.trend(axis)]
+    free = not kernel.attributes.keys() & {"strip", "reverse"} and _split(kernel) != "stream"
+    if len(uneven) != 1 or not free or grid.depends_on_data():
+        return None
+    note(kernel, f"the work changes along {uneven[0]}, so heavy tiles go first and are dealt to and fro")
+    return uneven[0], grid.trend(uneven[0]) > 0
+
+
+def _choose_strip(kernel: Op, grid: Grid, cluster: dict[str, int]) -> int:
+    if asked := schedule_of(kernel).strip:
+        if len(grid.axes) < 2:
+            raise refusal(kernel, "strip", "the blocks are laid out along fewer than two axes")
+        return asked
+    reused = [grid.reused_bytes(axis) for axis in grid.axes[-2:]]
+    if len(reused) < 2 or not all(reused):
+        return 1
+    tiles = 1 << max(round(math.log2(HOPPER.processors * reused[0] / reused[1]) / 2), 0)
+    width = max(tiles // cluster.get(grid.axes[-2], 1), 1)
+    note(kernel, f"tiles go in strips of {width} along {grid.axes[-2]}, so that a wave of them loads the least")
+    return width

@@ -13,9 +13,11 @@ from cutile.grammar.dtypes import I32, I64
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import ValueType
 from cutile.lowering.analysis.grid import Grid
-from cutile.lowering.rewrite import Index, Rewriter, check_bounds, is_movable, is_tile, leading_to
+from cutile.lowering.analysis.ir import is_movable, is_tile
+from cutile.lowering.analysis.uses import leading_to
+from cutile.lowering.rewrite import Index, Places, Rewriter, check_bounds, product
 from cutile.lowering.target import WARP
-from cutile.lowering.to_stage.rasterization import Order, Places, product
+from cutile.lowering.to_stage.rasterization import Order
 
 LEAST_STEPS = 4  # in a part of a walk that is split to fill the device
 TILE_STEPS = 4  # idle steps after each surveyed tile, which stand for the cost of starting on one
@@ -27,7 +29,7 @@ class Steps:
     """How many steps the split walk of a tile has."""
 
     def __init__(self, grid: Grid, share: Op) -> None:
-        self.grid, self.count = grid, share.operands[0]
+        self.grid, self.share, self.count = grid, share, share.operands[0]
         self.ops, self.axes = leading_to(share.operands, grid.level.body.walk()), grid.varying(share.operands)
         self.is_plain = all(_is_scalar(op) for op in self.ops)
         self.is_even = self.is_plain and not self.axes and all(op.name != "stage.load" for op in self.ops)

@@ -9,8 +9,10 @@ Under ping-pong, a consumer does every other tile, and skips the slots of those 
 from __future__ import annotations
 
 from cutile.grammar.dialects import DECLARATIONS
-from cutile.grammar.nodes import Block, Op
-from cutile.lowering.rewrite import Replacement, Rewriter, constant_of, find, leading_to, rewrite
+from cutile.grammar.nodes import Block, Op, resolved_of
+from cutile.lowering.analysis.ir import constant_of, find
+from cutile.lowering.analysis.uses import leading_to
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import WARP, WARPGROUP
 from cutile.lowering.transforms.dce import dce
 
@@ -18,11 +20,11 @@ from cutile.lowering.transforms.dce import dce
 def warp_specialize(kernel: Op) -> Op:
     (launch,) = find(kernel, "stage.launch")
     rings = find(launch, "stage.ring")
-    if not kernel["producer"]:
+    if not resolved_of(kernel).producer:
         return kernel
     consumer = Block(ops=[op for op in launch.body.ops if op not in rings])
     producer = _skeleton(kernel, consumer, "stage.put")
-    if kernel["pingpong"]:
+    if resolved_of(kernel).pingpong:
         _alternate(kernel, next(op for op in reversed(consumer.ops) if op.name == "stage.for"))
     for op in consumer.walk():
         if op.name == "stage.take":

@@ -10,15 +10,14 @@ from collections.abc import Hashable
 import numpy as np
 
 from cutile.grammar.dialects import DECLARATIONS
+from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import constant
 from cutile.grammar.dtypes import BOOL, I32, Number
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.rewrite import Rewriter, constant_of, is_movable, made_by
+from cutile.lowering.analysis.ir import constant_of, has_trait, is_movable, made_by
+from cutile.lowering.rewrite import Rewriter
 from cutile.lowering.transforms.dce import dce
-
-_COMMUTING = {f"math.{name}" for name in ("add", "mul", "min", "max", "and", "or", "xor", "eq", "ne")}
-_RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "quot": 1, "floordiv": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
 
 
 def canonicalize(kernel: Op) -> Op:
@@ -91,7 +90,7 @@ def _pointwise(b: Rewriter, op: Op) -> Value | None:
     numbers = [constant_of(operand) for operand in op.operands]
     if all(number is not None for number in numbers):
         return _evaluated(b, op, [number for number in numbers if number is not None])
-    if op.name in _COMMUTING and numbers[0] is not None:
+    if has_trait(op, "commutative") and numbers[0] is not None:
         op.operands.reverse()
         numbers.reverse()
     name, x, y = op.name.removeprefix("math."), op.operands[0], op.operands[-1]
@@ -105,7 +104,7 @@ def _pointwise(b: Rewriter, op: Op) -> Value | None:
         return x if bool(numbers[1]) == (name == "and") else y
     if len(numbers) != 2:
         return None
-    if _RIGHT_IDENTITY.get(name, "none") == numbers[1] or (x is y and name in ("min", "max")):
+    if (numbers[1] is not None and numbers[1] == POINTWISE[name].identity) or (x is y and name in ("min", "max")):
         return x
     if (name in ("mul", "and") and numbers[1] == 0) or (x is y and name == "sub"):
         return b.constant(0, x.dtype)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.nodes import Block, Op, Value
 
-_FIXED_OPERANDS = {"stage.for": 2, "tile.walk": 1}  # the rest are carried
-
 
 def dce(kernel: Op) -> Op:
     parents: dict[Op, Op] = {}
@@ -33,7 +31,7 @@ def dce(kernel: Op) -> Op:
         if isinstance(item, Op):
             pending += [
                 parents[item],
-                *item.operands[: 0 if item.name == "tile.merge" else _FIXED_OPERANDS.get(item.name)],
+                *item.operands[: 0 if item.name == "tile.merge" else _first_carried(item)],
             ]
         else:
             pending += needs.get(item, ())
@@ -42,11 +40,17 @@ def dce(kernel: Op) -> Op:
     return kernel
 
 
+def _first_carried(op: Op) -> int | None:
+    """Where a loop's carried values start among its operands."""
+    operands = DECLARATIONS[op.name].operands
+    return len(operands) - 1 if operands[-1:] == ("carried*",) else None
+
+
 def _flows(op: Op) -> dict[Value, list[Value]]:
     """For the results and carried arguments of an op with bodies, the values that they need."""
     flows = {result: [body.yielded[i] for body in op.bodies] for i, result in enumerate(op.results)}
-    if op.name in _FIXED_OPERANDS:
-        carried = zip(op.results, op.body.arguments[1:], op.operands[_FIXED_OPERANDS[op.name] :], strict=True)
+    if (first := _first_carried(op)) is not None:
+        carried = zip(op.results, op.body.arguments[1:], op.operands[first:], strict=True)
         for result, argument, initial in carried:
             flows[result] += [argument, initial]
             flows[argument] = [result]
@@ -68,7 +72,7 @@ def _sweep(block: Block, live: set[Op | Value]) -> None:
             del op.results[i]
             for body in op.bodies:
                 del body.yielded[i]
-            if op.name in _FIXED_OPERANDS:
-                del op.operands[_FIXED_OPERANDS[op.name] + i], op.body.arguments[1 + i]
+            if (first := _first_carried(op)) is not None:
+                del op.operands[first + i], op.body.arguments[1 + i]
         for body in op.bodies:
             _sweep(body, live)

@@ -6,7 +6,8 @@ stage.for { q = stage.load (queries, m); ... }      ->      q = stage.load (quer
 from __future__ import annotations
 
 from cutile.grammar.nodes import Op
-from cutile.lowering.rewrite import Rewriter, check_bounds, is_movable, rewrite
+from cutile.lowering.analysis.ir import is_movable
+from cutile.lowering.rewrite import Rewriter, check_bounds, rewrite
 
 
 def licm(kernel: Op) -> Op:

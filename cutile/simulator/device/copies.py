@@ -10,7 +10,7 @@ import numpy as np
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import ValueType
-from cutile.lowering.target import VECTOR_BYTES, WARP
+from cutile.lowering.target import HOPPER, WARP
 from cutile.simulator.device import clocks, places
 from cutile.simulator.device.places import Part
 from cutile.simulator.device.shared import Buffer
@@ -60,7 +60,7 @@ def _tma_load(
 @on_device("hopper.tma_store")
 def _tma_store(warp: Warp, op: Op, map: _Map, buffer: Buffer, *corner: Array) -> Results:
     box, part = map.locate(warp, buffer, corner)
-    box.require_whole_vectors(map.op.operands[0].name, VECTOR_BYTES // buffer.type.dtype.size)
+    box.require_whole_vectors(map.op.operands[0].name, HOPPER.vector_bytes // buffer.type.dtype.size)
     tick = warp.stores.start(lambda: box.store(warp.block.memory(buffer).get(buffer, part.elements)))
     warp.touch(buffer, part, writes=False, means="TMA", until=(warp.agent + clocks.STORES, tick))
     warp.note("drain", (warp.stores.issued, warp), (buffer,), map.op["box"].bytes)

@@ -12,15 +12,14 @@ import numpy as np
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.rewrite import ancestry, inputs
-from cutile.lowering.target import MOST_THREADS, SHARED_BYTES, WARP
+from cutile.lowering.analysis.uses import ancestry, inputs
+from cutile.lowering.target import HOPPER, WARP
 from cutile.simulator.device import scheduler
 from cutile.simulator.device.parts import require_counters_at_zero
 from cutile.simulator.device.warps import WARPS_IN_GROUP, Cluster, Grid, Warp, index, on_device, part_of
 from cutile.simulator.interpreter import Interpreter, Results, Running, handles
 from cutile.simulator.memory import Tensor
 
-_LARGEST_CLUSTER = 16
 # A kernel with these is launched to overlap the stream's last one.
 _FINAL_OPS = ("hopper.load", "hopper.store", "hopper.copy", "hopper.barriers")
 
@@ -90,7 +89,11 @@ def _launch(host: Interpreter, op: Op, clusters: Array) -> Results:
 
 
 def _require_launchable(op: Op) -> None:
-    limits = {"warps": (1, MOST_THREADS // WARP), "cluster": (1, _LARGEST_CLUSTER), "shared": (0, SHARED_BYTES)}
+    limits = {
+        "warps": (1, HOPPER.block_threads // WARP),
+        "cluster": (1, HOPPER.cluster_blocks),
+        "shared": (0, HOPPER.shared_bytes),
+    }
     limits["team"] = WARP, op["warps"] * op["cluster"] * WARP
     for name, (least, most) in limits.items():
         if not least <= op.get(name, least) <= most:

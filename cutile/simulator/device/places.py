@@ -13,7 +13,7 @@ from cutile.grammar.dialects.shapes import aligned
 from cutile.grammar.dtypes import Array
 from cutile.grammar.layout import Digit
 from cutile.grammar.types import BufferType, ValueType
-from cutile.lowering.target import VECTOR_BYTES, WARP, WARPGROUP
+from cutile.lowering.target import HOPPER, WARP, WARPGROUP
 from cutile.simulator.faults import Fault
 
 _cached = functools.lru_cache(maxsize=4096)
@@ -70,7 +70,7 @@ def held(tile: ValueType, warp: int, warps: int, writing: bool) -> Array:
 def _unswizzled(type: BufferType) -> Array:
     *outer, width = type.dimensions or (1,)
     rows, columns = np.arange(math.prod(outer))[:, None], np.arange(width)
-    stride = type.panel + VECTOR_BYTES // type.dtype.size * type.padded
+    stride = type.panel + HOPPER.vector_bytes // type.dtype.size * type.padded
     elements = columns // type.panel * (len(rows) * stride) + rows * stride + columns % type.panel
     return elements.reshape(type.dimensions)
 
@@ -80,8 +80,8 @@ def whole(type: BufferType, start: int = 0) -> Part:
     """A buffer, in its own order of axes. A swizzle follows the address, so a box in a larger one has a `start`."""
     size = type.dtype.size
     places = _unswizzled(type) * size + start
-    if type.swizzle > VECTOR_BYTES:
-        places ^= places >> 3 & (type.swizzle - VECTOR_BYTES)
+    if type.swizzle > HOPPER.vector_bytes:
+        places ^= places >> 3 & (type.swizzle - HOPPER.vector_bytes)
     return Part.of(np.asarray(places // size), size)
 
 

@@ -29,7 +29,7 @@ class _Ring:
     """
 
     def __init__(self, warp: Warp, op: Op, owner: object) -> None:
-        name, self.depth = op.result.name or "ring", max(op.get("depth", op["least"]), 1)
+        name, self.depth = op.result.name or "ring", max(op.get("depth", op.get("least", 1)), 1)
         self.signals = op.get("meeting", "barrier") == "barrier"
         self.warps_in_arrival = 1 if "threads" in op["readers"] or op.get("idle") else WARPS_IN_GROUP
         readers = warp.team_size if "owners" in op.attributes else warp.launch["team"] // WARP
@@ -160,7 +160,7 @@ def _turn(warp: Warp, op: Op) -> Running:
 
 
 @on_device("stage.sync")
-def _sync(warp: Warp, op: Op) -> Running:
+def _sync(warp: Warp, op: Op, *reused: Buffer) -> Running:
     if op.get("publish"):
         warp.fence()
     return meet_team(warp)

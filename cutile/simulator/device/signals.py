@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cutile.grammar.dtypes import U8, Array
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType
-from cutile.lowering.target import BARRIER_BYTES, WARP
+from cutile.lowering.target import HOPPER, WARP
 from cutile.simulator.device import clocks, places
 from cutile.simulator.device.barriers import Barrier, meet_cluster, meet_numbered
 from cutile.simulator.device.shared import Buffer
@@ -15,8 +15,6 @@ from cutile.simulator.device.tiles import placed
 from cutile.simulator.device.warps import WARPS_IN_GROUP, Block, Wait, Warp, index, on_device, part_of
 from cutile.simulator.faults import Fault
 from cutile.simulator.interpreter import Results, Running
-
-_REGISTERS = 65536  # of a multiprocessor
 
 
 @dataclass
@@ -50,9 +48,9 @@ def _barriers(warp: Warp, op: Op) -> Results:
     if op["count"] < 1 or op["arrivals"] < 1:
         raise Fault("wrong count", f"{_name(op)} has a count below 1", "give it 1 or more mbarriers and arrivals")
     if warp.number == 0:
-        type = BufferType(U8, (("byte", op["count"] * BARRIER_BYTES),))
+        type = BufferType(U8, (("byte", op["count"] * HOPPER.barrier_bytes),))
         buffer = Buffer(_name(op), type, op["offset"], 1, None, warp.launch.get("shared", 0))
-        warp.touch(placed(buffer, BARRIER_BYTES, type.bytes), places.whole(type), writes=True, means="mbarrier")
+        warp.touch(placed(buffer, HOPPER.barrier_bytes, type.bytes), places.whole(type), writes=True, means="mbarrier")
         each = [Barrier(warp.block, f"{_name(op)}[{slot}]", op["arrivals"]) for slot in range(op["count"])]
         warp.block.parts[op] = _Barriers(each, warp.tick)
     return [op]
@@ -157,7 +155,7 @@ def _meet(warp: Warp, op: Op, number: Array) -> Running:
 def _registers(warp: Warp, op: Op) -> Running:
     """Each warp starts with an even share, and one that grows waits until others have given enough back."""
     count = len(warp.block.warps)
-    share = min(_REGISTERS // (count * WARP), 255) // 8 * 8
+    share = min(HOPPER.processor_registers // (count * WARP), HOPPER.thread_registers) // 8 * 8
     shares = part_of(warp.block, "registers", lambda: [share] * count)
 
     def lack() -> int:

@@ -12,7 +12,7 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import Shape, ValueType
-from cutile.lowering.rewrite import inputs
+from cutile.lowering.analysis.uses import inputs
 from cutile.lowering.target import alignment, footprint
 from cutile.lowering.to_layout.algebra import by_warp, layout_of
 from cutile.simulator.control import print_tile

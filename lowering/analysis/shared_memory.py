@@ -1,0 +1,65 @@
+"""Where scratch buffers can lie in shared memory, and how much is then left."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from cutile.grammar.nodes import Op, resolved_of
+from cutile.lowering.analysis.ir import enclosing, find, together
+from cutile.lowering.analysis.liveness import Liveness
+from cutile.lowering.analysis.rings import least_depth, slot_bytes
+from cutile.lowering.analysis.teams import teams
+from cutile.lowering.target import HOPPER, WARPGROUP, alignment, footprint, rounded_up
+
+RING_ALIGNMENT = 1024
+
+
+class _Place(NamedTuple):
+    start: int
+    size: int
+    life: range
+    teams: Hashable  # if several teams have a copy each, what must be the same for their copies to line up
+
+    def clashes(self, other: _Place) -> bool:
+        """Teams that run side by side are out of step, so they can reuse only their own copies."""
+        lined_up = self.teams == other.teams and (self.teams is None or self.start == other.start)
+        at_once = max(self.life.start, other.life.start) < min(self.life.stop, other.life.stop)
+        overlap = self.start < other.start + other.size and other.start < self.start + self.size
+        return overlap and (at_once or not lined_up)
+
+
+def spare_bytes(kernel: Op) -> int:
+    """What shared memory is left with every ring at its least depth. Each may need one barrier more than its slots'."""
+    rings = sum(
+        least_depth(ring) * slot_bytes(ring) + HOPPER.barrier_bytes * ring.get("owners", 1)
+        for ring in find(kernel, "stage.ring")
+    )
+    return HOPPER.shared_bytes - rounded_up(place_scratch(kernel)[1], RING_ALIGNMENT) - rings
+
+
+def team_count(kernel: Op, team: int) -> int:
+    """How many teams of that size need buffers of their own. A producer's comes after the consumers'."""
+    threads = resolved_of(kernel).warpgroups * WARPGROUP
+    if any(find(together(roles.bodies[1].ops), "stage.scratch") for roles in find(kernel, "stage.roles")):
+        threads += WARPGROUP * (team == WARPGROUP)
+    return max(threads // team, 1)
+
+
+def place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
+    """Offsets by first fit, and where they end."""
+    buffers = find(kernel, "stage.scratch")
+    if not buffers:
+        return {}, 0
+    paths, liveness, sizes = enclosing(kernel), Liveness(kernel), teams(kernel)
+    placed: dict[Op, _Place] = {}
+    for buffer in buffers:
+        count, team = team_count(kernel, sizes[buffer]), [op for op in paths[buffer] if op.name == "stage.team"]
+        size = footprint(buffer.result.buffer) * buffer.get("copies", 1) * count
+        life = range(len(liveness.times)) if buffer.get("private") else liveness.lives[buffer.result]
+        new = _Place(0, size, life, (*team, sizes[buffer], size) if count > 1 or team else None)
+        for old in sorted(placed.values(), key=lambda place: place.start):
+            if new.clashes(old):
+                new = new._replace(start=rounded_up(old.start + old.size, alignment(buffer.result.buffer)))
+        placed[buffer] = new
+    return {op: place.start for op, place in placed.items()}, max(place.start + place.size for place in placed.values())
