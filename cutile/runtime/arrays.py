@@ -14,6 +14,7 @@ from cutile.grammar.errors import TileError
 from cutile.runtime import device, dlpack, driver
 from cutile.runtime.device import DeviceArray
 from cutile.runtime.memory import HOST, ArrayInfo, describe_numpy, dtype_of
+from cutile.runtime.shelter import imported
 from cutile.runtime.tables import taken
 
 _NO_TIMING = 2  # a flag of events
@@ -138,12 +139,11 @@ def torch_stream(ordinal: int) -> int:
 
 def current_stream(arrays: Sequence[Any], ordinal: int) -> int:
     """The stream of a call: PyTorch's if any array is its own, else CuPy's, else TVM FFI's for this thread."""
-    import tvm_ffi
-
     if any(is_torch(array) and array.is_cuda for array in arrays):
         return torch_stream(ordinal)
     if any(_is_cupy(array) for array in arrays):
         return int(sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr)
+    tvm_ffi = imported("tvm_ffi")
     return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", ordinal)))
 
 

@@ -10,11 +10,13 @@ import atexit
 import fcntl
 import functools
 import hashlib
+import importlib.util
 import logging
 import os
 import re
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -31,6 +33,9 @@ RUNTIME_LIBRARY = "libcute_dsl_runtime.so"
 TUNINGS = "tunings-v1.json"  # a new format takes a new name, so that two versions can share a cache
 DEFAULT_MEGABYTES = 1024
 _OURS = re.compile(r"(\w*-[0-9a-f]{32})\.(?:so|py|\w+\.partial)", re.ASCII)
+
+_thread_locks: dict[Path, threading.RLock] = {}
+os.register_at_fork(after_in_child=_thread_locks.clear)
 
 
 class Entry(NamedTuple):
@@ -116,8 +121,8 @@ def _fill(path: Path, source: str, linker: str, most: int) -> Binary:
 
 @functools.cache
 def _stand_in() -> Path:
-    folder = tempfile.mkdtemp(prefix="cutile-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder, owner = tempfile.mkdtemp(prefix="cutile-"), os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     return Path(folder)
 
 
@@ -128,12 +133,16 @@ def _locked(path: Path) -> AbstractContextManager[None]:
 
 @contextmanager
 def locked(folder: Path, name: str) -> Iterator[None]:
-    """Holds a lock, which the system releases if the process is killed."""
+    """Holds a lock, which the system releases if the process is killed, and which a forked child does not inherit.
+
+    Such a lock belongs to the whole process, so its threads take turns first.
+    """
     folder.mkdir(0o700, parents=True, exist_ok=True)  # entries are code that will run
     (folder / "locks").mkdir(exist_ok=True)
-    with open(folder / "locks" / name, "ab") as file:
+    path = folder / "locks" / name
+    with _thread_locks.setdefault(path, threading.RLock()), open(path, "ab") as file:
         with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
+            fcntl.lockf(file, fcntl.LOCK_EX)
         yield
 
 
@@ -176,8 +185,6 @@ def clear() -> int:
 
 def runtime_library(beside: Path) -> Path:
     """The DSL's runtime, which every compiled kernel calls: the installed one, or else a copy in a folder."""
-    import importlib.util
-
     package = importlib.util.find_spec("nvidia_cutlass_dsl")
     folders = [Path(folder) for folder in package.submodule_search_locations or ()] if package else []
     installed = sorted(path for folder in folders for path in folder.glob(f"cu*/lib/{RUNTIME_LIBRARY}"))

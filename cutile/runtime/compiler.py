@@ -12,14 +12,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from cutile.grammar.errors import TileError
 from cutile.runtime.binary import Binary
+from cutile.runtime.shelter import sheltered
 
 _OPTIONS = "--gpu-arch sm_90a --enable-tvm-ffi --generate-line-info"
 _PORTABLE_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
@@ -28,7 +29,7 @@ _PORTABLE_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
 # version that pyproject.toml pins.
 TARGET = f"nvidia-cutlass-dsl 4.9 {_OPTIONS} {platform.machine()} {_PORTABLE_CPU}"
 
-_one_at_a_time = threading.Lock()  # the DSL keeps global state
+_IGNORE_ALL = ("ignore", re.compile(".*?"), Warning, None, 0)  # a filter of warnings, unlike any of the program's own
 
 
 def require_tools(name: str) -> str:
@@ -50,12 +51,16 @@ def require_tools(name: str) -> str:
 
 def compile_file(path: Path, linker: str) -> Binary:
     """Compiles the `launch` function of an emitted module. The binary's line info points to `path`."""
+    return sheltered(lambda: _compile(path, linker))
+
+
+def _compile(path: Path, linker: str) -> Binary:
     with tempfile.TemporaryDirectory(prefix="cutile-") as folder:
         remarks, unlinked, library = (os.path.join(folder, name) for name in ("ptxas.yaml", "kernel.o", "kernel.so"))
-        with _one_at_a_time, _undisturbed():
+        with _undisturbed():
             _export(path, unlinked, f"{_OPTIONS} --remark-filter ptxas.* --remark-output {shlex.quote(remarks)}")
         command = [*shlex.split(linker), "-shared", "-o", library, unlinked]
-        linked = subprocess.run(command, capture_output=True, text=True)
+        linked = subprocess.run(command, capture_output=True, text=True, start_new_session=True)  # deaf to Ctrl-C
         if linked.returncode:
             raise TileError(f"{linker} could not link a kernel: {linked.stderr.strip()}", "set CC to a working gcc")
         return Binary(Path(library).read_bytes(), _ptxas_log(Path(remarks).read_text()))
@@ -65,12 +70,14 @@ def compile_file(path: Path, linker: str) -> Binary:
 def _undisturbed() -> Iterator[None]:
     """Keeps the DSL from warning, from parsing the program's arguments, and from replacing its exception hook."""
     hook, argv, sys.argv = sys.excepthook, sys.argv, sys.argv[:1]
+    filters: Any = warnings.filters  # `catch_warnings` would undo what the program's threads do to them meanwhile
+    filters.insert(0, _IGNORE_ALL)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
+        yield
     finally:
         sys.excepthook, sys.argv = hook, argv
+        with suppress(ValueError):
+            filters.remove(_IGNORE_ALL)
 
 
 def _export(path: Path, unlinked: str, options: str) -> None:

@@ -15,6 +15,7 @@ from cutile.grammar.errors import TileError
 from cutile.runtime import dlpack, driver, pool
 from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import ArrayInfo, Shadow, dense_strides, describe_numpy, dtype_of
+from cutile.runtime.shelter import imported
 
 WIDEST_ALIGNMENT = 16
 
@@ -26,11 +27,9 @@ def _forms(*fields: Any) -> tuple[ArrayInfo, str, Any]:
     The key is all that a launch depends on but the address, as a string, which remembers its hash. The tensor owns
     nothing, so it serves whichever array lies there next.
     """
-    import tvm_ffi
-
     info = ArrayInfo(*fields)
     key = str((*info[:3], info.address % WIDEST_ALIGNMENT, *info[4:]))
-    return info, key, tvm_ffi.from_dlpack(dlpack.export(info, None))
+    return info, key, imported("tvm_ffi").from_dlpack(dlpack.export(info, None))
 
 
 class DeviceArray:

@@ -28,6 +28,7 @@ from cutile.runtime.facts import GREATEST_POSITIVE, LEAST_POSITIVE, Call
 from cutile.runtime.frames import present
 from cutile.runtime.memory import HOST, ArrayInfo
 from cutile.runtime.overlap import Aliases, Pair, check_outputs, in_place
+from cutile.runtime.shelter import imported
 from cutile.runtime.tables import remember
 
 log = logging.getLogger("cutile")
@@ -59,9 +60,8 @@ class Variant:
         self._functions: dict[Aliases, Function] = {}
 
     def load(self, aliases: Aliases) -> Function:
-        from cutile.runtime.loader import function_for
-
-        return function_for(in_place(self.ir, aliases))
+        function: Function = imported("cutile.runtime.loader").function_for(in_place(self.ir, aliases))
+        return function
 
     def function(self, aliases: Aliases) -> Function:
         if aliases not in self._functions:
@@ -224,8 +224,7 @@ class Launcher:
         pairs, aliases = check_outputs(variant.ir, call)
         values = [arg if isinstance(x, ArrayInfo) else x for arg, x in zip(args, call.values, strict=True)]
         if device == HOST:
-            from cutile.simulator import simulate
-
+            simulate: Function = imported("cutile.simulator").simulate
             facts.count_tiles(variant.ir, extents)  # which refuses what a GPU would
             return simulate(variant.ir, [to_numpy(x) if is_array(x) else x for x in values], extents)
         function, tail = _launch_of(variant, call, aliases)
@@ -238,8 +237,7 @@ class Launcher:
 
     def _call_borrowing(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         """Calls with other libraries' GPU arrays as views, once their producers have made them ready for the stream."""
-        import tvm_ffi
-
+        tvm_ffi = imported("tvm_ffi")
         ordinal = next(filter(is_foreign, args)).__dlpack_device__()[1]
         stream = current_stream(args, ordinal)
         views = [DeviceArray(*dlpack.borrow(x, stream)) if is_foreign(x) else x for x in args]

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cutile.grammar.errors import TileError
+from cutile.runtime.shelter import imported
 
 _HOPPER = (9, 0)
 _USE_THE_SIMULATOR = "pass NumPy arrays or CPU tensors, which run in the simulator"
@@ -40,8 +41,7 @@ def _bindings() -> Any:
             "there is no NVIDIA driver on this machine (libcuda.so.1 cannot be loaded)",
             f"install the driver, or {_USE_THE_SIMULATOR}",
         ) from None
-    from cuda.bindings import driver
-
+    driver = imported("cuda.bindings.driver")
     if status := driver.cuInit(0)[0]:
         raise TileError(
             f"the NVIDIA driver cannot start: {status.name}",

@@ -10,6 +10,7 @@ from cutile.grammar.printer import to_text
 from cutile.runtime import cache, workspace
 from cutile.runtime.binary import Binary
 from cutile.runtime.dispatch import Function
+from cutile.runtime.shelter import imported
 
 # Libraries are never unloaded: a launch or a captured graph may still need them.
 _by_text: dict[str, Function] = {}
@@ -18,10 +19,8 @@ _runtime: list[ctypes.CDLL] = []
 
 
 def source_for(kernel: Op) -> str:
-    from cutile.lowering.emit import emit
-    from cutile.lowering.pipeline import lower
-
-    return emit(lower(kernel))
+    source: str = imported("cutile.lowering.emit").emit(imported("cutile.lowering.pipeline").lower(kernel))
+    return source
 
 
 def fetch(kernel: Op) -> tuple[Path, Binary]:
@@ -30,8 +29,7 @@ def fetch(kernel: Op) -> tuple[Path, Binary]:
 
 def load(path: Path) -> Function:
     """The `launch` function of a library that has been checked."""
-    import tvm_ffi
-
+    tvm_ffi = imported("tvm_ffi")
     if not _runtime:
         _runtime.append(ctypes.CDLL(str(cache.runtime_library(path.parent)), ctypes.RTLD_GLOBAL))
     if path.name not in _by_entry:

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 
 from cutile.runtime import cache
 from cutile.runtime.binary import Binary
+from cutile.runtime.shelter import sheltered
 from cutile.runtime.tables import taken
 
 _MOST_WORKERS = 8
@@ -44,14 +45,15 @@ def compile_all(jobs: Sequence[Job]) -> Iterator[tuple[Job, Binary]]:
             waiting.clear()
 
 
-def _feed(waiting: deque[Job], done: SimpleQueue[Job]) -> None:
-    """Hands jobs to one worker until none is left. If it fails or dies, its jobs are passed on undone."""
+def _start() -> subprocess.Popen[bytes]:
     command, environment = [sys.executable, "-m", __name__], os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipe = subprocess.PIPE
-    with (
-        suppress(OSError),
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment) as worker,
-    ):
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
+
+
+def _feed(waiting: deque[Job], done: SimpleQueue[Job]) -> None:
+    """Hands jobs to one worker until none is left. If it fails or dies, its jobs are passed on undone."""
+    with suppress(OSError), sheltered(_start) as worker:
         assert worker.stdin and worker.stdout
         for job in taken(waiting):
             try:
@@ -60,6 +62,7 @@ def _feed(waiting: deque[Job], done: SimpleQueue[Job]) -> None:
                 worker.stdout.read(1)
             finally:
                 done.put(job)
+        worker.kill()  # closing its input would not end it, if a fork has copied the pipe
     for job in taken(waiting):
         done.put(job)
 

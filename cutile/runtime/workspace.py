@@ -17,6 +17,7 @@ from cutile.runtime import device, driver
 from cutile.runtime.arrays import TORCH_TYPES, torch_stream
 from cutile.runtime.device import DeviceArray
 from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.shelter import imported
 
 _MIB = 2**20
 _MOST_STREAMS = 64
@@ -29,17 +30,13 @@ _by_stream: dict[_Key, DeviceArray] = {}
 
 class _Cell(threading.local):
     def __init__(self) -> None:
-        import tvm_ffi
-
         self.array = np.zeros(1, np.int32)
-        self.tensor, self.view = tvm_ffi.from_dlpack(self.array), self.array.data
+        self.tensor, self.view = imported("tvm_ffi").from_dlpack(self.array), self.array.data
 
 
 def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
     """The launcher as a function of the other arguments."""
-    import tvm_ffi
-
-    cell = _Cell()
+    tvm_ffi, cell = imported("tvm_ffi"), _Cell()
 
     def launcher(arguments: tuple[Any, ...], workspace: DeviceArray) -> int:
         compiled(*arguments, workspace.tensor, cell.tensor)

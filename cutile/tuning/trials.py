@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import click
 import ml_dtypes
 import numpy as np
 
@@ -22,6 +23,7 @@ from cutile.runtime.arrays import current_stream
 from cutile.runtime.dispatch import Launcher
 from cutile.runtime.memory import dtype_of
 from cutile.runtime.overlap import check_outputs, in_place
+from cutile.runtime.shelter import imported, sheltered
 from cutile.tuning.candidates import Candidate
 from cutile.tuning.timing import StandIns, Stopwatch
 
@@ -42,9 +44,8 @@ class Trial:
 
 def _shown(items: Iterable[Item], count: int, label: str) -> Iterator[Item]:
     """The items, under a progress bar if standard error is a terminal."""
-    import click
-
-    with click.progressbar(items, count, label=label, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+    hidden = not sys.stderr.isatty()
+    with sheltered(lambda: click.progressbar(items, count, label, hidden, file=sys.stderr)) as bar:  # it imports more
         yield from bar
 
 
@@ -95,9 +96,7 @@ class Tuning:
 
     def run(self, tolerance: float | None) -> int:
         """The place of the fastest candidate."""
-        import tvm_ffi
-
-        device = self.call.device()
+        tvm_ffi, device = imported("tvm_ffi"), self.call.device()
         stream = current_stream(self.args, device)
         if driver.is_capturing(stream):
             raise TileError(f"{self.name} cannot be tuned during graph capture", "make this call once before capturing")

@@ -13,6 +13,7 @@ from cutile.runtime.facts import Call, all_extents, count_tiles
 from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import HOST
 from cutile.runtime.overlap import check_outputs
+from cutile.runtime.shelter import imported
 from cutile.runtime.tables import remember
 from cutile.tuning.candidates import Candidate
 
@@ -47,8 +48,7 @@ class Tuned(Launcher):
     @user_facing
     def tune(self, /, *args: Any, **keywords: Any) -> list[Trial]:
         """Tunes for these arguments, whatever is on record, and writes none of them. The fastest trial is first."""
-        from cutile.tuning import records
-
+        records = imported("cutile.tuning.records")
         tuning = self.tuning(*args, **keywords)
         if tuning.call.device() == HOST:
             raise TileError(f"tuning {self.name} needs a GPU, and the arrays are on the CPU", "pass CUDA arrays")
@@ -60,11 +60,10 @@ class Tuned(Launcher):
 
     def tuning(self, /, *args: Any, **keywords: Any) -> Tuning:
         """The traced candidates. Its `screen()` compiles them, and needs no GPU."""
-        from cutile.tuning.trials import Tuning
-
         args = self._positional(args, keywords)
         self._require_untuned(keywords)
-        return Tuning(self._kernels, args, keywords)
+        tuning: Tuning = imported("cutile.tuning.trials").Tuning(self._kernels, args, keywords)
+        return tuning
 
     def _defaults(self) -> Sequence[Any]:
         return self.kernel._defaults()
@@ -97,8 +96,7 @@ class Tuned(Launcher):
         return self._resolve_as(self._winners[key], args, keywords)
 
     def _choose(self, tuning: Tuning) -> int:
-        from cutile.tuning import records
-
+        records = imported("cutile.tuning.records")
         def recorded() -> int | None:
             place = records.winner(self._key(tuning))
             return place if type(place) is int and tuning.screen(only=place) else None  # the compiler may have changed
@@ -110,8 +108,7 @@ class Tuned(Launcher):
         return place
 
     def _run(self, tuning: Tuning) -> int:
-        from cutile.tuning import records
-
+        records = imported("cutile.tuning.records")
         place = tuning.run(self.tolerance)
         key, best = self._key(tuning), tuning.trials[place]
         log.info("tuned %s: %s takes %.3g s", key, best.candidate, best.seconds)
