@@ -157,9 +157,9 @@ def keep_until_done(args: Sequence[Any]) -> None:
         return
     ordinal = lent[0].__dlpack_device__()[1]
     stream = current_stream(args, ordinal)
+    if driver.is_capturing(stream, ordinal):
+        return
     with driver.on(ordinal):
-        if driver.is_capturing(stream):
-            return
         for event, arrays in list(taken(_in_use)):
             if driver.has_happened(event):
                 driver.call("cuEventDestroy", event)

@@ -14,6 +14,7 @@ from cutile.grammar.errors import TileError
 from cutile.runtime.shelter import imported
 
 _HOPPER = (9, 0)
+_CAPTURE_IS_ACTIVE, _RELAXED = 1, 2  # a status and a mode of captures
 _USE_THE_SIMULATOR = "pass NumPy arrays or CPU tensors, which run in the simulator"
 _FAULTS = {
     f"CUDA_ERROR_{name}"
@@ -72,9 +73,34 @@ def explain_launch(kernel: str, error: Exception) -> None:
         raise _failure(f"launching {kernel}", names.get(int(found[1]), f"CUDA error {found[1]}")) from None
 
 
-def is_capturing(stream: int) -> bool:
+def is_capturing(stream: int, ordinal: int) -> bool:
     """Whether a stream's work is going into a CUDA graph. The default stream's never is."""
-    return bool(stream and call("cuStreamIsCapturing", stream))
+    if not stream:
+        return False
+    bindings = _bindings()
+    bindings.cuCtxPushCurrent(gpu(ordinal).context)  # as `on` does, in a third of the time
+    try:
+        return bool(call("cuStreamIsCapturing", stream))
+    finally:
+        bindings.cuCtxPopCurrent()
+
+
+def capture_of(stream: int) -> tuple[int, Any]:
+    """The number of a stream's capture, which no other has, and the graph that it is making."""
+    status, state, number, graph, *_ = _bindings().cuStreamGetCaptureInfo(stream)
+    if status or state != _CAPTURE_IS_ACTIVE:
+        raise _failure("capturing a launch", status.name if status else "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED")
+    return int(number), graph
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Lets this thread allocate, free, and wait for a stream that is not captured, without spoiling any capture."""
+    mode = call("cuThreadExchangeStreamCaptureMode", _bindings().CUstreamCaptureMode(_RELAXED))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", mode)
 
 
 def has_happened(event: Any) -> bool:
@@ -138,13 +164,17 @@ class Allocation:
 
     def __init__(self, size: int, device: int) -> None:
         self.size = size
-        with on(device):
+        with on(device), beside_captures():
             self.address = int(call("cuMemAlloc", max(size, 1)))
         self._context, self._driver = gpu(device).context, _bindings()
 
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing, relaxed: int = _RELAXED) -> None:
         # This may run at exit or after a kernel has faulted, so it uses no global and raises nothing.
         if self.address and not is_exiting():
             self._driver.cuCtxPushCurrent(self._context)
+            exchange = self._driver.cuThreadExchangeStreamCaptureMode  # as `beside_captures` does
+            _, mode = exchange(self._driver.CUstreamCaptureMode(relaxed))
             self._driver.cuMemFree(self.address)
+            if mode is not None:
+                exchange(mode)
             self._driver.cuCtxPopCurrent()

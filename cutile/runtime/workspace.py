@@ -1,4 +1,4 @@
-"""The memory in which the parts of a split walk wait for each other. Each stream has its own.
+"""The memory in which the parts of a split walk wait for each other. Each stream and each graph has its own.
 
 A launcher that takes a workspace also takes a cell, where it puts 0 if it has launched, or else the MiB that it needs.
 The first 64th of a workspace holds counters, which are zero between launches.
@@ -16,16 +16,19 @@ from cutile.grammar.dtypes import U8
 from cutile.runtime import device, driver
 from cutile.runtime.arrays import TORCH_TYPES, torch_stream
 from cutile.runtime.device import DeviceArray
+from cutile.runtime.graphs import GraphMemory
 from cutile.runtime.memory import ArrayInfo
 from cutile.runtime.shelter import imported
 
 _MIB = 2**20
 _MOST_STREAMS = 64
+_NON_BLOCKING = 1  # a flag of streams
 _PER_THREAD = 2  # the handle that names a different stream in each thread
 
 _Key = tuple[int, int, int]  # a device, a stream, and a thread if that matters
 
 _by_stream: dict[_Key, DeviceArray] = {}
+_in_graphs = GraphMemory()
 
 
 class _Cell(threading.local):
@@ -54,9 +57,10 @@ def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
 
     def launch(*arguments: Any) -> None:
         ordinal, stream = stream_of(arguments)
-        if driver.is_capturing(stream):
-            return _launch_in_graph(launcher, arguments, ordinal, stream)
         key = ordinal, stream, threading.get_ident() if stream == _PER_THREAD else 0
+        if driver.is_capturing(stream, ordinal):
+            return _launch_in_graph(launcher, arguments, key)
+        _in_graphs.free()
         if (workspace := _by_stream.get(key)) is None:
             workspace = _replace(key, 1)
         while needed := launcher(arguments, workspace):
@@ -65,37 +69,45 @@ def supplying(compiled: Callable[..., None]) -> Callable[..., None]:
     return launch
 
 
-def _bytes(address: int, size: int, ordinal: int) -> ArrayInfo:
-    return ArrayInfo(U8, (size,), (1,), address, ordinal)
+def _bytes(size: int, ordinal: int) -> ArrayInfo:
+    return ArrayInfo(U8, (size,), (1,), 0, ordinal)
+
+
+def _allocate(size: int, ordinal: int, stream: int) -> DeviceArray:
+    workspace = device.like(_bytes(size, ordinal))
+    driver.call("cuMemsetD8Async", workspace.address, 0, size // 64, stream)
+    return workspace
 
 
 def _replace(key: _Key, mebibytes: int) -> DeviceArray:
     """Freeing an old one waits for the device, so no launch loses its memory."""
     ordinal, stream, _ = key
-    workspace = device.like(_bytes(0, mebibytes * _MIB, ordinal))
     with driver.on(ordinal):
-        _zero_counters(workspace, stream)
-    _by_stream[key] = workspace
+        workspace = _by_stream[key] = _allocate(mebibytes * _MIB, ordinal, stream)
     for oldest in list(_by_stream)[:-_MOST_STREAMS]:
         _by_stream.pop(oldest, None)
     return workspace
 
 
-def _zero_counters(workspace: DeviceArray, stream: int) -> None:
-    driver.call("cuMemsetD8Async", workspace.address, 0, workspace.size // 64, stream)
+def _allocate_now(size: int, ordinal: int) -> DeviceArray:
+    """A workspace that is ready at once, so that a graph needs no node to make it."""
+    with driver.beside_captures():
+        stream = driver.call("cuStreamCreate", _NON_BLOCKING)
+        try:
+            workspace = _allocate(size, ordinal, stream)
+            driver.call("cuStreamSynchronize", stream)
+        finally:
+            driver.call("cuStreamDestroy", stream)
+    return workspace
 
 
-def _launch_in_graph(launcher: Callable[..., int], arguments: tuple[Any, ...], ordinal: int, stream: int) -> None:
-    """A graph may be replayed on any stream, so it allocates and frees a workspace of its own."""
-
-    def at(address: int, size: int) -> DeviceArray:
-        return DeviceArray(_bytes(address, size, ordinal), None)
-
-    if size := launcher(arguments, at(0, 0)) * _MIB:
-        with driver.on(ordinal):
-            workspace = at(int(driver.call("cuMemAllocAsync", size, stream)), size)
-            try:
-                _zero_counters(workspace, stream)
-                launcher(arguments, workspace)
-            finally:
-                driver.call("cuMemFreeAsync", workspace.address, stream)
+def _launch_in_graph(launcher: Callable[..., int], arguments: tuple[Any, ...], key: _Key) -> None:
+    """Graphs may be replayed at once, and so may a graph's branches. Only calls on one stream take turns."""
+    ordinal, stream, _ = key
+    with driver.on(ordinal):
+        capture, graph = driver.capture_of(stream)
+        workspace = _in_graphs.latest.get((capture, key), DeviceArray(_bytes(0, ordinal), None))
+        while needed := launcher(arguments, workspace):
+            size = max(needed * _MIB, 2 * workspace.size)  # the graph's earlier calls keep the old one
+            workspace = _in_graphs.reuse(size, ordinal) or _allocate_now(size, ordinal)
+            _in_graphs.lend(workspace, graph, (capture, key))

@@ -98,7 +98,7 @@ class Tuning:
         """The place of the fastest candidate."""
         tvm_ffi, device = imported("tvm_ffi"), self.call.device()
         stream = current_stream(self.args, device)
-        if driver.is_capturing(stream):
+        if driver.is_capturing(stream, device):
             raise TileError(f"{self.name} cannot be tuned during graph capture", "make this call once before capturing")
         fit = self.screen()
         if not fit:
