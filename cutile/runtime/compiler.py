@@ -55,7 +55,8 @@ def compile_file(path: Path, linker: str) -> Binary:
 
 
 def _compile(path: Path, linker: str) -> Binary:
-    with tempfile.TemporaryDirectory(prefix="cutile-") as folder:
+    folder = tempfile.mkdtemp(prefix="cutile-")  # a TemporaryDirectory would go at exit, before the compile has ended
+    try:
         remarks, unlinked, library = (os.path.join(folder, name) for name in ("ptxas.yaml", "kernel.o", "kernel.so"))
         with _undisturbed():
             _export(path, unlinked, f"{_OPTIONS} --remark-filter ptxas.* --remark-output {shlex.quote(remarks)}")
@@ -64,6 +65,8 @@ def _compile(path: Path, linker: str) -> Binary:
         if linked.returncode:
             raise TileError(f"{linker} could not link a kernel: {linked.stderr.strip()}", "set CC to a working gcc")
         return Binary(Path(library).read_bytes(), _ptxas_log(Path(remarks).read_text()))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
