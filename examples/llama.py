@@ -11,10 +11,11 @@ import copy
 import click
 import torch
 import transformers
-from transformers.masking_utils import sdpa_mask
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from cutile import ops
+
+SCOPE = "this example takes unpadded prompts, and an empty dynamic cache"
 
 
 class Linear(torch.nn.Module):
@@ -46,15 +47,20 @@ class GatedMlp(torch.nn.Module):
         return self.down(ops.gated_matmul(x, self.gate.T, self.up.T))
 
 
+def no_mask(*, attention_mask=None, allow_is_causal_skip=True, **unused):
+    """A plain causal mask is the only one that ops.attention makes, and it needs no array."""
+    if not allow_is_causal_skip or (attention_mask is not None and not attention_mask.all()):
+        raise ValueError(SCOPE)
+
+
 def attention(module, q, k, v, mask, *, scaling, **unused):
-    """A causal mask is the only one that ops.attention makes, and the only one for which `mask` is None."""
     if mask is not None or 1 < q.shape[2] < k.shape[2]:
-        raise ValueError("this example takes unpadded prompts, and an empty dynamic cache")
+        raise ValueError(SCOPE)
     return ops.attention(q, k, v, causal=True, scale=scaling).transpose(1, 2), None
 
 
 transformers.AttentionInterface.register("cutile", attention)
-transformers.AttentionMaskInterface.register("cutile", sdpa_mask)
+transformers.AttentionMaskInterface.register("cutile", no_mask)
 
 REPLACEMENTS = {torch.nn.Linear: Linear, LlamaRMSNorm: Norm, LlamaMLP: GatedMlp}
 

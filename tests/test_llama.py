@@ -7,25 +7,29 @@ transformers = pytest.importorskip("transformers")
 
 from examples import llama  # noqa: E402
 
+pytestmark = pytest.mark.torch
+
 
 def tiny(device="cpu"):
+    """It has no token that ends a text, so the shapes of its calls do not depend on what it generates."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=300, num_hidden_layers=2, initializer_range=0.2, **sizes)
-    return transformers.LlamaForCausalLM(config).eval().to(device), torch.randint(3, 300, (2, 7), device=device)
+    config = transformers.LlamaConfig(
+        vocab_size=300, num_hidden_layers=2, initializer_range=0.2, eos_token_id=None, **sizes
+    )
+    return transformers.LlamaForCausalLM(config).eval().to(device), torch.randint(3, 300, (2, 7)).to(device)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_logits_and_greedy_tokens(device, dtype, request):
-    model, prompt = tiny(request.getfixturevalue("torch_gpu") if device == "cuda" else device)
+def test_logits_and_greedy_tokens(device, dtype):
+    model, prompt = tiny(device)
     tokens, same, _ = llama.compare(model, prompt, 4, dtype)
     assert tokens.shape == (2, 4) and (same == 8 or dtype is torch.bfloat16)
 
 
 @torch.no_grad()
-def test_it_compiles_whole_and_leaves_pytorch_no_product():
-    model, prompt = tiny()
+def test_it_compiles_whole_and_leaves_pytorch_no_product(device):
+    model, prompt = tiny(device)
     expected, targets = model(prompt).logits, []
 
     def backend(graph, inputs):

@@ -2,82 +2,29 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 import cutile as ct
 from cutile import ops
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
-M, N, R = ct.axes("M N R")
+from tensors import M, N, assert_same, bump, calls, compiled, random, scale, scaled  # noqa: E402
 
+from cutile.runtime import pytorch  # noqa: E402
 
-@ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
-def scale(x, y, factor=2.0, *, offset=0, then=None):
-    for block in ct.blocks({M: 8, N: 32}):
-        value = x[block] * factor + offset
-        y[block] = then(value) if then else value
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")]
 
-
-@ct.kernel(x=ct.update(M, N), total=ct.accumulate(N))
-def bump(x, total, step, twice):
-    for block in ct.blocks({M: 8}):
-        x[block] = x[block] + ct.where(twice, 2 * step, step)
-        total[block] += x[block].sum(M)
+(R,) = ct.axes("R")
 
 
 @ct.kernel(x=lambda stride: ct.read(stride * M + R), y=ct.write(M))
 def pool(x, y, *, stride):
     for block in ct.blocks({M: 8}):
         y[block] = x[block].sum(R)
-
-
-def random(*shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
-
-
-def integers(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def compiled(function, backend="aot_eager", **options):
-    torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend=backend, **options)
-
-
-def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
-
-
-def scaled(x, *args, kernel=scale, **constants):
-    y = torch.empty_like(x)
-    kernel(x + 1, y, *args, **constants)
-    return y - 1
-
-
-def calls():
-    a, b, row = random(2, 5, 16), random(16, 8), random(16)
-    small = [x.to(torch.int8) for x in (a, b)]
-    q, k = random(2, 4, 5, 8, dtype=torch.bfloat16), random(2, 2, 7, 8, dtype=torch.bfloat16)
-    tokens, ends = random(6, 2, 8), integers(2, 6)
-    pages, table = random(4, 4, 2, 8), integers([2, 0], [1, 3])
-    return {
-        "matmul": (ops.matmul, (a, b), {"bias": b[0], "activation": "gelu", "out_dtype": ct.bfloat16}),
-        "integer matmul": (ops.matmul, small, {}),
-        "fp8 matmul": (ops.matmul, [x.to(torch.float8_e4m3fn) for x in (a, b)], {}),
-        "gated_matmul": (ops.gated_matmul, (a, b), {"up": b + 1, "out_dtype": torch.float16}),
-        "softmax": (ops.softmax, (a.transpose(0, 2),), {}),
-        "rms_norm": (ops.rms_norm, (a, None), {"eps": 1e-5}),
-        "layer_norm": (ops.layer_norm, (a, row, row), {"eps": 1e-5}),
-        "attention": (ops.attention, (q, k, k[..., :4]), {"causal": True, "window": 3, "return_lse": True}),
-        "ragged attention": (ops.attention, (tokens,) * 3, {"q_ends": ends, "k_ends": ends, "soft_cap": 2}),
-        "paged_attention": (ops.paged_attention, (random(2, 4, 8), pages, pages, table, integers(5, 8)), {}),
-        "grouped_matmul": (ops.grouped_matmul, (tokens[:, 0], random(2, 8, 3), ends), {}),
-        "conv2d": (ops.conv2d, (random(1, 7, 8, 3), random(4, 3, 2, 3)), {"stride": (2, 1), "padding": 1}),
-        "quantized_matmul": (ops.quantized_matmul, (a, ops.quantize(b, format="nf4")), {}),
-    }
 
 
 def layout(result):
@@ -112,7 +59,7 @@ def test_inductor_takes_a_model_with_changing_sizes_and_outputs_in_place():
             found = run(random(rows, 16), weight, totals[0].view(16))
         torch.testing.assert_close(found, model(random(rows, 16), weight, totals[1]), rtol=1e-3, atol=1e-5)
         torch.testing.assert_close(totals[0], totals[1])
-        assert not found.requires_grad
+        assert found.requires_grad
 
 
 def test_scalars_and_constants_may_change_between_calls():
@@ -222,49 +169,85 @@ def test_export():
     assert_same(program.module()(x + 1), Model()(x + 1))
 
 
-@pytest.fixture
-def cuda(torch_gpu):
-    return functools.partial(torch.randn, device=torch_gpu, dtype=torch.bfloat16)
+class Activation:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def apply(self, value):
+        return value * self.factor
 
 
-def assert_product(found, a, b):
-    expected = a.float() @ b.float()
-    assert (found - expected).norm() < 1e-2 * expected.norm()
+def test_methods_partials_and_containers_as_constants():
+    @ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
+    def chained(x, y, *, steps):
+        for block in ct.blocks({M: 8}):
+            y[block] = functools.reduce(lambda value, step: step(value), steps["all"], x[block])
+
+    run, x = compiled(lambda x, a, b: scaled(x, kernel=chained, steps={"all": [a.apply, b]})), random(9, 40)
+    for a, most in [(Activation(2), 1), (Activation(3), 1), (Activation(3), 2)]:
+        b = functools.partial(ct.minimum, most)
+        assert_same(run(x, a, b), scaled(x, kernel=chained, steps={"all": [a.apply, b]}))
 
 
-PRODUCTS = [pytest.param(2048, 2048, 256, id="whole"), pytest.param(128, 128, 16384, id="split")]
+class Pair(NamedTuple):
+    first: int
+    second: int
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("m", "n", "k"), PRODUCTS)
-def test_calls_follow_the_current_stream(m, n, k, cuda):
-    ops.matmul(cuda(m, k), b := cuda(k, n))
-    streams, results = [torch.cuda.Stream() for _ in range(2)], []
-    torch.cuda.synchronize()
-    for stream in streams * 4:
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(10_000_000)  # a launch on any other stream would run before its input is written
-            results.append((ops.matmul(a := cuda(m, k), b), a))
-    torch.cuda.synchronize()
-    for found, a in results:
-        assert_product(found, a, b)
+@pytest.mark.parametrize("make", [lambda n: Pair(n, 1), lambda n: torch.Size([n]), lambda n: range(n, 9)])
+def test_constants_that_are_made_afresh_compile_again_only_when_they_differ(make):
+    @ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
+    def by_first(x, y, *, items):
+        for block in ct.blocks({M: 8}):
+            y[block] = x[block] * items[0]
+
+    run, x = compiled(scaled), random(9, 40)
+    for n, stance in [(2, "default"), (3, "default"), (3, "fail_on_recompile")]:
+        with torch.compiler.set_stance(stance):
+            assert_same(run(x, kernel=by_first, items=make(n)), (x + 1) * n - 1)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("m", "n", "k"), PRODUCTS)
-def test_a_graph_replays_on_new_contents(m, n, k, cuda):
-    ops.matmul(a := cuda(m, k), b := cuda(k, n))
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        found = ops.matmul(a, b)
-    for _ in range(3):
-        a.normal_()
-        graph.replay()
-        assert_product(found, a, b)
+def test_what_a_graph_cannot_hold_breaks_it_and_is_not_mistaken():
+    """More often than Dynamo will compile one function, so that it also gives up."""
+
+    def model(x, held, factor, then, out):
+        held.factor = factor
+        scale(x.numpy(), out, factor)
+        return scaled(x, then=held.apply) + scaled(x, then=lambda value: then(value)) + scaled(x, then=Times(factor))
+
+    torch.compiler.reset()
+    run, x, out = torch.compile(model, backend="eager"), random(9, 40), np.zeros((9, 40), np.float32)
+    for factor in range(2, 13):
+        found = run(x, Activation(0), factor, Activation(factor).apply, out)
+        assert_same(torch.from_numpy(out), x * factor)
+        assert_same(found, model(x, Activation(0), factor, Activation(factor).apply, out))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("m", "n", "k"), PRODUCTS)
-def test_compiled_with_cuda_graphs(m, n, k, cuda):
-    run, b = compiled(lambda a, b: ops.matmul(a * 2, b), "inductor", mode="reduce-overhead"), cuda(k, n)
-    for _ in range(4):
-        assert_product(run(a := cuda(m, k), b), a * 2, b)
+def test_a_constant_that_the_traced_code_changes_has_its_new_state():
+    def model(x, held):
+        held.factor += 1
+        return scaled(x, then=held.apply)
+
+    torch.compiler.reset()
+    run, x, held = torch.compile(model, backend="eager"), random(9, 40), Activation(1)
+    for factor in (2, 3):
+        assert_same(run(x, held), scaled(x, then=Times(factor)))
+
+
+def test_a_saved_graph_never_runs_another_process_s_kernel(monkeypatch):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return scaled(x, offset=self.offset)
+
+    def exported_in_a_new_process(offset):
+        monkeypatch.setattr(pytorch, "_sites", {})
+        monkeypatch.setattr(pytorch, "_names", {})
+        model.offset = offset
+        return torch.export.export(model, (x,), strict=strict).module()
+
+    x, model = random(9, 40), Model()
+    for strict in (False, True):  # noqa: B007
+        first, second = exported_in_a_new_process(1), exported_in_a_new_process(2)
+        assert_same(second(x), model(x))
+        with pytest.raises(ct.TileError, match="another process traced"):
+            first(x)

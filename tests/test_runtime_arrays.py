@@ -263,6 +263,7 @@ def cuda_torch(torch):
 
 
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e4m3fn", "int8"])
+@pytest.mark.torch
 def test_cpu_tensors_run_in_the_simulator(torch, name):
     x = torch.arange(24).reshape(4, 6).remainder(8).to(getattr(torch, name)).T
     y = empty_like(x)
@@ -272,6 +273,7 @@ def test_cpu_tensors_run_in_the_simulator(torch, name):
     assert to_numpy(y).dtype.name == name
 
 
+@pytest.mark.torch
 def test_tensors_without_plain_memory_are_refused(torch):
     x, y = torch.ones(4, 4), torch.ones(4, 4)
     double(x, y)
@@ -281,6 +283,7 @@ def test_tensors_without_plain_memory_are_refused(torch):
 
 
 @pytest.mark.gpu
+@pytest.mark.torch
 def test_pytorch_s_current_stream(cuda_torch):
     torch = cuda_torch
     x, y = torch.zeros(24, 40, device="cuda"), torch.zeros(24, 40, device="cuda")
@@ -294,6 +297,7 @@ def test_pytorch_s_current_stream(cuda_torch):
 
 
 @pytest.mark.gpu
+@pytest.mark.torch
 def test_graph_capture_of_a_first_call(request):
     double.trace(numbers(300), numbers(300)).compile()  # into the cache, even where PyTorch has no GPU
     torch = request.getfixturevalue("cuda_torch")
@@ -306,6 +310,7 @@ def test_graph_capture_of_a_first_call(request):
 
 
 @pytest.mark.gpu
+@pytest.mark.torch
 def test_tensors_on_each_device_and_shared_with_pytorch(cuda_torch):
     torch = cuda_torch
     for device in range(torch.cuda.device_count()):

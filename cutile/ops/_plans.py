@@ -11,12 +11,14 @@ from typing import Any
 import cutile as ct
 from cutile.ops._views import Shape
 from cutile.runtime import device
-from cutile.runtime.arrays import TORCH_TYPES, empty_like, is_traced, keep_until_done, restride
+from cutile.runtime.arrays import empty_like, keep_until_done, restride, torch_dtype
 from cutile.runtime.dispatch import Direct
 from cutile.runtime.facts import describe_operand
 from cutile.runtime.frames import Parameters, Result, present
 from cutile.runtime.memory import HOST, ArrayInfo, dense_strides
+from cutile.runtime.shelter import imported
 from cutile.runtime.tables import remember
+from cutile.runtime.watchers import TORCH_TYPES, hot, is_traced, watcher
 
 MaybeOperand = ct.Operand | ct.Tile  # what a kernel sees of an optional operand
 ABSENT = 0.0  # stands in a launch for an optional operand, whose parameter then has no spec
@@ -26,17 +28,23 @@ _UNALLOCATED = -1
 
 
 def library_op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Like `user_facing`, for an op that PyTorch traces as the custom op of the same name."""
+    """Like `user_facing`, for an op that PyTorch knows as the custom op of the same name. It writes only to `out`."""
     name, defaults = function.__name__, function.__kwdefaults__ or {}
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        if "torch._dynamo" in modules and is_traced((*args, *keywords.values())):
+        if "torch._dynamo" in modules and is_traced():
             from cutile.ops import _torch
 
             return _torch.traced(name, args, {**defaults, **keywords})  # type: ignore[no-any-return]
         try:
-            return function(*args, **keywords)
+            values = (*args, *keywords.values()) if keywords else args
+            if "torch" not in modules or not (watching := watcher(name, values)):
+                return function(*args, **keywords)
+            if watching == "dispatcher":
+                return imported("cutile.ops._torch").traced(name, args, {**defaults, **keywords})  # type: ignore[no-any-return]
+            run = functools.partial(function, *args, **keywords)
+            return imported("cutile.runtime.autograd").record(name, run, values, [keywords.get("out")])  # type: ignore[no-any-return]
         except ct.TileError as error:
             present(error)
             raise
@@ -67,9 +75,14 @@ class Plan:
 
     def run(self, *given: Any) -> list[Any]:
         """Launches the kernel on its operands, among which None stands for each new result. Gives them all back."""
-        operands, is_ours = list(given), type(given[0]) is ct.DeviceArray
+        operands, kind = list(given), type(given[0])
         for place, shape, dtype, ordinal in self.new:
-            operands[place] = device.empty(shape, dtype, ordinal) if is_ours else empty_like(given[0], shape, dtype)
+            if kind is ct.DeviceArray:
+                operands[place] = device.empty(shape, dtype, ordinal)
+            elif kind is hot.tensor and ordinal != HOST:  # the quickest of PyTorch's ways
+                operands[place] = hot.empty(shape, dense_strides(shape), dtype=torch_dtype(dtype), device=ordinal)
+            else:
+                operands[place] = empty_like(given[0], shape, dtype)
         passed = operands.copy()
         for place in self.absent:
             passed[place] = ABSENT

@@ -10,15 +10,16 @@ import torch
 from cutile import ops
 from cutile.ops._checks import element_type
 from cutile.ops._matmul import default_dtype
-from cutile.runtime.arrays import torch_dtype
+from cutile.runtime.arrays import add_torch_view, torch_dtype
+from cutile.runtime.device import DeviceArray
 from cutile.runtime.memory import dtype_of
+from cutile.runtime.pinning import pinned, unpinned
+from cutile.runtime.pytorch import define
 
 
 def _define(name: str, schema: str, result: Callable[..., Any], run: Callable[..., Any] | None = None) -> None:
-    """`result` makes an empty result, of a shape that may be symbolic. The op itself checks its arguments."""
-    mutated = ["out"] if "(a!) out" in schema else []
-    op = torch.library.custom_op(f"cutile::{name}", run or getattr(ops, name), mutates_args=mutated, schema=schema)
-    op.register_fake(result)
+    """The op itself checks its arguments, when it runs."""
+    define(name, schema, run or getattr(ops, name), result)
 
 
 def _like(x: Any, *others: Any, **options: Any) -> Any:
@@ -119,15 +120,30 @@ _define("conv2d", f"({_CONV}) -> Tensor", _convolved, _run_conv2d)
 _define("quantized_matmul", f"({_QUANTIZED}) -> Tensor", _quantized, _run_quantized)
 
 
-def _wanted_type(dtype: Any) -> Any:
+def _wanted_type(pin: Any) -> Any:
+    dtype = unpinned(pin)
     return None if dtype is None else torch_dtype(element_type("out_dtype", dtype))
 
 
+def _add_view(pin: Any) -> None:
+    add_torch_view(unpinned(pin))
+
+
 torch.compiler.assume_constant_result(_wanted_type)
+torch.compiler.assume_constant_result(_add_view)
+
+
+def _as_tensor(array: Any) -> Any:
+    """One of a weight's arrays. It lacks a view if the weight was made from NumPy, or unpickled."""
+    if not isinstance(array, DeviceArray):
+        return array
+    if "torch_view" not in vars(array):
+        _add_view(pinned(array))
+    return array.torch_view
 
 
 def _matmul(a: Any, b: Any, *, bias: Any, activation: Any, out: Any, out_dtype: Any, precision: Any) -> Any:
-    arguments = a, b, bias, activation, _wanted_type(out_dtype), precision
+    arguments = a, b, bias, activation, _wanted_type(pinned(out_dtype)), precision
     if out is None:
         return torch.ops.cutile.matmul(*arguments)
     torch.ops.cutile.matmul_out(*arguments, out)
@@ -135,7 +151,7 @@ def _matmul(a: Any, b: Any, *, bias: Any, activation: Any, out: Any, out_dtype: 
 
 
 def _gated_matmul(a: Any, gate: Any, up: Any, *, out: Any, out_dtype: Any, precision: Any) -> Any:
-    arguments = a, gate, up, _wanted_type(out_dtype), precision
+    arguments = a, gate, up, _wanted_type(pinned(out_dtype)), precision
     if out is None:
         return torch.ops.cutile.gated_matmul(*arguments)
     torch.ops.cutile.gated_matmul_out(*arguments, out)
@@ -153,7 +169,8 @@ def _conv2d(x: Any, w: Any, **options: Any) -> Any:
 
 
 def _quantized_matmul(a: Any, weight: ops.QuantizedWeight) -> Any:
-    return torch.ops.cutile.quantized_matmul(a, list(weight.arrays), weight.format, weight.group, weight.shape)
+    arrays = [_as_tensor(array) for array in weight.arrays]
+    return torch.ops.cutile.quantized_matmul(a, arrays, weight.format, weight.group, weight.shape)
 
 
 _ADAPTERS: dict[str, Callable[..., Any]] = {
@@ -166,6 +183,5 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
 
 
 def traced(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Puts an op in the graph. As in an eager call, autograd does not see it."""
-    with torch.no_grad():
-        return (_ADAPTERS[name] if name in _ADAPTERS else getattr(torch.ops.cutile, name))(*args, **keywords)
+    """Puts an op in the graph."""
+    return (_ADAPTERS[name] if name in _ADAPTERS else getattr(torch.ops.cutile, name))(*args, **keywords)

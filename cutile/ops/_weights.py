@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -12,10 +14,11 @@ from cutile.grammar.dtypes import Array
 from cutile.ops._checks import FLOATS, require_dtype, require_number
 from cutile.ops._formats import FORMATS, NF4, STORED_TILE, Codes, K, N, encode, specs
 from cutile.ops._plans import ABSENT, MaybeOperand, specialise
-from cutile.runtime.arrays import describe, empty_like, to_numpy
+from cutile.runtime.arrays import add_torch_view, describe, empty_like, to_numpy, to_torch
 from cutile.runtime.facts import describe_operand
 from cutile.runtime.frames import user_facing
 from cutile.runtime.memory import HOST
+from cutile.runtime.watchers import is_torch
 
 FormatName = Literal["int4", "int8", "int2", "nf4", "mxfp4", "fp8"]
 
@@ -64,9 +67,15 @@ class QuantizedWeight:
     @user_facing
     def to_device(self, device: int = 0) -> QuantizedWeight:
         """A copy on a GPU."""
+        moved = self._converted(lambda host: ct.to_device(host, device))
+        if is_torch(self.like) and sys.modules["torch"].cuda.is_available():  # so that one graph serves every layer
+            for array in moved.arrays:
+                add_torch_view(array)
+        return moved
+
+    def _converted(self, convert: Callable[[Array], Any]) -> QuantizedWeight:
         names = [name for name in _ARRAYS if getattr(self, name) is not None]
-        moved: dict[str, Any] = {name: ct.to_device(to_numpy(getattr(self, name)), device) for name in names}
-        return replace(self, **moved)
+        return replace(self, **{name: convert(to_numpy(getattr(self, name))) for name in names})
 
     @staticmethod
     @user_facing
@@ -150,7 +159,9 @@ def _stored(format: FormatName, group: int, parts: Codes, like: Any, order: Arra
     codebook = NF4.astype(info.dtype.numpy) if format == "nf4" else None
     shape, empty = (parts.codes.shape[0], parts.codes.shape[1]), empty_like(like, (0,))
     weight = QuantizedWeight(format, group, shape, info.dtype, words, scales, parts.zeros, codebook, order, empty)
-    return weight if info.device == HOST else replace(weight.to_device(info.device), like=empty)
+    if info.device == HOST:
+        return weight._converted(to_torch) if is_torch(like) else weight
+    return replace(weight.to_device(info.device), like=empty)
 
 
 @user_facing

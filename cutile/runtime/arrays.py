@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections import deque
 from collections.abc import Sequence
@@ -16,33 +17,23 @@ from cutile.runtime.device import DeviceArray
 from cutile.runtime.memory import HOST, ArrayInfo, describe_numpy, dtype_of
 from cutile.runtime.shelter import imported
 from cutile.runtime.tables import taken
+from cutile.runtime.watchers import is_torch, refuse_proxy, require_no_tracer
 
 _NO_TIMING = 2  # a flag of events
 
-TORCH_TYPES: set[type] = set()  # torch.Tensor and those of its subclasses that have been seen
 _in_use: deque[tuple[Any, list[Any]]] = deque()  # borrowed arrays, and the event after which no kernel reads them
-
-
-def is_torch(array: object) -> bool:
-    if type(array) in TORCH_TYPES:
-        return True
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(array, torch.Tensor):
-        return False
-    TORCH_TYPES.add(type(array))
-    return True
-
-
-def is_traced(args: Sequence[Any]) -> bool:
-    """Whether PyTorch, which must have been imported, is tracing this call and not running it."""
-    compiler = sys.modules["torch"].compiler
-    if compiler.is_dynamo_compiling():
-        return True
-    return compiler.is_exporting() and any(map(sys.modules["torch"]._subclasses.fake_tensor.is_fake, args))
 
 
 def is_array(value: object) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type)
+
+
+def _has_memory(tensor: Any) -> bool:
+    try:
+        storage = tensor.untyped_storage()
+        return storage.device == tensor.device and bool(storage.data_ptr() or not tensor.numel())
+    except RuntimeError:
+        return False
 
 
 def _describe_torch(tensor: Any) -> ArrayInfo:
@@ -52,6 +43,11 @@ def _describe_torch(tensor: Any) -> ArrayInfo:
         raise TileError(
             "a tensor is sparse, nested or lazily negated, so its memory does not hold its elements as they are",
             "pass .to_dense() or .resolve_neg() of it",
+        )
+    if not _has_memory(tensor):
+        raise TileError(
+            f"a {type(tensor).__name__} has no memory of its own: it is fake, freed, or wraps other tensors",
+            "pass a plain tensor, and make this call outside PyTorch's tracers and transforms",
         )
     return ArrayInfo(
         dtype_of(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.data_ptr(), tensor.get_device()
@@ -68,6 +64,7 @@ def describe(array: Any) -> ArrayInfo:
         return describe_numpy(array)
     if is_torch(array):
         return _describe_torch(array)
+    refuse_proxy("this call", array)
     if not is_array(array):
         raise TileError(
             f"an array is needed, not {type(array).__name__}", "pass a NumPy array, a tensor or anything with DLPack"
@@ -75,6 +72,7 @@ def describe(array: Any) -> ArrayInfo:
     return dlpack.borrow(array)[0]
 
 
+@functools.cache
 def torch_dtype(dtype: DType) -> Any:
     return getattr(sys.modules["torch"], dtype.long_name)
 
@@ -119,10 +117,26 @@ def restride(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
     return view
 
 
+def add_torch_view(array: Any) -> None:
+    """Gives a `DeviceArray` that will stay where it is a tensor of the same memory, which a graph can take for it."""
+    if type(array) is DeviceArray and array.torch_view is None:
+        view = sys.modules["torch"].from_dlpack(array)
+        view._dynamo_static_input_type = "unguarded"  # as `mark_static_address` does, so CUDA graphs do not copy it
+        array.torch_view = view
+
+
+def to_torch(host: Array) -> Any:
+    """A copy of a NumPy array. PyTorch does not know ml_dtypes, so the bits cross as integers."""
+    bits = sys.modules["torch"].from_numpy(host.copy("K").view(f"i{host.itemsize}"))
+    return bits.view(torch_dtype(dtype_of(host.dtype)))
+
+
 def to_numpy(array: Any) -> Array:
     """A NumPy view of an array on the CPU, or a copy of one on a GPU."""
     if type(array) is np.ndarray:
         return array
+    if is_torch(array):
+        require_no_tracer()
     info = describe(array)
     return info.on_host(array) if info.device == HOST else DeviceArray(info, array).numpy()
 

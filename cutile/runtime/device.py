@@ -35,6 +35,8 @@ def _forms(*fields: Any) -> tuple[ArrayInfo, str, Any]:
 class DeviceArray:
     """A strided view of GPU memory that speaks DLPack. Its attributes and views are those of a NumPy array."""
 
+    torch_view: Any = None
+
     def __init__(self, info: ArrayInfo | tuple[Any, ...], owner: object) -> None:
         """`info` may be a plain tuple of its fields, which is quicker to make."""
         self.info, self.key, self.tensor = _forms(*info)

@@ -13,15 +13,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, launch_extents
 from cutile.grammar.types import TensorType
 from cutile.runtime import dlpack, driver, facts
-from cutile.runtime.arrays import (
-    TORCH_TYPES,
-    current_stream,
-    is_array,
-    is_foreign,
-    is_traced,
-    keep_until_done,
-    to_numpy,
-)
+from cutile.runtime.arrays import current_stream, is_array, is_foreign, keep_until_done, to_numpy
 from cutile.runtime.constants import PLAIN_TYPES, constant_key
 from cutile.runtime.device import DeviceArray
 from cutile.runtime.facts import GREATEST_POSITIVE, LEAST_POSITIVE, Call
@@ -30,6 +22,7 @@ from cutile.runtime.memory import HOST, ArrayInfo
 from cutile.runtime.overlap import Aliases, Pair, check_outputs, in_place
 from cutile.runtime.shelter import imported
 from cutile.runtime.tables import remember
+from cutile.runtime.watchers import TORCH_TYPES, hot, is_torch, is_traced, watcher
 
 log = logging.getLogger("cutile")
 
@@ -70,12 +63,15 @@ class Variant:
 
 
 class _Plan:
-    """How to launch one set of shapes, strides and constants. `tail` follows the call's own arguments."""
+    """How to launch one set of shapes, strides and constants. `tail` follows the call's own arguments.
 
-    __slots__ = ("apart", "holds", "meeting", "pairs", "tail")
+    `written` has the positions of the outputs that are tensors.
+    """
 
-    def __init__(self, holds: Callable[[], bool], pairs: list[Pair], tail: list[int]) -> None:
-        self.holds, self.tail = holds, tail
+    __slots__ = ("apart", "holds", "meeting", "pairs", "tail", "written")
+
+    def __init__(self, holds: Callable[[], bool], pairs: list[Pair], tail: list[int], written: list[int]) -> None:
+        self.holds, self.tail, self.written = holds, tail, written
         self.pairs = [tuple(pair) for pair in pairs]  # plain tuples unpack faster
         self.apart: Function | None = None  # for when no output's span meets another array's
         self.meeting: dict[_Meetings, Function] = {}  # for each way of meeting that has been checked
@@ -147,6 +143,8 @@ class Launcher:
 
     def _positional(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         """All positional arguments in order. Those that were passed by name leave `keywords`."""
+        if len(args) == self._arity:
+            return args
         defaults = dict(zip(reversed(self.parameters), reversed(self._defaults()), strict=False))
         rest = self.parameters[len(args) :]
         missing = [name for name in rest if name not in keywords and name not in defaults]
@@ -160,21 +158,22 @@ class Launcher:
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
         # One function with its cases written out, because each further call costs a few percent of a launch.
+        if "torch._dynamo" in modules and is_traced():  # outside the `try`, in which Dynamo cannot break a graph
+            from cutile.runtime import pytorch
+
+            return pytorch.launch(self, self._positional(args, keywords), keywords)
         try:
             if len(args) != self._arity:
                 args = self._positional(args, keywords)
-            if "torch._dynamo" in modules and is_traced(args):
-                from cutile.runtime import pytorch
-
-                return pytorch.launch(self, args, keywords)
             key: list[Any] = []
-            passed, addresses = [], []
+            passed, addresses, requires_grad = [], [], None  # None until a tensor is met
             for value in args:
                 kind, address = type(value), 0
                 if kind is DeviceArray:
                     key.append(value.key)
                     address, value = value.address, value.tensor
                 elif kind in TORCH_TYPES:
+                    requires_grad = requires_grad or value.requires_grad
                     try:
                         address = value.data_ptr()
                         key += (
@@ -194,6 +193,8 @@ class Launcher:
                     key.append(part)
                 passed.append(value)
                 addresses.append(address)
+            if not (requires_grad is None or hot.is_plain(requires_grad)) and self._call_watched(args, keywords):
+                return None
             for name, value in keywords.items():
                 kind = type(value)
                 key += (name, kind, value) if kind in PLAIN_TYPES else (name, constant_key(value))
@@ -205,6 +206,8 @@ class Launcher:
                         function = plan.meeting.get(plan.meetings(addresses))
                         break
                 if function is not None:
+                    for place in plan.written:
+                        hot.mark_written((args[place],))
                     return function(*passed, *plan.tail)
             return self._call_afresh(args, keywords, tuple(key), addresses)
         except TileError as error:
@@ -214,15 +217,31 @@ class Launcher:
             driver.explain_launch(self.name, error)
             raise
 
+    def _call_watched(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+        """Whether PyTorch must see the call. If so it has been made again, from a point where PyTorch had seen it."""
+        watching = watcher(self.name, args)
+        if watching == "dispatcher":
+            imported("cutile.runtime.pytorch").launch(self, args, keywords)
+        elif watching:
+            outputs = self.outputs({name: value for name, value in keywords.items() if self.is_constant(name)})
+            record = imported("cutile.runtime.autograd").record
+            record(self.name, lambda: self(*args, **keywords), args, [args[place] for place in outputs])
+        return watching is not None
+
     def _call_afresh(
         self, args: Sequence[Any], keywords: Mapping[str, Any], key: tuple[Any, ...], addresses: list[int]
     ) -> None:
+        if self._call_watched(args, keywords):
+            return None
         if any(map(is_foreign, args)):
             return self._call_borrowing(args, keywords)
         variant, call = self._resolve(args, keywords)
         device, extents = call.device(), facts.all_extents(variant.ir, call.extents)
         pairs, aliases = check_outputs(variant.ir, call)
         values = [arg if isinstance(x, ArrayInfo) else x for arg, x in zip(args, call.values, strict=True)]
+        written = [place for place in outputs_of(variant.ir) if is_torch(args[place])]
+        for place in written:
+            hot.mark_written((args[place],))
         if device == HOST:
             simulate: Function = imported("cutile.simulator").simulate
             facts.count_tiles(variant.ir, extents)  # which refuses what a GPU would
@@ -231,7 +250,7 @@ class Launcher:
         if _UNKEYED not in key:
             plan = self._plans.get(key)
             if plan is None or plan.holds is not variant.holds:
-                plan = remember(self._plans, key, _Plan(variant.holds, pairs, tail))
+                plan = remember(self._plans, key, _Plan(variant.holds, pairs, tail, written))
             plan.learn(addresses, function)
         return function(*[x.tensor if type(x) is DeviceArray else x for x in values], *tail)
 

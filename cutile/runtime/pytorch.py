@@ -1,34 +1,70 @@
-"""A kernel's call as a PyTorch custom op. This is imported only once `torch.compile` or `torch.export` meets one.
+"""Calls as PyTorch custom ops. This is imported only once one of PyTorch's tracers, transforms or modes meets a call.
 
 Dynamo traces `launch`. Under it, `_register` runs for real, and all that the graph keeps of the kernel is a name.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from types import BuiltinFunctionType, FunctionType
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from cutile.grammar.errors import TileError
 from cutile.grammar.schedule import Schedule
-from cutile.runtime.arrays import is_traced
+from cutile.runtime.autograd import LIBRARY, record
 from cutile.runtime.constants import constant_key
 from cutile.runtime.dispatch import Launcher
+from cutile.runtime.pinning import Pin, Unpinned, pinned, unpinned
+from cutile.runtime.watchers import is_traced
 
 _READ, _WRITTEN, _SCALAR = "rws"
-_PASSED_WHOLE = (FunctionType, BuiltinFunctionType, type, torch.dtype)
+_WHY_OUTSIDE = (
+    "pass a kernel only tensors and Python numbers, and make and change it, and any constant that is an object, "
+    "outside the compiled function"
+)
+
+
+def _flat(values: Sequence[Any]) -> list[Any]:
+    return [x for value in values for x in (value if isinstance(value, list) else [value])]
+
+
+def define(name: str, schema: str, run: Callable[..., Any], result: Callable[..., Any]) -> None:
+    """Makes `torch.ops.cutile.NAME`. `result` gives an empty result, of a shape that may be symbolic."""
+    LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    op = getattr(torch.ops.cutile, name).default
+    places = [place for place, argument in enumerate(op._schema.arguments) if argument.is_write]
+
+    def recorded(keys: Any, *args: Any, **keywords: Any) -> Any:
+        written, has_gradients = _flat([args[place] for place in places]), torch.is_grad_enabled()
+
+        def below() -> Any:
+            torch._C._increment_version(written)  # of a subclass, which the kernel itself never sees
+            # A compiled graph would take a write that is made with gradients off to leave its target's history alone.
+            with torch.set_grad_enabled(has_gradients), torch._C._AutoDispatchBelowAutograd():
+                return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **keywords)
+
+        called = args[0].partition("#")[0] if name == "launch" else name.removesuffix("_out")
+        return record(called, below, _flat(args), written)
+
+    LIBRARY.impl(name, torch.compiler.disable(torch.no_grad()(run)), "CompositeExplicitAutograd")
+    LIBRARY.impl(name, torch.compiler.disable(recorded), "Autograd", with_keyset=True)
+    torch.library.register_fake(op, result, lib=LIBRARY)
 
 
 class _Site(NamedTuple):
-    """What a call fixes when it is traced. `roles` has a letter for each positional argument and each of `extents`."""
+    """What a call fixes when it is traced.
+
+    `roles` has a letter for each positional argument and each of `extents`, and `types` the type of each NumPy scalar.
+    """
 
     launcher: Launcher
     constants: dict[str, Any]
     extents: tuple[str, ...]
     roles: str
+    types: tuple[str | None, ...]
 
 
 _sites: dict[str, _Site] = {}
@@ -38,80 +74,77 @@ _names: dict[object, str] = {}
 def _run(site: str, reads: Sequence[Any], writes: Sequence[Any], scalars: Sequence[Any]) -> None:
     if site not in _sites:
         raise TileError(f"the graph calls {site}, which another process traced", "compile or export it in this one")
-    launcher, constants, extents, roles = _sites[site]
+    launcher, constants, extents, roles, types = _sites[site]
     sources = {_READ: iter(reads), _WRITTEN: iter(writes), _SCALAR: iter(scalars)}
-    values, count = [next(sources[role]) for role in roles], len(launcher.parameters)
+    given, count = [next(sources[role]) for role in roles], len(launcher.parameters)
+    values = [np.dtype(name).type(value) if name else value for name, value in zip(types, given, strict=True)]
     launcher(*values[:count], **constants, **dict(zip(extents, values[count:], strict=True)))
 
 
-_SCHEMA = "(str site, Tensor[] reads, Tensor(a!)[] writes, Scalar[] scalars) -> ()"
-torch.library.custom_op("cutile::launch", _run, mutates_args=["writes"], schema=_SCHEMA)
+define("launch", "(str site, Tensor[] reads, Tensor(a!)[] writes, Scalar[] scalars) -> ()", _run, lambda *args: None)
 
 
-def _register(
-    launcher: Any,
-    schedule: dict[str, Any] | None,
-    names: Sequence[str],
-    extents: Sequence[str],
-    tensors: Sequence[bool],
-    *values: Any,
-) -> tuple[str, str]:
-    """The site's name and roles. The name is the same from run to run, so that PyTorch's caches serve."""
+def _register(pin: Pin, extents: tuple[str, ...], kinds: tuple[str | None, ...], by_dynamo: bool) -> tuple[str, str]:
+    """The site's name and roles, which are empty if a graph cannot hold the call.
+
+    For `torch.compile` the name is the same from run to run, so that its caches serve. Any other graph may be saved, so
+    gets a name that no other process can have given to some other kernel.
+    """
+    try:
+        launcher, schedule, constants = unpinned(pin)
+    except Unpinned:
+        return "", ""
     launcher = launcher if schedule is None else launcher.with_schedule(Schedule(**schedule))
-    constants = dict(zip(names, values, strict=True))
     written = launcher.outputs(constants)
-    roles = "".join(_SCALAR if not x else _WRITTEN if place in written else _READ for place, x in enumerate(tensors))
-    key = launcher, constant_key(sorted(constants.items())), tuple(extents), roles
-    name = _names.setdefault(key, f"{launcher.name}#{len(_names)}")
-    _sites.setdefault(name, _Site(launcher, constants, tuple(extents), roles))
+    roles = "".join(_SCALAR if x != "tensor" else _WRITTEN if i in written else _READ for i, x in enumerate(kinds))
+    stays_here = by_dynamo and not torch.compiler.is_exporting()
+    key = launcher, constant_key(sorted(constants.items())), extents, kinds, stays_here
+    name = _names.setdefault(key, f"{launcher.name}#{len(_names) if stays_here else os.urandom(8).hex()}")
+    types = tuple(None if kind == "tensor" else kind for kind in kinds)
+    _sites.setdefault(name, _Site(launcher, constants, extents, roles, types))
     return name, roles
 
 
-def _exists(value: Any, identity: int) -> bool:
-    """Of an object that the traced code itself makes, Dynamo passes only an empty stand-in, under a made-up `id`."""
-    return id(value) == identity or isinstance(value, _PASSED_WHOLE)
-
-
 torch.compiler.assume_constant_result(_register)
-torch.compiler.assume_constant_result(_exists)
 
 
-def _fixed(value: Any) -> Any:
-    """A constant, with the guards that make Dynamo trace again when it changes. `id` guards an object's identity."""
-    if isinstance(value, (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)):
-        return guard_scalar(value)
-    if value is None or isinstance(value, str):
-        return value
-    if type(value) in (tuple, list):
-        return type(value)([_fixed(item) for item in value])
-    if type(value) is dict:
-        return {key: _fixed(item) for key, item in value.items()}
+def _kind(value: Any) -> str | None:
+    """What the op passes a value as: a "tensor", a NumPy scalar's type, None for a Python number, or not at all."""
     if isinstance(value, torch.Tensor):
-        raise TileError("a constant of a kernel is a tensor", "make it an operand, or pass a Python number")
-    if not _exists(value, id(value)):
-        torch._dynamo.graph_break(
-            msg="make a kernel, and any constant that is an object, outside the compiled function"
-        )
-    return value
+        return "tensor"
+    if isinstance(value, np.generic):
+        return value.dtype.name
+    return None if isinstance(value, (int, float, torch.SymBool, torch.SymInt, torch.SymFloat)) else "other"
+
+
+@torch.compiler.disable(reason=_WHY_OUTSIDE)  # type: ignore[untyped-decorator]
+def _launch_outside_the_graph(launcher: Any, args: Sequence[Any], keywords: Any, schedule: Schedule | None) -> None:
+    (launcher if schedule is None else launcher.with_schedule(schedule))(*args, **keywords)
 
 
 def launch(
     launcher: Launcher, args: Sequence[Any], keywords: Mapping[str, Any], schedule: Schedule | None = None
 ) -> None:
     """Puts a call in the graph. Run-time scalars and extents may stay symbolic."""
-    names = [name for name in keywords if launcher.is_constant(name)]
-    extents = [name for name in keywords if name not in names]
+    constants = {name: value for name, value in keywords.items() if launcher.is_constant(name)}
+    extents = tuple([name for name in keywords if name not in constants])
     values = [*args, *[keywords[name] for name in extents]]
-    tensors = [isinstance(value, torch.Tensor) for value in values]
-    fields = None if schedule is None else _fixed(schedule.attributes())
-    constants = [_fixed(keywords[name]) for name in names]
-    site, roles = _register(_fixed(launcher), fields, names, extents, tensors, *constants)
+    kinds = tuple([_kind(value) for value in values])
+    if "other" in kinds and not is_traced():
+        other = type(values[kinds.index("other")]).__name__
+        raise TileError(
+            f"PyTorch is tracing this call of {launcher.name}, and cannot follow its {other}",
+            "pass only tensors and numbers",
+        )
+    pin = pinned((launcher, None if schedule is None else schedule.attributes(), constants))
+    site, roles = ("", "") if "other" in kinds else _register(pin, extents, kinds, is_traced())
+    if not site:
+        return _launch_outside_the_graph(launcher, args, keywords, schedule)  # type: ignore[no-any-return]
     reads, writes, scalars = (
         [value for value, role in zip(values, roles, strict=True) if role == wanted]
         for wanted in (_READ, _WRITTEN, _SCALAR)
     )
-    with torch.no_grad():  # as in an eager call
-        torch.ops.cutile.launch(site, reads, writes, scalars)
+    torch.ops.cutile.launch(site, reads, writes, [x.item() if isinstance(x, np.generic) else x for x in scalars])
 
 
 class Scheduled:
@@ -121,7 +154,7 @@ class Scheduled:
         self._kernel, self._schedule = kernel, schedule
 
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
-        if is_traced(args):
+        if is_traced():
             launch(self._kernel, self._kernel._positional(args, keywords), keywords, self._schedule)
         else:
             self._kernel.with_schedule(self._schedule)(*args, **keywords)

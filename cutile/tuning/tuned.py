@@ -43,7 +43,15 @@ class Tuned(Launcher):
         return self.kernel.is_constant(keyword)
 
     def outputs(self, constants: Mapping[str, Any]) -> list[int]:
-        return self.kernel.outputs({**constants, **self._kernels[0][0].constants})
+        places, refusals = set[int](), []
+        for candidate in self.candidates:
+            try:
+                places.update(self.kernel.outputs({**constants, **candidate.constants}))
+            except TileError as error:
+                refusals.append(error)
+        if len(refusals) == len(self.candidates):
+            raise refusals[0]
+        return sorted(places)
 
     @user_facing
     def tune(self, /, *args: Any, **keywords: Any) -> list[Trial]:
@@ -97,6 +105,7 @@ class Tuned(Launcher):
 
     def _choose(self, tuning: Tuning) -> int:
         records = imported("cutile.tuning.records")
+
         def recorded() -> int | None:
             place = records.winner(self._key(tuning))
             return place if type(place) is int and tuning.screen(only=place) else None  # the compiler may have changed
