@@ -1,6 +1,7 @@
 """Ctrl-C and forks, at the worst moments of a compile. Each test runs in a process of its own."""
 
 import importlib.util
+import signal
 import subprocess
 import sys
 import textwrap
@@ -77,10 +78,10 @@ def linger():
 IMPORTS = ["cutile.runtime.cache", "cutile.lowering.emit.values", "cutlass.cute.nvgpu"]
 
 
-def run(script, status=0):
+def run(script, statuses=(0,)):
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
     ended = subprocess.run(command, cwd=Path(__file__).parent.parent, timeout=200, capture_output=True, text=True)
-    assert ended.returncode == status, ended.stderr
+    assert ended.returncode in statuses, ended.stderr
     return ended.stderr
 
 
@@ -117,7 +118,8 @@ def test_ctrl_c_throughout_a_compile(empty_cache):
 def test_a_program_that_ctrl_c_ends_leaves_no_temporary_file(empty_cache, tmp_path, monkeypatch):
     (folder := tmp_path / "temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
-    said = run("on_import('cutlass.cute.nvgpu', interrupt); build(1)", status=-2)
+    statuses = (-signal.SIGINT, 1)  # Python forgets to die by the signal if any thread has called `exec` since
+    said = run("on_import('cutlass.cute.nvgpu', interrupt); build(1)", statuses)
     assert said.endswith("KeyboardInterrupt\n") and not list(folder.glob("cutile-*"))
 
 
