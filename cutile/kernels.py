@@ -20,7 +20,7 @@ from cutile.language.procedural import Procedural
 from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
 from cutile.runtime import facts, stated
-from cutile.runtime.arrays import is_array, is_traced, to_numpy
+from cutile.runtime.arrays import is_array, to_numpy
 from cutile.runtime.constants import constant_key
 from cutile.runtime.dispatch import Launcher, Variant, log, outputs_of
 from cutile.runtime.facts import Call
@@ -28,7 +28,9 @@ from cutile.runtime.frames import user_facing
 from cutile.runtime.guards import Guard
 from cutile.runtime.memory import ArrayInfo
 from cutile.runtime.overlap import check_outputs, in_place
+from cutile.runtime.shelter import imported
 from cutile.runtime.tables import remember
+from cutile.runtime.watchers import is_traced
 
 if TYPE_CHECKING:
     from cutile.explain import Explanation
@@ -149,7 +151,7 @@ class Kernel(Program):
     def with_schedule(self, schedule: Schedule) -> Kernel:
         """The same kernel under another schedule."""
         _require_schedule(schedule)
-        if "torch._dynamo" in modules and is_traced(()):
+        if "torch._dynamo" in modules and is_traced():
             from cutile.runtime import pytorch
 
             return pytorch.Scheduled(self, schedule)  # type: ignore[return-value]
@@ -317,16 +319,14 @@ class Module(Program):
     @user_facing
     def emit(self) -> str:
         """The standalone CuTe DSL source, for the facts that the module states."""
-        from cutile.runtime.loader import source_for
-
-        return source_for(self.ir)
+        source: str = imported("cutile.runtime.loader").source_for(self.ir)
+        return source
 
     @user_facing
     def compile(self) -> Binary:
         """The binary for the facts that the module states, with `.ptx`, `.cubin`, `.sass` and `.resources`."""
-        from cutile.runtime.loader import fetch
-
-        return fetch(self.ir)[1]
+        binary: Binary = imported("cutile.runtime.loader").fetch(self.ir)[1]
+        return binary
 
     def outputs(self, constants: Mapping[str, Any]) -> list[int]:
         return outputs_of(self.ir)

@@ -45,6 +45,12 @@ def torch_gpu(request, monkeypatch):
     return "cuda"
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """For tests of PyTorch that run both in the simulator and as compiled kernels."""
+    return request.getfixturevalue("torch_gpu") if request.param == "cuda" else "cpu"
+
+
 @pytest.fixture
 def emulator():
     """For tests that a real GPU cannot run, and whose kernels are therefore not packed."""

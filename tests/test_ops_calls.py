@@ -45,6 +45,7 @@ def test_options_are_part_of_a_plan(pretend):
         ct.ops.rms_norm(x, None, eps=False)
 
 
+@pytest.mark.torch
 def test_tensors_come_back_as_tensors():
     torch = pytest.importorskip("torch")
     a, b = torch.ones(2, 3, 8, dtype=torch.bfloat16), torch.ones(8, 4, dtype=torch.bfloat16)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from importlib import resources
+from pathlib import Path
 
 from cutile.grammar.dtypes import DTYPES
 from cutile.grammar.errors import TileError
@@ -36,7 +36,7 @@ needed short thread warp shared r lane lap rank
 
 @functools.cache
 def _helpers() -> dict[str, str]:
-    folder = resources.files("cutile.lowering.emit") / "prelude"
+    folder = Path(__file__).with_name("prelude")
     sources = [re.sub(r"  # type: ignore.*", "", (folder / f"{topic}.py").read_text("utf-8")) for topic in _TOPICS]
     texts = [text.rstrip() for source in sources for text in source.split("\n\n\n")[1:]]
     return {text[text.index("def ") + 4 : text.index("(")]: text for text in texts}
