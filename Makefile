@@ -3,16 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BASELINE ?= baselines/main.json
+RESULTS ?= benchmarks/h100.jsonl
 SLOWDOWN ?= 10%
 READY := $(VENV)/.installed
+TORCH := $(VENV)/.torch-installed
 
-.PHONY: demo test lint bench baseline regress chart static sweep pack check-install install clean
+.PHONY: demo test lint bench baseline regress race chart static sweep pack check-install install clean
 
 demo: $(READY)
 	@$(BIN)/cutile demo
 
 # The workers already fill the cores, and BLAS threads that fight over them slow the simulator many times over.
-test bench baseline regress pack: export OPENBLAS_NUM_THREADS = 1
+test bench baseline regress race pack: export OPENBLAS_NUM_THREADS = 1
 
 test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 8 $(ARGS)
@@ -32,8 +34,11 @@ baseline: $(READY)
 regress: $(READY) $(BASELINE)
 	$(BIN)/pytest benchmarks --benchmark-compare=$(BASELINE) --benchmark-compare-fail=median:$(SLOWDOWN) $(ARGS)
 
-chart: $(READY) $(BASELINE)
-	$(BIN)/python -m benchmarks.chart $(BASELINE)
+race: $(TORCH)
+	$(BIN)/python -m benchmarks.race --out $(RESULTS) $(ARGS)
+
+chart: $(READY)
+	$(BIN)/python -m benchmarks.chart $(RESULTS)
 
 static: $(READY)
 	$(BIN)/python -m benchmarks.static $(ARGS)
@@ -41,7 +46,7 @@ static: $(READY)
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
-pack: $(READY)
+pack: $(TORCH)
 	$(BIN)/python -m benchmarks.pack $(ARGS)
 
 check-install: $(READY)
@@ -52,6 +57,10 @@ install: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	touch $@
+
+$(TORCH): $(READY)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[torch]"
 	touch $@
 
 clean:

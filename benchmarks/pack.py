@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -63,6 +64,8 @@ def compile_host_benchmarks():
 
 
 def compile_everything(tests, only):
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise click.ClickException('the kernels of the PyTorch tests need it installed: pip install ".[torch]"')
     click.echo("compiling the kernels of the GPU tests")
     # A test that needs a real driver may fail here, which matters only if it had kernels left to compile.
     options = ["-m", "gpu", "--fill-cache", "-n", "auto", "--maxprocesses", "8", "-q", "--tb=no"]

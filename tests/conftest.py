@@ -75,7 +75,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "faults_gpu: makes a kernel fault on purpose, which can disturb other processes")
     if config.getoption("--fill-cache", False):
         PretendGpu(pytest.MonkeyPatch(), compiles=True)
 

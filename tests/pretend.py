@@ -10,7 +10,7 @@ import functools
 import numpy as np
 
 from cutile.grammar.nodes import axes_of, launch_extents
-from cutile.runtime import dlpack, driver, facts, loader, stated
+from cutile.runtime import dlpack, driver, facts, loader, occupancy, stated
 from cutile.runtime.arrays import describe
 from cutile.runtime.device import DeviceArray
 from cutile.runtime.dispatch import Variant
@@ -54,6 +54,7 @@ class PretendGpu:
         bindings = _Driver()
         monkeypatch.setattr(driver, "_bindings", lambda: bindings)
         monkeypatch.setattr(driver, "gpu", lambda ordinal: driver.Gpu("pretend", (9, 0), MULTIPROCESSORS, None))
+        monkeypatch.setattr(occupancy, "_resident_clusters", lambda blocks, ordinal: MULTIPROCESSORS // blocks)
         monkeypatch.setattr(loader, "function_for", self._function_for)
         load = functools.cache(lambda variant, aliases: variant.load(aliases))  # so that no kernel keeps it
         monkeypatch.setattr(Variant, "function", load)
@@ -73,7 +74,7 @@ class PretendGpu:
             import tvm_ffi
 
             *extents, multiprocessors = passed[count:]
-            assert multiprocessors == MULTIPROCESSORS
+            assert multiprocessors == occupancy.usable_processors(kernel, ORDINAL)
             args = [self._on_host(x) if isinstance(x, tvm_ffi.Tensor) else x for x in passed[:count]]
             assert all(isinstance(x, np.ndarray) or type(x) in (bool, int, float) for x in args)
             call = stated.bind(kernel, args, dict(zip(launch_extents(kernel), extents, strict=True)))

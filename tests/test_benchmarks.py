@@ -12,6 +12,7 @@ from benchmarks.library import Call
 from cutile.grammar.schedule import FIELDS
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("group", GROUPS, ids=lambda group: group.name)
 def test_each_group_computes_what_its_reference_does(group):
     pytest.importorskip("torch")

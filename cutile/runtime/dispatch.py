@@ -19,6 +19,7 @@ from cutile.runtime.device import DeviceArray
 from cutile.runtime.facts import GREATEST_POSITIVE, LEAST_POSITIVE, Call
 from cutile.runtime.frames import present
 from cutile.runtime.memory import HOST, ArrayInfo
+from cutile.runtime.occupancy import usable_processors
 from cutile.runtime.overlap import Aliases, Pair, check_outputs, in_place
 from cutile.runtime.shelter import imported
 from cutile.runtime.tables import remember
@@ -97,7 +98,7 @@ def _launch_of(variant: Variant, call: Call, aliases: Aliases) -> tuple[Function
     """The function for a call on a GPU, and what it takes after the call's own arguments."""
     extents = facts.all_extents(variant.ir, call.extents)
     tiles = facts.count_tiles(variant.ir, extents)
-    tail = [*(extents[axis] for axis in launch_extents(variant.ir)), driver.hopper(call.device()).multiprocessors]
+    tail = [*(extents[axis] for axis in launch_extents(variant.ir)), usable_processors(variant.ir, call.device())]
     return _skip if tiles == 0 else variant.function(aliases), tail
 
 
