@@ -17,6 +17,8 @@ from cutile.grammar.schedule import FIELDS, Schedule
 from cutile.grammar.types import Axis, ValueType
 from cutile.language.extents import check_shapes, derived_extents
 from cutile.language.procedural import Procedural
+from cutile.language.python_state.accesses import Accesses
+from cutile.language.python_state.watcher import Watcher, note_entry
 from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
 from cutile.runtime import facts, stated
@@ -64,12 +66,12 @@ class _Key(NamedTuple):
 
 @dataclass
 class _Traces:
-    """The traces of a function under one set of constants. They stand while the guard holds."""
+    """The traces of a function under one set of constants. `guard` is for the specs, and each trace has its own."""
 
-    constants: Mapping[str, Any]
+    constants: Mapping[str, Any]  # kept, as their key may hold an `id`
     guard: Guard
     specs: Mapping[str, TileSpec]
-    variants: dict[_Key, list[Variant]] = field(default_factory=dict)
+    variants: dict[_Key, list[tuple[Variant, Guard]]] = field(default_factory=dict)
 
 
 def _require_schedule(schedule: object) -> None:
@@ -179,21 +181,25 @@ class Kernel(Program):
         traces = self._traces_for(constants)
         call = self._bind(traces.specs, args, keywords)
         key = _Key.of(call)
-        for variant in traces.variants.get(key, ()):
-            extents = facts.all_extents(variant.ir, call.extents)
-            if all(stated.axis_holds(axis, extents[name]) for name, axis in axes_of(variant.ir).items()):
-                return variant, call
-        if traces.variants:
+        known = traces.variants.get(key, [])
+        found = next((each for each in known if _fits(each[0].ir, call)), None)
+        if found and found[1].holds():
+            return found[0], call
+        if found:
+            log.info("retracing %s: %s", self.name, found[1].reason())
+        elif traces.variants:
             changes = [] if key in traces.variants else sorted(key.changes(list(traces.variants)[-1], call.names))
             log.info("retracing %s: %s", self.name, "; ".join(changes) or f"its fixed extents differ in {call.extents}")
         parameters = dict(zip(call.names, call.types, strict=True))
         specs: dict[str, TileSpec | Procedural] = {**traces.specs, **self._procedural}
-        ir = trace(self.function, parameters, traces.constants, call.extents, call.axes(), self.schedule, specs)
+        accesses = Accesses()
+        ir = trace(self.function, parameters, constants, call.extents, call.axes(), self.schedule, specs, accesses)
         for name in (call.extents.keys() & keywords.keys()) - _axes_in_use(ir) - constants.keys():
             raise self._unknown(name)
         stated.state_positive(ir, call)
-        variant = Variant(ir, traces.guard.holds)
-        traces.variants.setdefault(key, []).append(variant)
+        guard = Guard(accesses, traces.guard)
+        variant = Variant(ir, guard.holds)
+        traces.variants[key] = [*(each for each in known if each is not found), (variant, guard)]
         return variant, call
 
     def _traces_for(self, constants: Mapping[str, Any]) -> _Traces:
@@ -205,15 +211,14 @@ class Kernel(Program):
             log.info("retracing %s: %s", self.name, traces.guard.reason())
         else:
             log.info("tracing %s with the constants %s", self.name, constants)
-        watched = {**constants, **{f"the spec of {name}": spec for name, spec in self.specs.items()}}
-        guard = Guard(self.function, watched)
+        accesses = Accesses()
+        note_entry(accesses, self.function)
         every = (getattr(inspect.unwrap(self.function), "__kwdefaults__", None) or {}) | dict(constants)
         if missing := [name for name in self._constants if name not in every]:
             raise TileError(f"this call of {self.name} lacks the constant {missing[0]}", f"pass {missing[0]}=…")
-        specs = {
-            name: _evaluate(name, spec, every) for name, spec in self.specs.items() if not isinstance(spec, Procedural)
-        }
-        return remember(self._traces, key, _Traces(constants, guard, specs), _MOST_REMEMBERED)
+        given = {name: spec for name, spec in self.specs.items() if not isinstance(spec, Procedural)}
+        specs = {name: _evaluate(name, spec, every, accesses) for name, spec in given.items()}
+        return remember(self._traces, key, _Traces(constants, Guard(accesses), specs), _MOST_REMEMBERED)
 
     def _bind(self, specs: Mapping[str, TileSpec], args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
         declared: list[facts.Parameter] = []
@@ -250,6 +255,11 @@ class Kernel(Program):
         )
 
 
+def _fits(kernel: Op, call: Call) -> bool:
+    extents = facts.all_extents(kernel, call.extents)
+    return all(stated.axis_holds(axis, extents[name]) for name, axis in axes_of(kernel).items())
+
+
 def _axes_in_use(kernel: Op) -> set[str]:
     used = {part for axis in axes_of(kernel).values() for part in axis.fuses}
     for value in kernel.body.arguments:
@@ -270,7 +280,9 @@ def _require_spec(name: str, spec: object) -> TileSpec:
     return spec
 
 
-def _evaluate(name: str, spec: TileSpec | Callable[..., TileSpec], constants: Mapping[str, Any]) -> TileSpec:
+def _evaluate(
+    name: str, spec: TileSpec | Callable[..., TileSpec], constants: Mapping[str, Any], accesses: Accesses
+) -> TileSpec:
     """A spec that is a function gets the constants that its parameters name."""
     if isinstance(spec, TileSpec):
         return spec
@@ -285,7 +297,7 @@ def _evaluate(name: str, spec: TileSpec | Callable[..., TileSpec], constants: Ma
                 f"the spec of {name} takes {parameter.name}, which is not a constant of the kernel",
                 f"give the kernel a keyword-only parameter {parameter.name}",
             )
-    return _require_spec(name, spec(**wanted))
+    return _require_spec(name, Watcher(accesses).call(spec, (), wanted))
 
 
 class Module(Program):

@@ -251,6 +251,15 @@ def branches(steps, a, b):
     return a + 10 * b + 100 * items[0] + 10000 * count
 
 
+@carried
+def tile_in_a_partial(steps, a, b):
+    hidden = functools.partial(lambda x: x, x=a)
+    for _ in steps():
+        b += hidden()
+        hidden.keywords["x"] = b
+    return b
+
+
 @refused("left early")
 def break_(steps, a, b):
     for step in steps():
@@ -346,15 +355,6 @@ def hidden_counter(steps, a, b):
     for _ in steps():
         a += next(counter)
     return a
-
-
-@refused("a second step would differ")
-def hidden_tile(steps, a, b):
-    hidden = functools.partial(lambda x: x, x=a)
-    for _ in steps():
-        b += hidden()
-        hidden.keywords["x"] = b
-    return b
 
 
 @refused("a is i32 before this walk, and f32 after")

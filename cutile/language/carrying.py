@@ -11,8 +11,9 @@ from cutile.grammar.nodes import Value
 from cutile.grammar.types import ValueType
 from cutile.language.context import Scope, build
 from cutile.language.overhang import UNKNOWN, Span, Spans, all_inside, join_spans, sizes_of
-from cutile.language.places import Entry, Path, Place, Survey
 from cutile.language.promotion import as_element, as_number, fits, own_dtype, promote
+from cutile.language.python_state.places import Place
+from cutile.language.python_state.snapshots import Entry, Path, Snapshot
 from cutile.language.shaping import broadcast
 from cutile.language.tiles import Tile, TileLike, Unusable
 
@@ -92,16 +93,18 @@ def form_for(old: object, new: object, scope: Scope) -> Form | None:
     return Form(dtype, {}) if fits(first, dtype) and fits(second, dtype) else None
 
 
-def changes(before: Survey, after: Survey, scope: Scope) -> Iterator[tuple[Path, Entry, Entry]]:
+def stand_in(value: Value, form: Form, old: object, new: object) -> Tile:
+    """The tile for a place that held `old` before a body, and `new` after it."""
+    tile = Tile(value, form.spans)
+    tile.is_number = all(x.is_number if type(x) is Tile else as_number(x) is not None for x in (old, new))
+    return tile
+
+
+def changes(before: Snapshot, after: Snapshot, scope: Scope) -> Iterator[tuple[Path, Entry, Entry]]:
     """The places that hold something else now. A container that has itself changed size is refused."""
     for path, new in after.entries.items():
         old = before.entries[path]
-        if (
-            old.value is new.value
-            and old.kind == new.kind
-            and old.kind in ("holder", "opaque")
-            and old.form != new.form
-        ):
+        if old.value is new.value and old.kind == new.kind and old.kind in ("holder", "array") and old.form != new.form:
             raise TileError(
                 f"{old.place.label} is resized or changed in place in this {scope.what}, "
                 "whose body Python runs only while tracing",

@@ -18,6 +18,7 @@ from cutile.grammar.types import SIZE_CLASSES, Axis
 from cutile.language.specs import name_of
 
 if TYPE_CHECKING:
+    from cutile.language.python_state.accesses import Accesses
     from cutile.language.regions import Region
 
 OUR_MODULES = ("cutile.language.", "cutile.grammar.")
@@ -61,8 +62,11 @@ class Scope:
 class Trace:
     """The state of one call of `tracing.trace`, whose frame is `root`."""
 
-    def __init__(self, scope: Scope, axes: Mapping[str, Axis], extents: Mapping[str, int], root: FrameType) -> None:
+    def __init__(
+        self, scope: Scope, axes: Mapping[str, Axis], extents: Mapping[str, int], root: FrameType, accesses: Accesses
+    ) -> None:
         self.scope, self.axes, self.extents, self.root = scope, dict(axes), dict(extents), root
+        self.accesses = accesses
         self.level: Region | None = None
         self._columns: dict[CodeType, list[int]] = {}
 
@@ -75,8 +79,12 @@ class Trace:
             frame = frame.f_back
 
     def here(self) -> Location | None:
-        for frame in self.frames():
-            return self.locate(frame.f_code, frame.f_lineno, frame.f_lasti)
+        """This runs for every op, so it finds the user's innermost frame without a call."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not self.root:
+            if not str(frame.f_globals.get("__name__")).startswith(OUR_MODULES):
+                return self.locate(frame.f_code, frame.f_lineno, frame.f_lasti)
+            frame = frame.f_back
         return self.scope.location
 
     def locate(self, code: CodeType, line: int, offset: int) -> Location:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from cutile.grammar.dtypes import BOOL
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
-from cutile.language.carrying import Form, changes, form_for, poison
+from cutile.language.carrying import Form, changes, form_for, poison, stand_in
 from cutile.language.context import Scope, build, current
-from cutile.language.places import Entry, Survey
+from cutile.language.python_state.snapshots import Entry, Snapshot
 from cutile.language.tiles import Tile, TileLike, as_tile, operand
 
 
@@ -42,11 +42,12 @@ def _call(body: Callable[[], object]) -> None:
 def _branch(condition: Value, body: Callable[[], None]) -> None:
     trace = current()
     roots = [*trace.frames(), body]
-    before = Survey(roots)
+    before, unchanged = Snapshot(trace.accesses, roots), len(trace.accesses.changed)
     then = trace.enter("ct.when branch")
     _call(body)
     trace.require_innermost(then)
-    after = Survey(roots, like=before)
+    trace.accesses.lose_changed(unchanged, then.what, then.location)
+    after = Snapshot(trace.accesses, roots, like=before)
     merged: dict[tuple[int, int], tuple[Form, Entry, list[Entry]]] = {}
     lost = list(after.new)
     for _, old, new in changes(before, after, then):
@@ -59,10 +60,10 @@ def _branch(condition: Value, body: Callable[[], None]) -> None:
     trace.leave()
     otherwise = _otherwise([(form, old.value) for form, old, _ in merged.values()])
     op = build().op("tile.if", condition, bodies=[then.block, otherwise.block])
-    for (form, _, news), result in zip(merged.values(), op.results, strict=True):
+    for (form, old, news), result in zip(merged.values(), op.results, strict=True):
         result.name = news[0].place.name
         for new in news:
-            new.place.set(Tile(result, form.spans))
+            new.place.set(stand_in(result, form, old.value, new.value))
     for place in lost:
         poison(place, then)
 

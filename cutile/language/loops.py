@@ -15,15 +15,15 @@ import dis
 import inspect
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.language.carrying import Form, changes, form_for, poison
+from cutile.language.carrying import Form, changes, form_for, poison, stand_in
 from cutile.language.context import Scope, build, current
 from cutile.language.merging import Carried, Merge, merged
 from cutile.language.overhang import Spans
-from cutile.language.places import Path, Survey
+from cutile.language.python_state.snapshots import Path, Snapshot
 from cutile.language.tiles import Tile, Unusable
 
 T = TypeVar("T")
@@ -77,9 +77,11 @@ class Loop:
         self.carries = op.name == "tile.walk"
         self.walked: Spans = {}
         self.frames = list(self.trace.frames())
-        self.before = self.after = Survey(self.frames)
-        entries = self.before.entries.items()
-        self.forms = {path: Form.of(entry.value) for path, entry in entries if entry.kind == "tile"}
+        self.accesses = self.trace.accesses
+        self.before = self.after = Snapshot(self.accesses, self.frames)
+        self.forms: dict[Path, Form] = {}
+        self._add_tiles()
+        self.latest: dict[Path, Any] = {}  # what each place held after the last run of the body
         self.placeholders: dict[Path, Tile] = {}
         self.carried: list[Path] = []
         self.lost: list[Path] = []
@@ -87,6 +89,7 @@ class Loop:
 
     def rounds(self) -> Iterator[Scope]:
         """Yields an open scope each time that the body should run, and then appends the op."""
+        doubts = self.accesses.doubts
         for _ in range(_MOST_ROUNDS):
             scope = self._begin()
             yield scope
@@ -96,17 +99,35 @@ class Loop:
             self.after = self.before
         else:
             raise TileError("the types of this loop's carried values never settle", "give them their final types first")
-        opaque = any(entry.kind == "opaque" for entry in self.before.entries.values())
-        if self.changed_python or scope.doubtful or opaque or _is_generator(self.frames[0]):
-            first, state, excuse = _signature(scope.block), Survey(self.frames).forms(), self._not_repeatable(scope)
+        unseen = scope.doubtful or self.accesses.doubts > doubts or _is_generator(self.frames[0])
+        if (self.changed_python or unseen) and not self._runs_once():
+            first, excuse = _signature(scope.block), self._not_repeatable(scope)
+            state = self._snapshot().forms()
             scope = self._begin()
             scope.excuse = excuse
             yield scope
-            if not self._end(scope) or _signature(scope.block) != first or Survey(self.frames).forms() != state:
+            if not self._end(scope) or _signature(scope.block) != first or self._snapshot().forms() != state:
                 raise excuse
         self._finish(scope)
 
+    def _snapshot(self, like: Snapshot | None = None) -> Snapshot:
+        return Snapshot(self.accesses, self.frames, like, self.before.time)
+
+    def _runs_once(self) -> bool:
+        """Whether this is a loop over one block, in every call that the trace will serve."""
+        if self.op.get("scope") != "block" or self.op.get("runs"):
+            return False
+        return all(self.accesses.unsure and self.trace.extents[x] <= size for x, size in self.op["tiles"].items())
+
+    def _add_tiles(self) -> bool:
+        """Gives a form to each tile from before the loop, and says whether all had one."""
+        entries = self.before.entries.items()
+        new = {path: Form.of(entry.value) for path, entry in entries if entry.kind == "tile" and path not in self.forms}
+        self.forms |= new
+        return not new
+
     def _begin(self) -> Scope:
+        self.unchanged = len(self.accesses.changed)
         scope = self.trace.enter("walk" if self.carries else f"loop over {self.op['scope']}s")
         self.placeholders = {}
         for path, form in self.forms.items():
@@ -115,8 +136,12 @@ class Loop:
             place = self.after.entries[path].place
             held = place.get()
             if type(held) is not Tile or held.scope is not scope:  # a cell or a global is reached by several paths
-                self.placeholders[path] = Tile(Value(form.type, place.name), form.spans)
-                place.set(self.placeholders[path])
+                old = self.before.entries[path].value
+                self.placeholders[path] = tile = stand_in(
+                    Value(form.type, place.name), form, old, self.latest.get(path, old)
+                )
+                tile.began_as_number = type(old) is not Tile or old.began_as_number or old.is_number
+                place.set(tile)
         return scope
 
     def _end(self, scope: Scope) -> bool:
@@ -124,12 +149,17 @@ class Loop:
         self.trace.require_innermost(scope)
         if list(self.trace.frames()) != self.frames:
             raise scope.left_early()
-        self.after = Survey(self.frames, like=self.before)
+        self.accesses.lose_changed(self.unchanged, scope.what, scope.location)
+        self.after = self._snapshot(like=self.before)
+        self.latest = {path: entry.value for path, entry in self.after.entries.items()}
         self.carried, self.lost, self.changed_python = [], [], []
-        settled = self._sort_python_values(scope) & self._sort_tiles(scope)
+        settled = self._add_tiles() & self._sort_python_values(scope) & self._sort_tiles(scope)
         if settled:
             self._complete_body(scope)
         self.trace.leave()
+        unbound = (path for path in self.lost if self.before.entries[path].kind == "dead")
+        for place in (*self.after.new, *(self.after.entries[path].place for path in unbound)):
+            poison(place, scope)
         return settled
 
     def _sort_python_values(self, scope: Scope) -> bool:
@@ -148,7 +178,7 @@ class Loop:
         return settled
 
     def _sort_tiles(self, scope: Scope) -> bool:
-        held = {path: entry.value for path, entry in self.after.entries.items()}
+        held = self.latest
         changed = [path for path, placeholder in self.placeholders.items() if held.get(path) is not placeholder]
         read = {operand for op in scope.block.walk() for operand in op.operands}
         read |= {held[path].raw for path in changed if type(held.get(path)) is Tile}
@@ -195,10 +225,9 @@ class Loop:
             if path not in self.carried and path not in self.lost:
                 self.after.entries[path].place.set(self.before.entries[path].value)
         self._rebind(op, scope)
-        for place in self.after.new + [
-            self.after.entries[path].place for path in self.lost if path in self.after.entries
-        ]:
-            poison(place, scope)
+        for path in self.lost:
+            if path in self.after.entries:
+                poison(self.after.entries[path].place, scope)
 
     def _rebind(self, op: Op, scope: Scope) -> None:
         """Puts the walk's results in the carried places. Under a merge, only those that it combines have a value."""
@@ -214,7 +243,7 @@ class Loop:
             place = self.after.entries[path].place
             if result in final:
                 final[result].name = place.name
-                place.set(Tile(final[result], self.forms[path].spans))
+                place.set(stand_in(final[result], self.forms[path], self.before.entries[path].value, self.latest[path]))
             else:
                 place.set(Unusable(f"the walk's merge gives no {place.label}", "add it to the dict that is returned"))
 

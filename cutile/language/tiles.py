@@ -10,7 +10,7 @@ from cutile.grammar.dtypes import BOOL, F32, I32, DType, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
 from cutile.language import ranking, reductions, shaping
-from cutile.language.context import build, current
+from cutile.language.context import Scope, build, current
 from cutile.language.overhang import Span, Spans, join_spans
 from cutile.language.promotion import as_dtype, as_element, as_number, common_dtype, fits, own_dtype, promote
 from cutile.language.specs import Axis, AxisLike
@@ -35,15 +35,22 @@ def shape_of(spans: Spans) -> dict[Axis, int]:
 def _operator(name: str, swapped: bool = False) -> Callable[[Tile, TileLike], Tile]:
     def method(self: Tile, other: TileLike) -> Tile:
         operands = (other, self) if swapped else (self, other)
-        return _COMPOSED[name](*operands) if name in _COMPOSED else pointwise(name, *operands)
+        return _from_numbers(_COMPOSED[name](*operands) if name in _COMPOSED else pointwise(name, *operands), operands)
 
     return method
+
+
+def _from_numbers(result: Tile, operands: Sequence[object]) -> Tile:
+    result.is_number = all(x.is_number for x in operands if isinstance(x, Tile))
+    return result
 
 
 class Tile:
     """A tile or scalar whose elements exist only when the kernel runs. Operands broadcast by axis name."""
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to our operators
+    is_number = False  # plain Python would have a number here
+    began_as_number = False  # it would in a walk's first step
 
     def __init__(self, value: Value, spans: Spans) -> None:
         self.raw, self.spans, self.scope = value, spans, current().scope
@@ -51,11 +58,11 @@ class Tile:
     @property
     def value(self) -> Value:
         """The IR value, for use as an operand."""
-        self.scope.require_open(self.raw.name or "this tile")
-        for scope in current().scope.outwards():
-            if scope is self.scope:
-                break
-            scope.doubtful = True  # a loop gives a placeholder to every place that it can see
+        if not self.scope.open:
+            self.scope.require_open(self.raw.name or "this tile")
+        scope: Scope | None = current().scope
+        while scope and scope is not self.scope:
+            scope.doubtful, scope = True, scope.parent  # a loop gives a placeholder to every place that it can see
         return self.raw
 
     @property
@@ -133,25 +140,24 @@ class Tile:
     __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
-    __hash__ = object.__hash__
 
     def __eq__(self, other: TileLike) -> Tile:  # type: ignore[override]
-        return pointwise("eq", self, other)
+        return _from_numbers(pointwise("eq", self, other), (self, other))
 
     def __ne__(self, other: TileLike) -> Tile:  # type: ignore[override]
-        return pointwise("ne", self, other)
+        return _from_numbers(pointwise("ne", self, other), (self, other))
 
     def __divmod__(self, other: TileLike) -> tuple[Tile, Tile]:
         return self // other, self % other
 
     def __neg__(self) -> Tile:
-        return pointwise("neg", self)
+        return _from_numbers(pointwise("neg", self), [self])
 
     def __pos__(self) -> Tile:
         return Tile(self.value, self.spans)
 
     def __abs__(self) -> Tile:
-        return pointwise("abs", self)
+        return _from_numbers(pointwise("abs", self), [self])
 
     def __invert__(self) -> Tile:
         return pointwise("not", self)
@@ -167,6 +173,12 @@ class Tile:
         raise TileError(
             f"Python needs the number in {self.value.type}, which is known only when the kernel runs",
             "use ct.exp, astype and the like on tiles, walk a region to loop, or pass a keyword-only constant",
+        )
+
+    def __hash__(self) -> NoReturn:
+        raise TileError(
+            f"Python needs {self.value.type} as a key, but it is known only when the kernel runs",
+            "choose by it with ct.where, or make the table an operand and gather from it with region.at",
         )
 
     def __getitem__(self, key: object, value: object = None) -> NoReturn:

@@ -16,6 +16,8 @@ from cutile.grammar.verifier import verify
 from cutile.language.context import ACTIVE, Scope, Trace, is_ours
 from cutile.language.operands import Operand
 from cutile.language.procedural import Computed, Procedural
+from cutile.language.python_state.accesses import Accesses
+from cutile.language.python_state.watcher import Watcher, note_entry
 from cutile.language.serving import Served
 from cutile.language.specs import TileSpec
 from cutile.language.tiles import Tile
@@ -29,8 +31,9 @@ def trace(
     axes: Mapping[str, Axis],
     schedule: Schedule,
     specs: Mapping[str, TileSpec | Procedural],
+    accesses: Accesses,
 ) -> Op:
-    """The verified `tile.kernel` of a function.
+    """The verified `tile.kernel` of a function. What its Python reads is added to `accesses`.
 
     It serves every call that has these parameters and constants, and whose extents fit the kernel's own `axes`. Those
     state the extent of each axis taken whole, and the size class of each fused one.
@@ -38,10 +41,13 @@ def trace(
     code = getattr(inspect.unwrap(function), "__code__", None)
     scope = Scope("kernel", code and Location(code.co_filename, code.co_firstlineno))
     scope.block.arguments.extend(Value(type, name) for name, type in parameters.items())
-    state = Trace(scope, axes, extents, sys._getframe())
+    state = Trace(scope, axes, extents, sys._getframe(), accesses)
     token = ACTIVE.set(state)
     try:
-        result = function(*_arguments(function, scope.block, specs, constants), **constants)
+        for spec in specs.values():
+            if isinstance(spec, Procedural):
+                note_entry(accesses, spec.function)
+        result = Watcher(accesses).call(function, _arguments(function, scope.block, specs, constants), constants)
         state.require_innermost(scope)
         if result is not None:
             raise TileError("a kernel returns nothing", "store its results into ct.write operands")
@@ -51,9 +57,10 @@ def trace(
         kernel.symbol = getattr(function, "__name__", "kernel")
         verify(kernel)
         return kernel
-    except Exception as error:
-        excuse = next((body.excuse for body in state.scope.outwards() if body.excuse), None)
-        if excuse:
+    except BaseException as error:
+        accesses.remove_tiles()
+        excuse = accesses.refusal or next((body.excuse for body in state.scope.outwards() if body.excuse), None)
+        if excuse and isinstance(error, Exception):
             raise excuse from None
         if isinstance(error, TileError):
             error.at(_users_line(error, state))
@@ -80,7 +87,7 @@ def _arguments(
     return [known[x.name] for x in parameters if x.kind < x.VAR_POSITIONAL]
 
 
-def _users_line(error: Exception, state: Trace) -> Location | None:
+def _users_line(error: TileError, state: Trace) -> Location | None:
     location, entry = state.scope.location, error.__traceback__
     while entry:
         if not is_ours(entry.tb_frame):

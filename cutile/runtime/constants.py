@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import types
 from typing import Any
 
@@ -25,6 +26,8 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     range: ("start", "stop", "step"),
 }
 
+_MOST_ITEMS = 1024  # a larger container is known by its `id`, so that a call pays only for the items that are read
+
 
 def constant_key(value: Any, depth: int = 6) -> object:
     """Equal for values that trace alike. An object known only by its `id` must be kept alive, and guarded."""
@@ -42,6 +45,8 @@ def constant_key(value: Any, depth: int = 6) -> object:
 def _parts(value: Any) -> Any:
     """What a value is made of, for the kinds that callers often make afresh for each call."""
     kind = type(value)
+    if kind in (list, dict, tuple) and len(value) > _MOST_ITEMS:
+        return None
     if kind is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
         return value
     if kind is dict:
@@ -69,4 +74,6 @@ def same(found: Any, before: Any) -> bool:
         return False
     if isinstance(found, types.MethodType | types.BuiltinMethodType):
         return bool(found == before)
+    if type(found) is tuple and len(found) == len(before) and all(map(operator.is_, found, before)):
+        return True
     return constant_key(found) == constant_key(before)
