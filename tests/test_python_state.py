@@ -167,6 +167,8 @@ REFUSED = [
     ("s = Record('a')", "s.n += 'a'", "len(s.n)"),
     ("s = Record('a')", "s.n = 'bb'", "len(s.n)"),
     ("s = Record(True)", "t += x * s.n; s.n = False", "0"),
+    ("c = {}; s = lambda n: (v := c.get(0, 0), n and c.update({0: v + n}))[0]", "s(1)", "s(0)"),
+    ("s = io.StringIO('12')", "s.seek(1)", "int(s.read())"),
     ("s = Record(None)", "s.n = 1", "int(s.n is None)"),
     ("s = Record(decimal.Decimal(0))", "s.n += 1; t += x * (s.n > 3)", "0"),
     ("s = Record(fractions.Fraction(0))", "s.n += 1; t += x * (s.n > 3)", "0"),
@@ -339,6 +341,7 @@ def test_what_another_thread_changes_is_left_alone():
 
     def program(steps, load, when):
         total, same, items = 0, server, table
+        server.requests = server.requests  # the kernel assigns it, but not in the walk
         for step in steps():
             interrupt()
             total += load(step) * same.eps * items["eps"] * (requests >= 0) * (min(items.values()) >= 0)

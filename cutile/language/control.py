@@ -47,7 +47,7 @@ def _branch(condition: Value, body: Callable[[], None]) -> None:
     _call(body)
     trace.require_innermost(then)
     trace.accesses.lose_changed(unchanged, then.what, then.location)
-    after = Snapshot(trace.accesses, roots, like=before)
+    after = Snapshot(trace.accesses, roots, before)
     merged: dict[tuple[int, int], tuple[Form, Entry, list[Entry]]] = {}
     lost = list(after.new)
     for _, old, new in changes(before, after, then):

@@ -5,7 +5,7 @@ afterwards are carried, and are rebound to the loop's results. That takes one ru
 
 - a carried value turns out wider than it began, or a Python number changes. Then every place is restored, and the body
   runs again with placeholders of the new types;
-- other Python values change, or the body touches state that cannot be seen. Then the body runs on as a second step
+- other Python values change, or the body touches state that cannot be watched. Then the body runs on as a second step
   would, and the loop is refused unless that gives the same ops and leaves the same Python state.
 """
 
@@ -81,6 +81,7 @@ class Loop:
         self.before = self.after = Snapshot(self.accesses, self.frames)
         self.forms: dict[Path, Form] = {}
         self._add_tiles()
+        self.unchanged = 0  # how many objects native code had changed when the body began
         self.latest: dict[Path, Any] = {}  # what each place held after the last run of the body
         self.placeholders: dict[Path, Tile] = {}
         self.carried: list[Path] = []
@@ -102,16 +103,17 @@ class Loop:
         unseen = scope.doubtful or self.accesses.doubts > doubts or _is_generator(self.frames[0])
         if (self.changed_python or unseen) and not self._runs_once():
             first, excuse = _signature(scope.block), self._not_repeatable(scope)
-            state = self._snapshot().forms()
+            state = self._state()
             scope = self._begin()
             scope.excuse = excuse
             yield scope
-            if not self._end(scope) or _signature(scope.block) != first or self._snapshot().forms() != state:
+            if not self._end(scope) or _signature(scope.block) != first or self._state() != state:
                 raise excuse
+            self.accesses.caches.update(path[0] for path in self.lost)
         self._finish(scope)
 
-    def _snapshot(self, like: Snapshot | None = None) -> Snapshot:
-        return Snapshot(self.accesses, self.frames, like, self.before.time)
+    def _state(self) -> dict[Path, object]:
+        return Snapshot(self.accesses, self.frames, self.before, alike=False).differences(self.before)
 
     def _runs_once(self) -> bool:
         """Whether this is a loop over one block, in every call that the trace will serve."""
@@ -137,10 +139,9 @@ class Loop:
             held = place.get()
             if type(held) is not Tile or held.scope is not scope:  # a cell or a global is reached by several paths
                 old = self.before.entries[path].value
-                self.placeholders[path] = tile = stand_in(
-                    Value(form.type, place.name), form, old, self.latest.get(path, old)
-                )
+                tile = stand_in(Value(form.type, place.name), form, old, self.latest.get(path, old))
                 tile.began_as_number = type(old) is not Tile or old.began_as_number or old.is_number
+                self.placeholders[path] = tile
                 place.set(tile)
         return scope
 
@@ -150,7 +151,7 @@ class Loop:
         if list(self.trace.frames()) != self.frames:
             raise scope.left_early()
         self.accesses.lose_changed(self.unchanged, scope.what, scope.location)
-        self.after = self._snapshot(like=self.before)
+        self.after = Snapshot(self.accesses, self.frames, self.before)
         self.latest = {path: entry.value for path, entry in self.after.entries.items()}
         self.carried, self.lost, self.changed_python = [], [], []
         settled = self._add_tiles() & self._sort_python_values(scope) & self._sort_tiles(scope)

@@ -12,7 +12,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from cutile.grammar.errors import Location, TileError
-from cutile.language.python_state.places import ATOMS, WRAPPERS, Place, is_ours, is_python_class, memory_of, parts_of
+from cutile.language.python_state import places
+from cutile.language.python_state.places import ATOMS, WRAPPERS, Place, is_ours, is_python_class
 from cutile.language.tiles import Tile, Unusable
 from cutile.runtime.constants import MISSING, same
 
@@ -37,11 +38,17 @@ class _Known(NamedTuple):
 
 
 class Accesses:
-    """It also follows those of the kernel's own objects that are not to be searched, but leaves them out of guards."""
+    """The record of one trace. An object is *followed* if what is done to it is noted here.
+
+    Every outside object is. So are those of the kernel's own that snapshots do not search, but guards leave them out.
+    A place or an object is *lost* once its state depends on how often a body ran, and a later use of it is refused.
+    """
 
     def __init__(self) -> None:
         self.first: dict[Identity, Access] = {}
-        self.assigned: dict[Identity, Access] = {}
+        self.assigned: dict[Identity, Place] = {}  # as loops see them
+        self.assignments: list[tuple[Place, object]] = []  # each with the value that it replaced
+        self.caches: set[Hashable] = set()  # places that a second step of a loop left as the first did
         self.changed: list[object] = []  # by native code, in ways that cannot be undone
         self.own_cells: dict[int, object] = {}
         self.unsure: str | None = None  # why the trace cannot be reused
@@ -79,7 +86,7 @@ class Accesses:
         if issubclass(kind, tuple | frozenset) and not set(map(type, value)) <= ATOMS:
             for position, each in enumerate(value):
                 self.follow(each, f"{label}[{position}]", since)
-        for part in parts_of(value) if kind in WRAPPERS else [memory_of(value)]:
+        for part in places.parts_of(value) if kind in WRAPPERS else [places.memory_of(value)]:
             self.follow(part, label, since)
         for base in (*kind.__mro__, *(value.__mro__ if issubclass(kind, type) else ())):
             if since == _OUTSIDE and is_python_class(base):
@@ -108,10 +115,12 @@ class Accesses:
 
     def assign(self, place: Place) -> None:
         """Notes that a place in an object that is followed is about to be assigned."""
-        self._lost_places.get(id(place.owner), {}).pop(place.key, None)
         if place.identity not in self.assigned:
-            value = self.read(place, None)
-            self.assigned[place.identity] = Access(self._without_poison(place), value, None)
+            self.read(place, None)
+            self.assigned[place.identity] = self._without_poison(place)
+        seen = self.assigned[place.identity]
+        self.assignments.append((seen, seen.get()))
+        self._lost_places[id(place.owner)].pop(place.key, None)
 
     def stored(self, place: Place) -> None:
         """Notes what an assignment has put there. It stays the kernel's own, wherever it is found again."""
@@ -138,6 +147,7 @@ class Accesses:
     def reset(self, value: object) -> None:
         """Notes that an object's state is about to be set anew, as by `seek` or `seed`."""
         self._lost_objects.pop(id(value), None)
+        self.use(value, changes=True)
 
     def lose_changed(self, since: int, what: str, location: Location | None) -> None:
         """At the end of a body: what it has changed is in a state that depends on how often it ran."""
@@ -161,10 +171,15 @@ class Accesses:
     def check(self, owner: object, key: Hashable, reader: FrameType | None) -> None:
         """Refuses the read of a lost place. The key `MISSING` stands for all the places of the owner."""
         for lost_key, poison in self._lost_places.get(id(owner), {}).items():
-            filler = self._filler((id(owner), lost_key))
-            is_cache = filler and reader and filler is not reader and filler.f_code is reader.f_code
-            if (key is MISSING or key == lost_key) and not is_cache:
+            if (key is MISSING or key == lost_key) and not self._is_cache_of(reader, (id(owner), lost_key)):
                 self.refuse(*poison.reason, reader)
+
+    def _is_cache_of(self, reader: FrameType | None, identity: Identity) -> bool:
+        """A function that fills an empty place may look there again, whether or not the body that filled it runs."""
+        filler = self._filler(identity)
+        if not filler or not reader or filler is reader or filler.f_code is not reader.f_code:
+            return False
+        return identity in self.caches or places.is_library_code(reader.f_globals)
 
     def refuse(self, message: str, fix: str, frame: FrameType | None) -> None:
         location = Location(frame.f_code.co_filename, frame.f_lineno) if frame else None

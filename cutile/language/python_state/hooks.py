@@ -55,7 +55,7 @@ class _Monitor:
     """From 3.12. `sys.monitoring` reports on every thread at once, so it is on while any of them traces.
 
     CPython drops instructions in two ways if another tool is present: the first of a line whose last listener leaves,
-    and all of a function that comes to have a second tool. So this listens to lines too, and is two tools from the start.
+    and all of a function that comes to have a second tool. So this listens to lines too, and begins as two tools.
     """
 
     def __init__(self) -> None:

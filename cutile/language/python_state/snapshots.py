@@ -44,42 +44,48 @@ class Entry:
 class Snapshot:
     """The places of some frames and functions, and those assigned outside, by path, parents first.
 
-    Given `like`, it holds only that snapshot's paths, and lists the variables that have been bound since as `new`.
-    Given `time`, it leaves out what has been assigned in objects that were made later.
+    `start` is the snapshot from before a body that has run since. With `alike`, this one holds only the paths of that,
+    and lists the variables that have been bound since as `new`.
     """
 
     def __init__(
-        self, accesses: Accesses, roots: Sequence[object], like: Snapshot | None = None, time: int = 0
+        self, accesses: Accesses, roots: Sequence[object], start: Snapshot | None = None, alike: bool = True
     ) -> None:
         self.entries: dict[Path, Entry] = {}
         self.new: list[Place] = []
-        self._accesses, self._like = accesses, like
+        self._accesses, self._like = accesses, start if alike else None
         self._holders: dict[int, Path] = {}
-        self.time: int = like.time if like else time
-        if like:
-            like._add_assigned(as_first_found=True)
-        self._add_assigned(as_first_found=False)
+        self._assigned: list[Place] = start._add_assignments() if start else list(self._with_own_values())
+        for place in self._assigned:
+            self._visit((place.identity,), place, place.get())
         for position, root in enumerate(roots):
             inner = list(self._variables(root)) if type(root) is types.FrameType else self._places_in(root, None)
             self._visit_all((position,), inner or ())
-        self.time = self.time or accesses.now()
+        self._time, self._assignments = accesses.now(), len(accesses.assignments)
 
-    def forms(self) -> dict[Path, object]:
-        """Equal for two snapshots that look the same to Python, though one may know of more places than the other."""
-        unchanged = {
-            (identity,) for identity, (place, first, _) in self._accesses.assigned.items() if place.get() is first
-        }
-        return {path: entry.form for path, entry in self.entries.items() if path not in unchanged}
+    def differences(self, start: Snapshot) -> dict[Path, object]:
+        """How this looks to Python, where that is not as at the start."""
+        earlier = start.entries
+        return {path: x.form for path, x in self.entries.items() if path not in earlier or earlier[path].form != x.form}
 
     def restore(self) -> None:
         for entry in self.entries.values():
             entry.place.put(entry.value)
 
-    def _add_assigned(self, as_first_found: bool) -> None:
-        """A place that had not been assigned when a snapshot was taken held what the kernel first found there."""
-        for identity, (place, first, _) in list(self._accesses.assigned.items()):
-            if (identity,) not in self.entries and (not self.time or self._accesses.existed(place.owner, self.time)):
-                self._visit((identity,), place, first if as_first_found else place.get())
+    def _with_own_values(self) -> Iterator[Place]:
+        """Any other place outside counts only once the body assigns it, as another thread may change it."""
+        for place in self._accesses.assigned.values():
+            value = place.get()
+            if not (type(value) in places.ATOMS or _is_number(value) or self._accesses.is_outside(value)):
+                yield place
+
+    def _add_assignments(self) -> list[Place]:
+        """Adds the places that have been assigned since, with what they held before, and gives all from outside."""
+        for place, old in self._accesses.assignments[self._assignments :]:
+            if (place.identity,) not in self.entries and self._accesses.existed(place.owner, self._time):
+                self._assigned.append(place)
+                self._visit((place.identity,), place, old)
+        return self._assigned
 
     def _visit_all(self, parent: Path, inner: Places) -> None:
         for key, place in inner:
