@@ -2,15 +2,17 @@
 
 import functools
 import math
+import random
 import statistics
 
 import torch
 
 import cutile as ct
 from benchmarks import peers
+from benchmarks.report import Result
 
 TOLERANCE = 1e-2  # of the norm of the error, against float32; rounding to bfloat16 alone gives 2e-3
-ROUNDS = 15
+ROUNDS = 21
 _SECONDS_A_GRAPH = 3e-3
 
 
@@ -56,15 +58,18 @@ def _seconds(work):
 class Race:
     """Contenders on one case. Each is checked and captured as it enters, and each round replays them all in turn."""
 
-    def __init__(self, case, reference):
+    def __init__(self, group, case):
         torch.cuda.empty_cache()
-        self.case, self.reference = case, peers.REFERENCES[reference]
+        self.group, self.case, self.reference = group, case, peers.REFERENCES[group.reference]
         self.sets = [random_inputs(case, "cuda")]
         self.expected = expected_result(case, self.reference, self.sets[0])
         size = sum(map(_size, self.sets[0]))
         self.bytes = size + self.expected.numel() * 2
         self.sets += [random_inputs(case, "cuda") for _ in range(peers.rotations(size) - 1)]
         self.graphs, self.times, self.absent = {}, {}, {}
+        self.enter("cutile", functools.partial(case.run, group.ours), self.sets)
+        for peer in group.rivals + group.also:
+            self.enter_peer(peer)
 
     def enter(self, name, function, sets):
         if (result := function(*sets[0])) is not None:  # a copy has none
@@ -81,9 +86,6 @@ class Race:
             check(f"{name}, replayed,", outputs[0], self.expected)
         self.graphs[name], self.times[name] = (graph, calls, (function, sets)), []
 
-    def enter_ours(self, name, function):
-        self.enter(name, functools.partial(self.case.run, function), self.sets)
-
     def enter_peer(self, name):
         """A peer that cannot run the case is left out, with its reason."""
         sets = list(map(dense, self.sets))
@@ -93,18 +95,14 @@ class Race:
             self.absent[name] = f"{type(error).__name__}: {str(error).strip()[:100]!r}"
 
     def round(self):
-        """Times each contender once. Who goes first rotates, since a GPU's clock follows its recent load."""
-        names = list(self.graphs)
-        first = len(self.times[names[0]]) % len(names)
-        for name in names[first:] + names[:first]:
+        """Times each contender once. The order is random, since a GPU's clock follows its recent load."""
+        for name in random.sample(list(self.graphs), len(self.graphs)):
             graph, calls, _ = self.graphs[name]
             torch.cuda._sleep(100_000)  # keeps the GPU busy until the graph has been submitted
             self.times[name].append(_seconds(graph.replay) / calls)
 
-    def medians(self):
-        return {name: statistics.median(times) for name, times in self.times.items()}
-
-    def rate(self, seconds):
-        if self.case.flops:
-            return f"{self.case.flops / seconds / 1e12:.0f} TFLOP/s"
-        return f"{self.bytes / seconds / 1e9:.0f} GB/s"
+    def result(self):
+        seconds = {name: statistics.median(times) for name, times in self.times.items()}
+        work, unit = (self.case.flops / 1e12, "TFLOP/s") if self.case.flops else (self.bytes / 1e9, "GB/s")
+        rate = f"{work / seconds['cutile']:.0f} {unit}"
+        return Result(self.group, self.case.label, seconds, rate, self.absent, torch.cuda.get_device_name())

@@ -21,6 +21,7 @@ from cutile.language.python_state.accesses import Accesses
 from cutile.language.python_state.watcher import Watcher, note_entry
 from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
+from cutile.language.weak_floats import settle_weak_floats
 from cutile.runtime import facts, stated
 from cutile.runtime.arrays import is_array, is_traced, to_numpy
 from cutile.runtime.constants import constant_key
@@ -49,10 +50,11 @@ class _Key(NamedTuple):
     types: tuple[facts.Parameter, ...]
     axes: tuple[tuple[str, Axis], ...]
     positive: tuple[int, ...]
+    python_floats: tuple[int, ...]
 
     @staticmethod
     def of(call: Call) -> _Key:
-        return _Key(call.types, tuple(call.axes().items()), call.positive)
+        return _Key(call.types, tuple(call.axes().items()), call.positive, call.python_floats)
 
     def changes(self, before: _Key, names: Sequence[str]) -> Iterator[str]:
         now, then = ({**dict(zip(names, key.types, strict=True)), **dict(key.axes)} for key in (self, before))
@@ -180,9 +182,10 @@ class Kernel(Program):
         constants = {name: x for name, x in keywords.items() if self.is_constant(name)}
         traces = self._traces_for(constants)
         call = self._bind(traces.specs, args, keywords)
+        call.python_floats = facts.python_floats(args)
         key = _Key.of(call)
         known = traces.variants.get(key, [])
-        found = next((each for each in known if _fits(each[0].ir, call)), None)
+        found = next((each for each in known if stated.axes_hold(each[0].ir, call)), None)
         if found and found[1].holds():
             return found[0], call
         if found:
@@ -196,7 +199,8 @@ class Kernel(Program):
         ir = trace(self.function, parameters, constants, call.extents, call.axes(), self.schedule, specs, accesses)
         for name in (call.extents.keys() & keywords.keys()) - _axes_in_use(ir) - constants.keys():
             raise self._unknown(name)
-        stated.state_positive(ir, call)
+        settle_weak_floats(ir, call.python_floats)
+        stated.state_facts(ir, call)
         guard = Guard(accesses, traces.guard)
         variant = Variant(ir, guard.holds)
         traces.variants[key] = [*(each for each in known if each is not found), (variant, guard)]
@@ -255,11 +259,6 @@ class Kernel(Program):
         )
 
 
-def _fits(kernel: Op, call: Call) -> bool:
-    extents = facts.all_extents(kernel, call.extents)
-    return all(stated.axis_holds(axis, extents[name]) for name, axis in axes_of(kernel).items())
-
-
 def _axes_in_use(kernel: Op) -> set[str]:
     used = {part for axis in axes_of(kernel).values() for part in axis.fuses}
     for value in kernel.body.arguments:
@@ -306,7 +305,7 @@ class Module(Program):
     def __init__(self, ir: Op) -> None:
         super().__init__(ir.symbol or "kernel", [value.name for value in ir.body.arguments])
         self.ir = ir
-        self._variants: dict[Hashable, Variant] = {}
+        self._variants: dict[Hashable, list[Variant]] = {}
 
     def __str__(self) -> str:
         from cutile.grammar.printer import to_text
@@ -353,12 +352,14 @@ class Module(Program):
         call = stated.bind(self.ir, args, keywords)
         if stated.is_lowered(self.ir):
             stated.require_facts(self.ir, call, "lowered", "call the first-level module, which adapts to its arguments")
-            return self._variants.setdefault(None, Variant(self.ir)), call
+            return self._variants.setdefault(None, [Variant(self.ir)])[0], call
         key = _Key.of(call), *map(facts.size_class, facts.all_extents(self.ir, call.extents).values())
-        if key not in self._variants:
-            log.info("specialising %s for %s", self.name, key[0])
-            self._variants[key] = Variant(stated.specialise(self.ir, call))
-        return self._variants[key], call
+        for variant in self._variants.setdefault(key, []):
+            if stated.axes_hold(variant.ir, call):
+                return variant, call
+        log.info("specialising %s for %s", self.name, key[0])
+        self._variants[key].append(variant := Variant(stated.specialise(self.ir, call)))
+        return variant, call
 
 
 @user_facing
