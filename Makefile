@@ -1,4 +1,4 @@
-# Every target needs only Python 3.10 or later: the first one to run makes .venv.
+# Every target needs only Python 3.10 to 3.14: the first one to run makes .venv.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

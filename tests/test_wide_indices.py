@@ -103,10 +103,8 @@ def test_text_that_states_no_bound_is_lowered_for_any_extent():
 
 
 def test_a_procedural_operand_gets_exact_indices(backend):
-    types = []
-
     def digits(ratio, stride):
-        types.append((ratio.dtype, stride.dtype))
+        assert (ratio.dtype, stride.dtype) == (ct.int32, ct.int64)
         return ratio + stride % 1001
 
     @ct.kernel(x=ct.procedural(digits, BIG * M // (BIG + 3), BIG * M, dtype=ct.int32), y=ct.write(M))
@@ -116,7 +114,6 @@ def test_a_procedural_operand_gets_exact_indices(backend):
 
     m = np.arange(9000)
     assert_array_equal(run(backend, tabulate, counting(9000)), BIG * m // (BIG + 3) + BIG * m % 1001)
-    assert set(types) == {(ct.int32, ct.int64)}
 
 
 @pytest.mark.parametrize("layout", [{"field": "u4"}, {"storage": [(M, 16)]}, {"paged": {M: "table"}}], ids=str)

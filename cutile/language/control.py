@@ -7,8 +7,8 @@ from collections.abc import Callable
 from cutile.grammar.dtypes import BOOL
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
-from cutile.language.carrying import Form, changes, form_for, poison, stand_in
 from cutile.language.context import Scope, build, current
+from cutile.language.loop_carried import Form, changes, form_for, poison, stand_in
 from cutile.language.python_state.snapshots import Entry, Snapshot
 from cutile.language.tiles import Tile, TileLike, as_tile, operand
 

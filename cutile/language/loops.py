@@ -19,8 +19,8 @@ from typing import Any, Generic, TypeVar
 
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.language.carrying import Form, changes, form_for, poison, stand_in
 from cutile.language.context import Scope, build, current
+from cutile.language.loop_carried import Form, changes, form_for, poison, stand_in
 from cutile.language.merging import Carried, Merge, merged
 from cutile.language.overhang import Spans
 from cutile.language.python_state.snapshots import Path, Snapshot

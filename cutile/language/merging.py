@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
-from cutile.language.carrying import Form
 from cutile.language.context import build, current
+from cutile.language.loop_carried import Form
 from cutile.language.tiles import Tile, TileLike
 
 
