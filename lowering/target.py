@@ -47,7 +47,7 @@ class Target(NamedTuple):
     block_l2_bytes_a_cycle: int = 64  # for one block
     block_dram_bytes_a_cycle: int = 23
     block_merge_bytes_a_cycle: int = 48  # of a split walk's parts
-    merge_cycles: int = 2000
+    merge_cycles: int = 6000  # before the first part, from timing split and whole products on an H100
 
 
 HOPPER = Target()

@@ -19,6 +19,7 @@ B, H, Q, S, D, E = ct.axes("B H Q S D E")
 
 _WIDEST_HEAD = 256
 _FEW_KEYS = 1024
+_THREE_WARPGROUPS = 0.82  # their time for a row, against two, where narrow heads leave the softmax as the bound
 _LONG_SEQUENCE = 2**29  # beyond this, a place plus a window may not fit 32 bits
 
 
@@ -87,7 +88,15 @@ def choose(dtype: ct.DType, width: int, heads: int, queries: int, keys: int, roo
     if dtype.size > 2:
         return 32, 32, splits
     bq = 16 if splits and queries <= 16 else 64 if queries <= 64 or tiles <= room else 128  # few rows merge sooner
-    return bq, 128 if width <= 128 else 64, splits
+    if width > 128:
+        return bq, 80 if bq == 128 and keys > _FEW_KEYS else 64, splits
+
+    def rows_in_turn(rows: int) -> int:
+        return math.ceil(heads * math.ceil(queries / rows) / room) * rows
+
+    if width <= 64 and bq == 128 and _THREE_WARPGROUPS * rows_in_turn(192) < rows_in_turn(128):
+        return 192, 176, splits
+    return bq, 128, splits
 
 
 def head_rules(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, shared: int) -> dict[str, bool]:

@@ -7,8 +7,9 @@ import numbers
 from typing import Any
 
 import cutile as ct
+from cutile.lowering.target import HOPPER
 from cutile.ops._checks import FLOATS, require_dtype
-from cutile.ops._hardware import processors, suits_tma
+from cutile.ops._hardware import merge_cycles, processors, suits_tma
 from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import Shape
 from cutile.runtime.memory import ArrayInfo
@@ -21,6 +22,7 @@ Pair = int | tuple[int, int]
 
 _LARGEST_OPTION = 2**20
 _FEW_CHANNELS = 16
+_GATHERED_BYTES_A_CYCLE = 21
 _TILES = [(128, 256), (256, 128), (128, 128), (256, 64), (128, 64), (64, 64)]
 
 
@@ -54,8 +56,9 @@ def choose(x: ArrayInfo, w: ArrayInfo, shape: Shape) -> tuple[Tile, bool, ct.Sch
             else math.ceil(math.prod(shape[:3]) / bm)
         )
         waves = rows * math.ceil(outputs / bn) / room
-        step = max(bm * bn / 32, 3.2 * (bm + bn / 2), 0 if by_image else 6 * bm) * bk / 64
-        merge = bm * bn * (0.4 + 0.1 / max(waves, 0.01))
+        products, loads = bm * bn / HOPPER.mma_bytes_a_cycle, (bm + bn / 2) * room / HOPPER.l2_bytes_a_cycle
+        step = 2 * bk * max(products, loads, 0 if by_image else bm / _GATHERED_BYTES_A_CYCLE)
+        merge = 2 * merge_cycles(bm * bn, 1 + 1 / max(waves, 0.01))  # at each end of a block's stretch
         return waves * steps * step + merge if streams else math.ceil(waves) * steps * step
 
     tiles = [tile for tile in _TILES if tile[1] < 2 * max(outputs, 64)]

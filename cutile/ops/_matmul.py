@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import cutile as ct
+from cutile.lowering.target import HOPPER
 from cutile.ops._checks import FLOATS, FP8, element_type, require_dtype
-from cutile.ops._hardware import processors, suits_tma
+from cutile.ops._hardware import merge_cycles, processors, suits_tma
 from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import Dim, Shape, merge, numbered_axes, view
 from cutile.runtime.memory import ArrayInfo
@@ -22,14 +23,9 @@ Precision = Literal["tf32", "fast"] | None
 _BYTES = (ct.int8, ct.uint8)
 _ACTIVATIONS = {"relu": ct.relu, "gelu": ct.gelu, "silu": ct.silu}
 _PRECISIONS = {"tf32": (ct.float32,), "fast": FP8}
-_SHAPES = [(128, 256), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)]
+_SHAPES = [*((128, n) for n in range(256, 32, -32)), (64, 128), (64, 64)]
 
-# An H100's rough rates in a cycle. A line is one row of a step's tile, and a sum is the product of two lines.
-_LINE = 128
-_SUMS_A_CYCLE = 32
-_LINES_TO_A_BLOCK, _LINES_FROM_L2, _LINES_FROM_DRAM = 0.5, 38, 13
-_LINES_FROM_DRAM_TO_A_BLOCK = 0.18
-_SUMS_TO_A_BLOCK, _MERGE_LATENCY = 12, 2000
+_LINE = 128  # the bytes in one row of a step's tile
 
 
 def product(
@@ -85,14 +81,15 @@ class Problem(NamedTuple):
         parts = max(min(self.processors // max(tiles, 1), self.k // tile.k // 4), 1) if split else 1
         waves, rest = divmod(tiles * parts, self.processors)
         from_l2, from_dram = tile.m / along_n + columns / along_m, columns / max(m_tiles * along_m, 1)
-        loads = max((tile.m + columns) / _LINES_TO_A_BLOCK, from_dram / _LINES_FROM_DRAM_TO_A_BLOCK)
-        alone = max(tile.m * columns / _SUMS_A_CYCLE, loads)
-        shared = max(from_l2 / _LINES_FROM_L2, (from_dram + tile.m / max(n_tiles * along_n, 1)) / _LINES_FROM_DRAM)
+        loads = max((tile.m + columns) / HOPPER.block_l2_bytes_a_cycle, from_dram / HOPPER.block_dram_bytes_a_cycle)
+        alone = _LINE * max(tile.m * columns / HOPPER.mma_bytes_a_cycle, loads)
+        from_dram += tile.m / max(n_tiles * along_n, 1)
+        shared = _LINE * max(from_l2 / HOPPER.l2_bytes_a_cycle, from_dram / HOPPER.dram_bytes_a_cycle)
         step = waves * max(alone, shared * self.processors) + bool(rest) * max(alone, shared * rest)
         step += 0.15 * shared * (waves * self.processors + rest)  # loads never hide completely
         epilogue = tile.m * tile.n / (5 if self.activation in ("gelu", "silu") else 24)
         hidden = tile.m * columns <= 128 * 128 and self.dtype not in FP8  # by ping-pong
-        merge = _MERGE_LATENCY + (parts + 1) * (min(tile.m, self.m) * columns / _SUMS_TO_A_BLOCK) if split else 0
+        merge = merge_cycles(min(tile.m, self.m) * columns, parts) if split else 0
         return step * math.ceil(lines / parts) + epilogue * (1 if hidden else waves + bool(rest)) + merge
 
 
@@ -104,7 +101,7 @@ def choose(problem: Problem) -> tuple[Tiling, ct.Schedule]:
         side = 128 if fills and dtype.size * problem.weights == 4 else 64
         return Tiling(side, side, 16), ct.Schedule()
     if m <= 32:  # the weights stream from memory, so long steps keep more bytes in flight
-        tiles = [Tiling(16 if m <= 16 else 32, n, 2 * depth) for n in (64, 128)]
+        tiles = [Tiling(16 if m <= 16 else 32, 64, lines * depth) for lines in (4, 2)]
     else:
         tiles = [Tiling(*shape, depth) for shape in _SHAPES]
     promoted = dtype in FP8 and problem.precision is None  # which holds a second sum

@@ -60,14 +60,14 @@ def decode_attention(
 def choose(dtype: ct.DType, cache: ct.DType, group: int, width: int, room: int) -> tuple[int, int, ct.Schedule]:
     """The query heads and the keys in a tile, and the schedule.
 
-    Deeper rings would only lengthen the queue for memory, in which a block waits each time that it changes sequence.
+    On an H100, two slots of 32 KB each for the keys and the values were as fast as any deeper ring of smaller ones.
     """
     if dtype.size > 2:
         return 8, 32, ct.Schedule(split="stream")
     bg = next(size for size in (8, 16, 32, 64) if group <= size or size == 64)
     blocks = room - room % 16 or room  # so that equal sequences in the usual batches are cut alike, or not at all
     row = width * cache.size
-    bs = 128 if row <= 128 else 64 if row <= 256 else 32
+    bs = 128 if row <= 256 else 64
     return bg, bs, ct.Schedule(split="stream", blocks=blocks, depth=2 if row > 64 else 4)
 
 

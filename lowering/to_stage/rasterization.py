@@ -10,7 +10,7 @@ from cutile.lowering.diagnostics import refusal
 from cutile.lowering.rewrite import Index, Places, Rewriter, digits, product
 from cutile.lowering.target import HOPPER
 
-_WAVES_IN_STRIP = 4
+_WAVES_IN_STRIP = 2  # one of heavy tiles and one of light, which then find their operands in the L2
 
 
 @dataclass
