@@ -81,7 +81,9 @@ def _quick_tanh(x: ct.Tile) -> ct.Tile:
     return ct.fma(1 / (1 + ct.exp2(x * (2 * math.log2(math.e)))), -2.0, 1.0)
 
 
-def choose(dtype: ct.DType, width: int, heads: int, queries: int, keys: int, room: int) -> tuple[int, int, bool]:
+def choose(
+    dtype: ct.DType, width: int, heads: int, queries: int, keys: int, room: int, causal: bool
+) -> tuple[int, int, bool]:
     """The queries and the keys in a tile, and whether to split the keys, for `heads` sequences on `room` blocks."""
     tiles = heads * math.ceil(queries / (64 if dtype.size == 2 else 32))
     splits = 2 * tiles <= room and keys > _FEW_KEYS
@@ -95,7 +97,7 @@ def choose(dtype: ct.DType, width: int, heads: int, queries: int, keys: int, roo
         return math.ceil(heads * math.ceil(queries / rows) / room) * rows
 
     if width <= 64 and bq == 128 and _THREE_WARPGROUPS * rows_in_turn(192) < rows_in_turn(128):
-        return 192, 176, splits
+        return 192, 128 if causal else 176, splits
     return bq, 128, splits
 
 
@@ -189,7 +191,7 @@ def _plan(
         heads, queries, group, causal = heads // group, group, 1, False
     batch = q_ends.shape[0] if q_ends else q.shape[0]
     typical = (queries // max(batch, 1), 0) if ragged else (queries, min(keys, window or keys))
-    bq, bs, splits = choose(q.dtype, max(q.shape[-1], v.shape[-1]), batch * heads, *typical, processors(q))
+    bq, bs, splits = choose(q.dtype, max(q.shape[-1], v.shape[-1]), batch * heads, *typical, processors(q), causal)
     flags = {
         "causal": causal,
         "tanh": None if soft_cap is None else _quick_tanh if q.dtype.size == 2 and soft_cap <= 256 else ct.tanh,
