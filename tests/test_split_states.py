@@ -186,6 +186,26 @@ def test_a_top_k_that_starts_from_earlier_results(backend):
     assert find(top3.check(*arguments, np.zeros(3, np.int32)).lowered, "hopper.count")
 
 
+@pytest.mark.parametrize("k", [2, 4, 16])
+def test_a_top_k_of_negative_values(backend, k):
+    """A part that started from zeros would report them."""
+
+    def best(*values):
+        return ct.concat(list(values), J).topk(k, J, into=J)[0]
+
+    @ct.kernel(x=ct.read(N), earlier=ct.read(J), out=ct.write(J))
+    def top_k(x, earlier, out):
+        for block in ct.blocks({}):
+            top = earlier[block]
+            for step in block.walk({N: 128}, merge=lambda a, b: {"top": best(a.top, b.top)}, split=4):
+                top = best(top, x[step].topk(k, N, into=J)[0])
+            out[block] = top
+
+    x = -1 - abs(random(2000, dtype=np.float32))
+    top_k(backend.array(x), backend.array(np.full(k, -np.inf, np.float32)), out := backend.array(np.zeros(k, x.dtype)))
+    assert_array_equal(backend.numpy(out), np.sort(x)[::-1][:k])
+
+
 def test_attention_with_loaded_sinks(backend):
     def merge(a, b):
         top = ct.maximum(a.top, b.top)

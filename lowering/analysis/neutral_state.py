@@ -8,7 +8,8 @@ known only at run time is drawn at random, so the answer depends on the IR alone
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +21,11 @@ from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.analysis.ir import constant_of, find, made_by
 from cutile.lowering.analysis.uses import ancestry, inputs
 
-_ELEMENTS = 64  # at least so many samples of each part of the state
+_ELEMENTS = 64  # at least so many samples of each part of the state, with mixed signs
 _LEAST_TRIALS = 3
+# In further trials all samples have the sign and size of a scale. Only negatives show that 0 spoils a maximum.
+_SCALES = (1, -1, 1e6, -1e6, 1e-6, -1e-6, math.inf, -math.inf)
+_TIES = 0.25  # the share of samples that repeat the first value
 _TOLERANCE = {8: 1e-11, 4: 1e-5, 2: 2e-2, 1: 0.3}  # some roundings, by the bytes of a float
 
 State = list[Array]
@@ -47,16 +51,18 @@ class Merging:
         self.numbers = sorted({-2, -1, 0, 1, 2, 3} | {x for x in named if x is not None and abs(x) < 2**31})  # to tie
 
     def neutral_state(self) -> Choice | None:
-        """Samples have either sign, or if no state is neutral for all of those, are positive as counts would be."""
+        """If no state is neutral for samples of either sign, one part may be a count, or else all of them are."""
+        parts = range(len(self.first))
         with np.errstate(all="ignore"):
-            return self._search(self._trials(signed=True)) or self._search(self._trials(signed=False))
+            found = (self._search(self._trials(counts)) for counts in ((), *([part] for part in parts), parts))
+            return next(filter(None, found), None)
 
     def surely_counts(self) -> bool:
         """Whether the first values are known, and change when they are merged with themselves."""
         if not all(map(_is_constant, [*self.first, *self.outer])):
             return False
         with np.errstate(all="ignore"):
-            outside, first = self._draw_inputs(signed=True)
+            outside, first = self._draw_inputs([None] * len(self.first), None)
             return any(map(_differs, first, self._merged(outside, first, first)))
 
     def _search(self, trials: list[_Trial]) -> Choice | None:
@@ -94,39 +100,50 @@ class Merging:
                 return most
         return len(choice) - len(tested - changed)
 
-    def _trials(self, signed: bool) -> list[_Trial]:
+    def _trials(self, counts: Collection[int]) -> list[_Trial]:
         """In the first, the samples are the first values, which shows their effect however small they are."""
-        trials = []
-        for number in range(max(_ELEMENTS // min(x.tile.count for x in self.first), _LEAST_TRIALS)):
-            outside, first = self._draw_inputs(signed)
-            steps, after = ([self._draw(x, signed) for x in self.first] if number else first for _ in range(2))
+        trials, mixed = [], max(_ELEMENTS // min(x.tile.count for x in self.first), _LEAST_TRIALS)
+        for number, scale in enumerate([*[None] * mixed, *_SCALES]):
+            scales = [1 if part in counts else scale for part in range(len(self.first))]
+            outside, first = self._draw_inputs(scales, 1 if counts else None)
+            steps, after = ([*map(self._draw, self.first, scales)] if number else first for _ in range(2))
+            steps = [
+                np.where(self.random.random(x.shape) < _TIES, x, step) for x, step in zip(first, steps, strict=True)
+            ]
             before = self._merged(outside, first, steps)
             trials.append(_Trial(outside, first, before, after, self._merged(outside, before, after)))
         return trials
 
-    def _draw_inputs(self, signed: bool) -> tuple[dict[Value, Array], State]:
+    def _draw_inputs(self, scales: Sequence[float | None], other: float | None) -> tuple[dict[Value, Array], State]:
         values: dict[Value, Array] = {}
 
-        def value_of(value: Value) -> Array:
+        def value_of(value: Value, scale: float | None) -> Array:
             if value not in values:
                 op = value.source if _is_constant(value) else made_by(value, "tile.broadcast")
-                values[value] = _meaning(op, [value_of(x) for x in op.operands]) if op else self._draw(value, signed)
+                values[value] = (
+                    _meaning(op, [value_of(x, scale) for x in op.operands]) if op else self._draw(value, scale)
+                )
             return values[value]
 
-        return {value: value_of(value) for value in self.outer}, [value_of(value) for value in self.first]
+        first = [*map(value_of, self.first, scales)]
+        return {value: value_of(value, other) for value in self.outer}, first
 
-    def _draw(self, value: Value, signed: bool) -> Array:
-        numbers = [number for number in self.numbers if signed or number >= 1]
-        return convert(np.asarray(self.random.choice(numbers, value.tile.dimensions), np.float64), F64, value.dtype)
+    def _draw(self, value: Value, scale: float | None) -> Array:
+        drawn = np.asarray(self.random.choice(self.numbers, value.tile.dimensions), np.float64)
+        if scale is not None:
+            drawn = np.maximum(abs(drawn), 1) * (scale if value.dtype.is_float else np.clip(scale, -1e6, 1e6))
+        return convert(np.asarray(drawn), F64, value.dtype)
 
     def _merged(self, outside: dict[Value, Array], earlier: State, later: State) -> State:
         return _run(self.body, outside | dict(zip(self.body.arguments, earlier + later, strict=True)))
 
 
 def _candidates(dtype: DType) -> list[Number]:
-    """The usual identities. The extremes are finite, as infinite ones would make NaN of a difference."""
+    """The usual identities. Infinities come last, as a step may make NaN of their difference."""
     least, greatest = dtype.limits
-    return [False, True, True, False, True] if dtype is BOOL else [0, 1, max(-1, least), least, greatest]
+    has_infinities = dtype.is_float and dtype.size > 1
+    numbers = [0, 1, max(-1, least), least, greatest, *((-math.inf, math.inf) if has_infinities else (least, greatest))]
+    return [*map(bool, numbers)] if dtype is BOOL else numbers
 
 
 def _is_constant(value: Value) -> bool:
