@@ -171,3 +171,27 @@ def test_check_reports_runs_and_pages_that_overlap():
         assert kernel.check(x, np.int32(apart)).errors == {"x": 0}
         with pytest.raises(Fault, match="race"):
             kernel.check(x, np.int32(shared))
+
+
+def test_check_reports_a_scatter_maximum_whatever_the_size_of_its_values():
+    @ct.kernel(ids=ct.read(M), values=ct.read(M), top=ct.update(V))
+    def scatter_max(ids, values, top):
+        for block in ct.blocks({M: 1}):
+            place = block.at({V: ids[block]})
+            top[place] = ct.maximum(top[place], values[block])
+
+    for first in (0, 200, 10**6):
+        with pytest.raises(Fault, match="race"):
+            scatter_max.check(counting(16) % 4, counting(16) + first, np.zeros(4, np.int32))
+
+
+def test_a_neighbour_that_an_infinity_masks_is_no_race(backend):
+    @ct.kernel(x=ct.update(M))
+    def relax(x):
+        for block in ct.blocks({M: 128}):
+            index = block.index(M)
+            x[block] = ct.minimum(x[block], x[block.at({M: index + 1})] + ct.where(index % 128 < 127, 1, np.inf))
+
+    first = np.float32(INDEX * 7 % 10)
+    relax(x := backend.array(first.copy()))
+    assert_array_equal(backend.numpy(x), np.minimum(first, np.roll(first, -1) + np.where(INDEX % 128 < 127, 1, np.inf)))

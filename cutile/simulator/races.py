@@ -128,9 +128,12 @@ def check_races(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int]
     if not any(map(_updates, kernel.body.walk())):
         return
     watcher, results = watch([], 0.0)
+    finite = [x[np.isfinite(x)] for x in (np.abs(np.asarray(given, np.float64)) for given in arguments)]
+    beyond = 2 * max(x.max(initial=0) for x in finite) + 1  # which even a maximum or a minimum cannot ignore
+    spoilers = (*_SPOILERS, beyond, -beyond)
     for load in dict.fromkeys(race.load.op for race in watcher.races):
         races = [race for race in watcher.races if race.load.op is load]
-        if any(watch(races, spoiler)[1] != results for spoiler in _SPOILERS):
+        if any(watch(races, spoiler)[1] != results for spoiler in spoilers):
             raise races[0].fault(watcher.values)
 
 
@@ -186,8 +189,9 @@ def _unknown(value: Any) -> _Data:
 
 
 def _may_discard(op: Op, operands: list[Any]) -> bool:
-    """Whether an op may ignore places of a tile, as a selection does, or a product with 0."""
-    if op.name in ("math.where", "tile.slice") or op.bodies:
+    """Whether an op may ignore places of a tile, as a selection does, a minimum may, or a product with 0."""
+    chooses = op.name in ("math.min", "math.max") or op.get("by") in ("min", "max") or op.get("semiring")
+    if op.name in ("math.where", "tile.slice") or op.bodies or chooses:
         return True
     by_zero = any(isinstance(x, np.ndarray) and not x.all() for x in operands)
     return by_zero and op.name in ("math.mul", "math.fma", "math.and", "tile.dot", "tile.mask")
