@@ -6,6 +6,7 @@ import operator
 import ml_dtypes
 import numpy as np
 import pytest
+from tracebacks import assert_only_the_users_frames
 
 import cutile as ct
 
@@ -285,4 +286,4 @@ def test_mistakes_are_reported_at_their_line(function, message):
     with pytest.raises(ct.TileError, match=message) as caught:
         evaluate(function, np.ones(3, "f"))
     assert (caught.value.location.file, caught.value.location.line) == (__file__, function.__code__.co_firstlineno)
-    assert not [entry for entry in caught.traceback if "language" in entry.path.parent.name]
+    assert_only_the_users_frames(caught, __file__)

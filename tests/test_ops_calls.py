@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tracebacks import assert_only_the_users_frames
 from yardstick import random
 
 import cutile as ct
@@ -101,7 +102,7 @@ def test_a_mistake_is_reported_at_the_call(message):
     with pytest.raises(ct.TileError) as caught:
         MISTAKES[message]()
     assert message in str(caught.value) and caught.value.fix and caught.value.location.file == __file__
-    assert {str(entry.path) for entry in caught.traceback} == {__file__}
+    assert_only_the_users_frames(caught, __file__)
 
 
 def test_arrays_on_two_devices(pretend):

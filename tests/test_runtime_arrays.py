@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tracebacks import assert_only_the_users_frames
 
 import cutile as ct
 from cutile.grammar.dtypes import DTYPES
@@ -241,7 +242,7 @@ def test_no_driver(monkeypatch):
     monkeypatch.setattr(driver, "gpu", driver.gpu.__wrapped__)
     with pytest.raises(ct.TileError, match=r"no NVIDIA driver(.|\n)*simulator") as refusal:
         ct.to_device(numbers())
-    assert [Path(entry.path) for entry in refusal.traceback] == [Path(__file__)]
+    assert_only_the_users_frames(refusal, __file__)
 
 
 def test_a_gpu_that_is_not_hopper(pretend, monkeypatch):

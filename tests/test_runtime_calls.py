@@ -1,7 +1,6 @@
 """Binding a call's arguments: the facts that key a kernel, scalars, extents, and the errors."""
 
 import logging
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
+from tracebacks import assert_only_the_users_frames
 
 import cutile as ct
 from cutile.cli.demo import matmul
@@ -226,7 +226,7 @@ def test_mismatched_extents_name_the_operands_and_the_line():
         scale(numbers(4, 6), numbers(4, 7))
     assert "axis N is 6 in x (dimension 1 of (4, 6)) but 7 in y (dimension 1 of (4, 7))" in str(caught.value)
     assert "scale(numbers(4, 6), numbers(4, 7))" in str(caught.value)
-    assert [Path(frame.filename).name for frame in traceback.extract_tb(caught.tb)] == [Path(__file__).name]
+    assert_only_the_users_frames(caught, __file__)
 
 
 SQUARE = numbers(4, 4)

@@ -1,4 +1,7 @@
-"""Reads and writes DLPack capsules."""
+"""Reads and writes DLPack capsules.
+
+TVM FFI's tensors cannot do this for us: they drop the read-only flag, and Python cannot make one from an address.
+"""
 
 from __future__ import annotations
 

@@ -20,7 +20,10 @@ def _is_ours(frame: FrameType) -> bool:
 
 
 def present(error: TileError) -> None:
-    """Readies an error that is being handled for a bare `raise`, which adds no frame of its own."""
+    """Readies an error that is being handled for a bare `raise`, which adds no frame of its own.
+
+    Python 3.10 keeps the traceback apart from the error and re-raises with that, so there cutile's frames remain.
+    """
     caller = next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _is_ours(frame)), None)
     if caller is not None and caller.f_globals.get("__package__") != "click":  # a command has no line to show
         error.at(Location(caller.f_code.co_filename, caller.f_lineno))
@@ -33,13 +36,6 @@ def present(error: TileError) -> None:
     for entry in reversed(entries):
         kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     error.__traceback__, error.__suppress_context__ = kept, True
-    if sys.version_info < (3, 11):  # the interpreter re-raises with a traceback that it holds apart from the error
-        import ctypes
-
-        handled = [ctypes.py_object(part) for part in (type(error), error, kept)]
-        for part in handled:
-            ctypes.pythonapi.Py_IncRef(part)
-        ctypes.pythonapi.PyErr_SetExcInfo(*handled)
 
 
 def user_facing(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -1,7 +1,8 @@
 """Reuses the memory of dropped results, as the driver takes long to allocate and waits for the device to free.
 
 Nothing here knows which streams have used a block. So a dropped block *cools* until the whole device has been waited
-for, which is done once for many of them, and only then is it *ready* to be used again.
+for, which is done once for many of them, and only then is it *ready* to be used again. The driver's
+stream-ordered allocator would not do: `cuMemFreeAsync` must be given a stream that follows every use of the block.
 """
 
 from __future__ import annotations
