@@ -1,8 +1,5 @@
 """A matrix product, which the compiler makes persistent, warp-specialised and fed by TMA."""
 
-import numpy as np
-from harness import bfloat16, check, exact, place, random
-
 import cutile as ct
 
 M, N, K = ct.axes("M N K")
@@ -18,6 +15,9 @@ def matmul(a, b, c, *, bm=128, bn=256, bk=64):
 
 
 if __name__ == "__main__":
+    import numpy as np
+    from harness import bfloat16, check, exact, place, random
+
     a, b = random(1000, 328), random(328, 520, seed=1)
     scheduled = matmul.with_schedule(ct.Schedule(depth=3, cluster={M: 2}))
     for name, kernel, constants in [("default", matmul, {}), ("scheduled", scheduled, {"bn": 192})]:

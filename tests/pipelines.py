@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 import cutile as ct
-from benchmarks import kernels
 from cutile.grammar.printer import to_text
 from cutile.lowering.pipeline import lower
+from examples import causal_attention
+from examples.matmul import matmul
 
 M, N, K = ct.axes("M N K")
 Q, S, D, E = ct.axes("Q S D E")
@@ -16,13 +17,13 @@ Q, S, D, E = ct.axes("Q S D E")
 
 def matmul_with(a=None, b=None, **schedule):
     specs = {"a": ct.read(M, K, delivery=a), "b": ct.read(K, N, delivery=b), "c": ct.write(M, N)}
-    return ct.kernel(**specs)(kernels.matmul.function).with_schedule(ct.Schedule(**schedule))
+    return ct.kernel(**specs)(matmul.function).with_schedule(ct.Schedule(**schedule))
 
 
-@ct.kernel(**kernels.attention.specs)
+@ct.kernel(**causal_attention.attention.specs)
 def attention(q, k, v, out, scale, keys, *, bs):
     """The number of keys is not a constant here."""
-    kernels.attention.function(q, k, v, out, scale, keys=keys, bs=bs)
+    causal_attention.attention.function(q, k, v, out, scale, keys=keys, bs=bs)
 
 
 @ct.kernel(x=ct.read(M, N), y=ct.write(M, N))

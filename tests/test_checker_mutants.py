@@ -3,7 +3,6 @@
 An emulator that runs the compiled mutant finds it too, unless it is of a kind that the emulator does not model.
 """
 
-import inspect
 import re
 
 import numpy as np
@@ -12,13 +11,13 @@ import pytest
 from pipelines import ordering_ops, without
 
 import cutile as ct
-from benchmarks import kernels
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
 from cutile.runtime import workspace
 from cutile.simulator import Fault, check
 from cutile.simulator.checker import outputs_of
 from cutile.simulator.interpreter import Machine
+from examples import causal_attention, matmul
 
 # With one step in each tile, only the wait for Q's slot holds the producer back, and only the first fill's fence
 # stands before the product.
@@ -37,7 +36,7 @@ PIPELINES = [
     "split",
     "read by threads",
 ]
-SOURCES = {pipelines.__file__, kernels.__file__, inspect.getfile(kernels.matmul.function)}
+SOURCES = {pipelines.__file__, causal_attention.__file__, matmul.__file__}
 
 
 def fault_in(kernel, calls, seed=0):

@@ -16,6 +16,7 @@ import cutile as ct
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
 from cutile.simulator import simulate
+from examples.matmul import matmul
 
 ROOT = Path(__file__).parent.parent
 M, N, K, Q, S, D, E = ct.axes("M N K Q S D E")
@@ -25,17 +26,17 @@ def blank(*shape):
     return np.zeros(shape, bfloat16)
 
 
-@ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.write(M, N))
-def matmul(a, b, c, *, bm=128, bn=256, bk=64, form=lambda acc, product: acc + product):
-    for block in ct.blocks({M: bm, N: bn}):
+@ct.kernel(**matmul.specs)
+def commuted_matmul(a, b, c):
+    for block in ct.blocks({M: 128, N: 256}):
         acc = ct.zeros(block.shape(M, N), ct.float32)
-        for step in block.walk({K: bk}):
-            acc = form(acc, ct.dot(a[step], b[step], over=K))
+        for step in block.walk({K: 64}):
+            acc = ct.dot(a[step], b[step], over=K) + acc
         c[block] = acc
 
 
-def lowered_matmul(to="hopper", schedule=None, **constants):
-    kernel = matmul.with_schedule(schedule or ct.Schedule())
+def lowered_matmul(to="hopper", schedule=None, kernel=matmul, **constants):
+    kernel = kernel.with_schedule(schedule or ct.Schedule())
     return lower(kernel.trace(blank(2048, 512), blank(512, 2048), blank(2048, 2048), **constants).ir, to)
 
 
@@ -43,9 +44,9 @@ def names(op):
     return [inner.name for inner in op.body.walk()]
 
 
-@pytest.mark.parametrize("form", [lambda acc, product: acc + product, lambda acc, product: product + acc])
+@pytest.mark.parametrize("form", [matmul, commuted_matmul], ids=lambda kernel: kernel.name)
 def test_a_large_matmul_gets_the_whole_pipeline(form):
-    kernel = lowered_matmul(form=form)
+    kernel = lowered_matmul(kernel=form)
     chosen = kernel["resolved"]
     assert (chosen.persistent, chosen.producer, chosen.cluster, chosen.strip) == (True, True, (("M", 2),), 8)
     assert [op["count"] for op in find(kernel, "hopper.registers")] == [240, 24]

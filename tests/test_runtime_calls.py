@@ -11,9 +11,9 @@ from numpy.lib.stride_tricks import as_strided
 from tracebacks import assert_only_the_users_frames
 
 import cutile as ct
-from cutile.cli.demo import matmul
 from cutile.grammar.types import Axis
 from cutile.runtime.device import DeviceArray
+from examples.matmul import matmul
 
 M, N, R = ct.axes("M N R")
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import cutile as ct
-from benchmarks.kernels import matmul
 from cutile.runtime import driver, workspace
 from cutile.runtime.graphs import GraphMemory
+from examples.matmul import matmul
 
 pytestmark = pytest.mark.gpu
 

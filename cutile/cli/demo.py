@@ -4,29 +4,18 @@ from __future__ import annotations
 
 import inspect
 import time
-from typing import Any
 
 import click
 import numpy as np
 
 import cutile as ct
+from cutile.cli.matmul_example import matmul
 from cutile.grammar.dtypes import Array
 from cutile.kernels import Module
 from cutile.runtime import driver
 
-M, N, K = ct.axes("M N K")
-
 _SIZES = 1100, 1048, 328  # no tile divides any of them
 _TOLERANCE = 2.0**-8  # the greatest relative error of rounding to bfloat16
-
-
-@ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.write(M, N))
-def matmul(a: Any, b: Any, c: Any, *, bm: int = 128, bn: int = 256, bk: int = 64) -> None:
-    for block in ct.blocks({M: bm, N: bn}):
-        acc = ct.zeros(block.shape(M, N), ct.float32)
-        for step in block.walk({K: bk}):
-            acc += ct.dot(a[step], b[step], over=K)
-        c[block] = acc
 
 
 class _Report:

@@ -1,0 +1,1 @@
+"""Scripts that check themselves. The tests, the benchmarks and `cutile demo` share the matmul and the attention."""
