@@ -10,7 +10,7 @@ import numpy as np
 
 import cutile as ct
 from benchmarks.cases import Case, bias_gelu, decode, experts, heads, layer, op, product, quantized, rows
-from cutile.runtime import device
+from cutile.runtime.arrays import device
 
 
 class Call(NamedTuple):

@@ -7,7 +7,8 @@ import click
 
 from benchmarks import report, sass
 from benchmarks.library import LIBRARY
-from cutile.runtime import loader, workers
+from cutile.runtime.cache import workers
+from cutile.runtime.launch import loader
 
 BASELINE = Path(__file__).with_name("baseline.json")
 SLACK = 1.05  # ptxas moves a count by a few instructions for no reason of ours

@@ -16,7 +16,8 @@ import cutile as ct
 from benchmarks import kernels
 from benchmarks.cases import PARSED, TINY, op
 from benchmarks.library import blank_inputs
-from cutile.runtime import cache, compiler
+from cutile.runtime import cache
+from cutile.runtime.cache import compiler
 from tests.pretend import ORDINAL, PretendGpu
 
 ROOT = Path(__file__).parent.parent

@@ -63,7 +63,7 @@ from cutile.language.repacking import repack
 from cutile.language.shaping import concat, full, stack, staged, zeros
 from cutile.language.specs import Axis, TileSpec, axes, fuse
 from cutile.language.tiles import Tile, where
-from cutile.runtime.device import DeviceArray, to_device
+from cutile.runtime.arrays.device import DeviceArray, to_device
 from cutile.tuning.candidates import Candidate, candidates
 from cutile.tuning.tuned import autotune
 

@@ -10,6 +10,10 @@ from dataclasses import dataclass, field
 from sys import modules
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cutile.common.constants import constant_key
+from cutile.common.shelter import imported
+from cutile.common.tables import remember
+from cutile.common.tracebacks import user_facing
 from cutile.grammar.dtypes import Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
@@ -19,27 +23,23 @@ from cutile.grammar.types import Axis, ValueType
 from cutile.language.extents import check_shapes, derived_extents
 from cutile.language.procedural import Procedural
 from cutile.language.python_state.accesses import Accesses
+from cutile.language.python_state.guards import Guard
 from cutile.language.python_state.watcher import Watcher, note_entry
 from cutile.language.specs import TileSpec
 from cutile.language.tracing import trace
 from cutile.language.weak_floats import settle_weak_floats
-from cutile.runtime import facts, stated
 from cutile.runtime.arrays import is_array, to_numpy
-from cutile.runtime.constants import constant_key
-from cutile.runtime.dispatch import Launcher, Variant, log, outputs_of
-from cutile.runtime.facts import Call
-from cutile.runtime.frames import user_facing
-from cutile.runtime.guards import Guard
-from cutile.runtime.memory import ArrayInfo
-from cutile.runtime.overlap import check_outputs, in_place
-from cutile.runtime.shelter import imported
-from cutile.runtime.tables import remember
-from cutile.runtime.watchers import is_traced
+from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.binding import assumptions, specialization
+from cutile.runtime.binding.aliasing import check_outputs, in_place
+from cutile.runtime.binding.specialization import Call
+from cutile.runtime.launch.dispatch import Launcher, Variant, log, outputs_of
+from cutile.runtime.pytorch.watchers import is_traced
 
 if TYPE_CHECKING:
     from cutile.explain import Explanation
-    from cutile.runtime.binary import Binary
-    from cutile.runtime.built import BuiltKernel
+    from cutile.runtime.ahead_of_time import BuiltKernel
+    from cutile.runtime.cache.binary import Binary
     from cutile.simulator import Report
 
 Spec = TileSpec | Procedural | Callable[..., TileSpec]
@@ -50,7 +50,7 @@ _MOST_REMEMBERED = 1024
 class _Key(NamedTuple):
     """The facts of a call that its kernel is compiled for."""
 
-    types: tuple[facts.Parameter, ...]
+    types: tuple[specialization.Parameter, ...]
     axes: tuple[tuple[str, Axis], ...]
     positive: tuple[int, ...]
     python_floats: tuple[int, ...]
@@ -103,7 +103,7 @@ class Program(Launcher):
         if aliases := check_outputs(ir, call)[1]:
             ir = in_place(ir, aliases)
         values = [to_numpy(x) if is_array(x) else number for x, number in zip(args, call.values, strict=True)]
-        return Bound(ir, values, facts.all_extents(ir, call.extents))
+        return Bound(ir, values, specialization.all_extents(ir, call.extents))
 
     def _ir_for(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Op, Call]:
         variant, call = self._resolve(args, keywords)
@@ -157,9 +157,9 @@ class Kernel(Program):
         """The same kernel under another schedule."""
         _require_schedule(schedule)
         if "torch._dynamo" in modules and is_traced():
-            from cutile.runtime import pytorch
+            from cutile.runtime.pytorch import custom_ops
 
-            return pytorch.Scheduled(self, schedule)  # type: ignore[return-value]
+            return custom_ops.Scheduled(self, schedule)  # type: ignore[return-value]
         known = self._scheduled.get(schedule)
         return known or remember(
             self._scheduled, schedule, Kernel(self.function, self.specs, schedule), _MOST_REMEMBERED
@@ -185,10 +185,10 @@ class Kernel(Program):
         constants = {name: x for name, x in keywords.items() if self.is_constant(name)}
         traces = self._traces_for(constants)
         call = self._bind(traces.specs, args, keywords)
-        call.python_floats = facts.python_floats(args)
+        call.python_floats = specialization.python_floats(args)
         key = _Key.of(call)
         known = traces.variants.get(key, [])
-        found = next((each for each in known if stated.axes_hold(each[0].ir, call)), None)
+        found = next((each for each in known if assumptions.axes_hold(each[0].ir, call)), None)
         if found and found[1].holds():
             return found[0], call
         if found:
@@ -203,7 +203,7 @@ class Kernel(Program):
         for name in (call.extents.keys() & keywords.keys()) - _axes_in_use(ir) - constants.keys():
             raise self._unknown(name)
         settle_weak_floats(ir, call.python_floats)
-        stated.state_facts(ir, call)
+        assumptions.state_facts(ir, call)
         guard = Guard(accesses, traces.guard)
         variant = Variant(ir, guard.holds)
         traces.variants[key] = [*(each for each in known if each is not found), (variant, guard)]
@@ -228,15 +228,15 @@ class Kernel(Program):
         return remember(self._traces, key, _Traces(constants, Guard(accesses), specs), _MOST_REMEMBERED)
 
     def _bind(self, specs: Mapping[str, TileSpec], args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
-        declared: list[facts.Parameter] = []
+        declared: list[specialization.Parameter] = []
         values: list[ArrayInfo | Number] = []
         for name, given in zip(self.parameters, args, strict=True):
             if name in specs:
-                info = facts.describe_operand(name, given)
+                info = specialization.describe_operand(name, given)
                 declared.append(specs[name].tensor_type(info.dtype, name))
                 values.append(info)
             else:
-                dtype, number = facts.scalar(name, given)
+                dtype, number = specialization.scalar(name, given)
                 declared.append(ValueType(dtype))
                 values.append(number)
         axes = {axis for spec in specs.values() for axis in spec.axes}
@@ -246,10 +246,10 @@ class Kernel(Program):
                 raise self._unknown(name)
             extents[name] = keywords[name]
         if all(spec.is_plain for spec in specs.values()):
-            return facts.bind(self.parameters, declared, values, extents)
+            return specialization.bind(self.parameters, declared, values, extents)
         shapes = {name: x.shape for name, x in zip(self.parameters, values, strict=True) if isinstance(x, ArrayInfo)}
-        call = facts.bind(self.parameters, declared, values, derived_extents(specs, shapes, extents) | extents)
-        facts.require_extents(sorted(axes), call.extents)
+        call = specialization.bind(self.parameters, declared, values, derived_extents(specs, shapes, extents) | extents)
+        specialization.require_extents(sorted(axes), call.extents)
         check_shapes(specs, shapes, call.extents)
         return call
 
@@ -331,13 +331,13 @@ class Module(Program):
     @user_facing
     def emit(self) -> str:
         """The standalone CuTe DSL source, for the facts that the module states."""
-        source: str = imported("cutile.runtime.loader").source_for(self.ir)
+        source: str = imported("cutile.runtime.launch.loader").source_for(self.ir)
         return source
 
     @user_facing
     def compile(self) -> Binary:
         """The binary for the facts that the module states, with `.ptx`, `.cubin`, `.sass` and `.resources`."""
-        binary: Binary = imported("cutile.runtime.loader").fetch(self.ir)[1]
+        binary: Binary = imported("cutile.runtime.launch.loader").fetch(self.ir)[1]
         return binary
 
     def outputs(self, constants: Mapping[str, Any]) -> list[int]:
@@ -347,19 +347,21 @@ class Module(Program):
         """The module keeps the facts that it states, if they hold for the call."""
         fused = {name for name, axis in axes_of(self.ir).items() if axis.fuses}
         ir, call = super()._ir_for(args, {name: x for name, x in keywords.items() if name not in fused})
-        return ir if any(stated.broken_facts(self.ir, call)) else self.ir, call
+        return ir if any(assumptions.broken_facts(self.ir, call)) else self.ir, call
 
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
-        call = stated.bind(self.ir, args, keywords)
+        call = assumptions.bind(self.ir, args, keywords)
         if is_lowered(self.ir):
-            stated.require_facts(self.ir, call, "lowered", "call the first-level module, which adapts to its arguments")
+            assumptions.require_facts(
+                self.ir, call, "lowered", "call the first-level module, which adapts to its arguments"
+            )
             return self._variants.setdefault(None, [Variant(self.ir)])[0], call
-        key = _Key.of(call), *map(facts.size_class, facts.all_extents(self.ir, call.extents).values())
+        key = _Key.of(call), *map(specialization.size_class, specialization.all_extents(self.ir, call.extents).values())
         for variant in self._variants.setdefault(key, []):
-            if stated.axes_hold(variant.ir, call):
+            if assumptions.axes_hold(variant.ir, call):
                 return variant, call
         log.info("specialising %s for %s", self.name, key[0])
-        self._variants[key].append(variant := Variant(stated.specialise(self.ir, call)))
+        self._variants[key].append(variant := Variant(assumptions.specialise(self.ir, call)))
         return variant, call
 
 
@@ -390,6 +392,6 @@ def parse(text: str, file: str = "<string>") -> Module:
 @user_facing
 def load(folder: str | os.PathLike[str]) -> dict[str, BuiltKernel]:
     """The kernels, by name, that `cutile build` wrote to a folder."""
-    from cutile.runtime import built
+    from cutile.runtime import ahead_of_time
 
-    return built.load(folder)
+    return ahead_of_time.load(folder)

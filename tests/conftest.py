@@ -9,10 +9,10 @@ import pytest
 from pretend import PretendGpu
 
 from cutile import simulator
-from cutile.runtime import loader
 from cutile.runtime.arrays import to_numpy
-from cutile.runtime.device import to_device
+from cutile.runtime.arrays.device import to_device
 from cutile.runtime.driver import hopper, why_no_gpu
+from cutile.runtime.launch import loader
 
 
 class Backend(NamedTuple):

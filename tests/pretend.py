@@ -10,11 +10,13 @@ import functools
 import numpy as np
 
 from cutile.grammar.nodes import axes_of, launch_extents
-from cutile.runtime import dlpack, driver, facts, loader, occupancy, stated
-from cutile.runtime.arrays import describe
-from cutile.runtime.device import DeviceArray
-from cutile.runtime.dispatch import Variant
-from cutile.runtime.memory import HOST
+from cutile.runtime import driver
+from cutile.runtime.arrays import describe, dlpack
+from cutile.runtime.arrays.device import DeviceArray
+from cutile.runtime.arrays.memory import HOST
+from cutile.runtime.binding import assumptions, specialization
+from cutile.runtime.launch import loader, occupancy
+from cutile.runtime.launch.dispatch import Variant
 from cutile.simulator import simulate
 
 MULTIPROCESSORS = 132
@@ -77,11 +79,11 @@ class PretendGpu:
             assert multiprocessors == occupancy.usable_processors(kernel, ORDINAL)
             args = [self._on_host(x) if isinstance(x, tvm_ffi.Tensor) else x for x in passed[:count]]
             assert all(isinstance(x, np.ndarray) or type(x) in (bool, int, float) for x in args)
-            call = stated.bind(kernel, args, dict(zip(launch_extents(kernel), extents, strict=True)))
-            stated.require_facts(kernel, call, "compiled", "")
+            call = assumptions.bind(kernel, args, dict(zip(launch_extents(kernel), extents, strict=True)))
+            assumptions.require_facts(kernel, call, "compiled", "")
             assert call.extents.keys() <= axes_of(kernel).keys()
             self.launches.append(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", ORDINAL)))
-            simulate(kernel, args, facts.all_extents(kernel, call.extents))
+            simulate(kernel, args, specialization.all_extents(kernel, call.extents))
 
         return launch if self.runs else lambda *passed: None
 

@@ -13,7 +13,7 @@ from pipelines import ordering_ops, without
 import cutile as ct
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from cutile.runtime import workspace
+from cutile.runtime.launch import workspace
 from cutile.simulator import Fault, check
 from cutile.simulator.checker import outputs_of
 from cutile.simulator.interpreter import Machine

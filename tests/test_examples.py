@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+SCRIPTS = {path.name for path in EXAMPLES.glob("*.py")} - {"__init__.py", "harness.py", "llama.py"}
 
 
-@pytest.mark.parametrize(
-    "name", sorted({path.name for path in EXAMPLES.glob("[a-z]*.py")} - {"harness.py", "llama.py"})
-)
+@pytest.mark.parametrize("name", sorted(SCRIPTS))
 def test_example(name, backend, monkeypatch, capsys):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", [name, "--gpu"] if backend.name == "gpu" else [name])

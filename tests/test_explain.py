@@ -11,7 +11,7 @@ from test_cli import MATMUL, cutile
 
 import cutile as ct
 from cutile.explain import explain
-from cutile.runtime.binary import Resources
+from cutile.runtime.cache.binary import Resources
 
 
 def spans(explanation, group, name):

@@ -17,7 +17,8 @@ from cutile.grammar.errors import Location
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.printer import to_text
 from cutile.grammar.types import Axis, RegionType, TensorType
-from cutile.runtime import device, driver
+from cutile.runtime import driver
+from cutile.runtime.arrays import device
 
 M, N, K, D, E, G, J, R = ct.axes("M N K D E G J R")
 

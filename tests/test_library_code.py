@@ -10,7 +10,7 @@ import pytest
 import cutile as ct
 from benchmarks import sass, static
 from benchmarks.library import LIBRARY
-from cutile.runtime import loader
+from cutile.runtime.launch import loader
 
 
 @pytest.mark.parametrize("name", LIBRARY)

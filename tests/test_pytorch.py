@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 
 from tensors import M, N, assert_same, bump, calls, compiled, random, scale, scaled  # noqa: E402
 
-from cutile.runtime import pytorch  # noqa: E402
+from cutile.runtime.pytorch import custom_ops  # noqa: E402
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")]
 
@@ -240,8 +240,8 @@ def test_a_saved_graph_never_runs_another_process_s_kernel(monkeypatch):
             return scaled(x, offset=self.offset)
 
     def exported_in_a_new_process(offset):
-        monkeypatch.setattr(pytorch, "_sites", {})
-        monkeypatch.setattr(pytorch, "_names", {})
+        monkeypatch.setattr(custom_ops, "_sites", {})
+        monkeypatch.setattr(custom_ops, "_names", {})
         model.offset = offset
         return torch.export.export(model, (x,), strict=strict).module()
 

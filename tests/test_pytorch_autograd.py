@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 from tensors import assert_same, bump, calls, compiled, random, scale, scaled  # noqa: E402
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 
-from cutile.runtime import built  # noqa: E402
+from cutile.runtime import ahead_of_time  # noqa: E402
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")]
 
@@ -33,7 +33,7 @@ def writer(kind, x, folder):
     """A function that reads its first argument and writes its second."""
     module = scale.trace(x, x.clone(), 2.0)
     if kind == "built":
-        built.build([module.ir], folder)
+        ahead_of_time.build([module.ir], folder)
         module = ct.load(folder)["scale"]
     kernel = {"kernel": scale, "tuned": ct.autotune(scale, [ct.Candidate()])}.get(kind, module)
     w = random(x.shape[1], x.shape[1], device=x.device)

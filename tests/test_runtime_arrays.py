@@ -17,8 +17,8 @@ from tracebacks import assert_only_the_users_frames
 
 import cutile as ct
 from cutile.grammar.dtypes import DTYPES
-from cutile.runtime import arrays, dlpack, driver
-from cutile.runtime.arrays import describe, empty_like, restride, to_numpy
+from cutile.runtime import arrays, driver
+from cutile.runtime.arrays import describe, dlpack, empty_like, restride, to_numpy
 
 M, N = ct.axes("M N")
 

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import cutile as ct
-from cutile.runtime import built, cache, compiler
-from cutile.runtime.binary import Binary
+from cutile.runtime import ahead_of_time, cache
+from cutile.runtime.cache import compiler
+from cutile.runtime.cache.binary import Binary
 
 M, N = ct.axes("M N")
 
@@ -22,8 +23,9 @@ needs_the_dsl = pytest.mark.skipif(not importlib.util.find_spec("cutlass"), reas
 # Stands in for the compiler, so that these tests take no time. It logs each source that it is given.
 FAKE_COMPILER = """
 import os, sys, time
-from cutile.runtime import cache, compiler
-from cutile.runtime.binary import Binary
+from cutile.runtime import cache
+from cutile.runtime.cache import compiler
+from cutile.runtime.cache.binary import Binary
 
 def compile_file(path, linker):
     with open(os.environ["CUTILE_CACHE_DIR"] + "/compiled", "a") as log:
@@ -232,7 +234,7 @@ def test_an_exported_cache_runs_without_the_dsl(tmp_path, pytestconfig):
 @pytest.mark.gpu
 def test_a_built_folder_runs_without_the_dsl(tmp_path, pytestconfig):
     general = np.zeros((2000, 4002), np.float32)[::-1, 1::2]
-    built.build([double.trace(general, general).ir, double.trace(X, X).ir], tmp_path / "built")
+    ahead_of_time.build([double.trace(general, general).ir, double.trace(X, X).ir], tmp_path / "built")
     skip_if_only_filling_the_cache(pytestconfig)
     script = """
         double = ct.load("built")["double"]
@@ -247,9 +249,9 @@ def test_a_built_folder_runs_without_the_dsl(tmp_path, pytestconfig):
 
 def test_a_built_kernel_refuses_what_it_was_not_built_for(compiled, pretend, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "add_runtime_library", lambda folder: None)
-    monkeypatch.setattr(built.loader, "source_for", lambda kernel: str(kernel.body.arguments[0].type))
-    built.build([double.trace(X.T, X.T).ir], tmp_path)
-    (library,) = built.build([double.trace(X, X).ir], tmp_path)
+    monkeypatch.setattr(ahead_of_time.loader, "source_for", lambda kernel: str(kernel.body.arguments[0].type))
+    ahead_of_time.build([double.trace(X.T, X.T).ir], tmp_path)
+    (library,) = ahead_of_time.build([double.trace(X, X).ir], tmp_path)
     kernel, y = ct.load(tmp_path)["double"], X.copy()
     kernel(X + 1, y)
     assert (y == 2).all()

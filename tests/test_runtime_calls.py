@@ -12,7 +12,7 @@ from tracebacks import assert_only_the_users_frames
 
 import cutile as ct
 from cutile.grammar.types import Axis
-from cutile.runtime.device import DeviceArray
+from cutile.runtime.arrays.device import DeviceArray
 from examples.matmul import matmul
 
 M, N, R = ct.axes("M N R")

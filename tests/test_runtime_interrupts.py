@@ -133,7 +133,7 @@ def test_a_child_that_is_forked_while_a_thread_compiles_can_compile(moment, empt
     said = run(f"""
         warnings.simplefilter("ignore", DeprecationWarning)
         if {moment!r} == "compile":
-            from cutile.runtime import compiler
+            from cutile.runtime.cache import compiler
             before(compiler, "_export", linger)
         on_import({moment!r}, linger)
         (thread := threading.Thread(target=build, args=(1,))).start()
@@ -196,7 +196,7 @@ def test_threads_take_turns_at_a_lock_and_ctrl_c_ends_a_wait_for_one(empty_cache
 
 def test_ctrl_c_or_an_idle_child_does_not_stall_the_workers_of_a_tuning(empty_cache):
     run("""
-        from cutile.runtime import workers
+        from cutile.runtime.cache import workers
         os.sched_getaffinity = lambda process: {0, 1}
         jobs = [("shift", traced(by).emit()) for by in range(1, 5)]
         read, write = os.pipe()

@@ -11,13 +11,14 @@ import pipelines
 import pytest
 
 import cutile as ct
-from cutile.runtime import driver, occupancy
+from cutile.runtime import driver
+from cutile.runtime.launch import occupancy
 
 pytestmark = pytest.mark.gpu
 
 LAUNCH = """
 import cutile as ct, pipelines
-from cutile.runtime.device import empty
+from cutile.runtime.arrays.device import empty
 a, b, c = (empty(shape, ct.bfloat16) for shape in [(4096, 64), (64, 4096), (4096, 4096)])
 pipelines.matmul_with(cluster={"M": 2, "N": 2})(a, b, c)
 """

@@ -8,7 +8,8 @@ import pytest
 from pretend import ORDINAL
 
 import cutile as ct
-from cutile.runtime import device, driver, pool
+from cutile.runtime import driver
+from cutile.runtime.arrays import device, pool
 
 MIB = 2**20
 

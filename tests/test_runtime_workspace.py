@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import cutile as ct
-from cutile.runtime import driver, workspace
-from cutile.runtime.graphs import GraphMemory
+from cutile.runtime import driver
+from cutile.runtime.launch import workspace
+from cutile.runtime.launch.graphs import GraphMemory
 from examples.matmul import matmul
 
 pytestmark = pytest.mark.gpu

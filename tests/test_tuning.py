@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import cutile as ct
-from cutile.runtime import cache, driver, workers
+from cutile.runtime import cache, driver
+from cutile.runtime.cache import workers
 from cutile.tuning import records, trials
 from cutile.tuning.timing import Stopwatch
 

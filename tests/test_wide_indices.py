@@ -16,7 +16,7 @@ from cutile.grammar.types import ValueType
 from cutile.lowering.analysis.integers import Integers
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from cutile.runtime import device
+from cutile.runtime.arrays import device
 from cutile.simulator.interpreter import Interpreter
 
 A, B, C, J, K, M, N, R = ct.axes("A B C J K M N R")

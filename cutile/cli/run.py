@@ -14,7 +14,7 @@ from cutile.grammar.types import TensorType
 from cutile.kernels import Module
 from cutile.runtime import driver
 from cutile.runtime.arrays import to_numpy
-from cutile.runtime.device import to_device
+from cutile.runtime.arrays.device import to_device
 
 _TILES = 2
 

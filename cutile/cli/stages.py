@@ -52,7 +52,7 @@ def build(modules: tuple[Module, ...], output: Path) -> None:
 
     Files whose kernels share a name become variants of one kernel.
     """
-    from cutile.runtime import built
+    from cutile.runtime import ahead_of_time
 
-    for library in built.build([module.ir for module in modules], output):
+    for library in ahead_of_time.build([module.ir for module in modules], output):
         click.echo(library)

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.tracebacks import user_facing
 from cutile.explain import sections, svg, terminal
 from cutile.explain.timeline import Timeline, timeline_of
 from cutile.grammar.nodes import Op
 from cutile.kernels import Module
-from cutile.runtime.binary import Resources
-from cutile.runtime.frames import user_facing
+from cutile.runtime.cache.binary import Resources
 from cutile.simulator.checker import Checkable, bound, lowered, outputs_of
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.samples import sample

@@ -6,7 +6,7 @@ from cutile.grammar.errors import counted
 from cutile.grammar.nodes import Op, resolved_of, schedule_of
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.target import HOPPER, WARP, footprint
-from cutile.runtime.binary import Resources
+from cutile.runtime.cache.binary import Resources
 from cutile.simulator.device.tiles import buffer_name
 
 

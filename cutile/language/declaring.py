@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypedDict, get_args
 
+from cutile.common.tracebacks import user_facing
 from cutile.grammar.dialects.packing import Field
 from cutile.grammar.dialects.regions import LARGEST_TILE
 from cutile.grammar.dtypes import DType
@@ -15,7 +16,6 @@ from cutile.grammar.types import Access, Delivery, Staging
 from cutile.grammar.verifier import suggestion
 from cutile.language.promotion import as_dtype, as_number
 from cutile.language.specs import AxisLike, Boundary, Checks, Index, Piece, TileSpec, axes_in, dimension, name_of
-from cutile.runtime.frames import user_facing
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from cutile.common.tracebacks import user_facing
 from cutile.grammar.dtypes import F32, I32, DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
@@ -21,7 +22,6 @@ from cutile.language.regions import Region
 from cutile.language.specs import Dim, as_quotient, dimension
 from cutile.language.tiles import Tile, TileLike, shape_of
 from cutile.lowering.analysis.integers import Integers
-from cutile.runtime.frames import user_facing
 
 
 @dataclass(frozen=True)

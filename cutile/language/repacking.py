@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
+from cutile.common.tracebacks import user_facing
 from cutile.grammar.dialects.packing import FLOAT_FIELDS, field_bits
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.language.specs import Piece, TileSpec
-from cutile.runtime.frames import user_facing
 
 
 @user_facing

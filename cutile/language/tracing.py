@@ -14,11 +14,11 @@ from cutile.grammar.schedule import Schedule
 from cutile.grammar.types import Axis, TensorType, ValueType
 from cutile.grammar.verifier import verify
 from cutile.language.context import ACTIVE, Scope, Trace, is_ours
+from cutile.language.encoded_operands import EncodedOperand
 from cutile.language.operands import Operand
 from cutile.language.procedural import Computed, Procedural
 from cutile.language.python_state.accesses import Accesses
 from cutile.language.python_state.watcher import Watcher, note_entry
-from cutile.language.serving import Served
 from cutile.language.specs import TileSpec
 from cutile.language.tiles import Tile
 
@@ -80,7 +80,7 @@ def _arguments(
     for value in entry.arguments:
         spec = specs.get(value.name)
         if isinstance(spec, TileSpec):
-            known[value.name] = Operand(value) if spec.is_plain else Served(value, spec, known)
+            known[value.name] = Operand(value) if spec.is_plain else EncodedOperand(value, spec, known)
         else:
             known[value.name] = Tile(value, {})
     known |= {name: Computed(name, spec, known) for name, spec in specs.items() if isinstance(spec, Procedural)}

@@ -13,7 +13,7 @@ from cutile.ops._checks import FLOATS, require_dtype, require_number
 from cutile.ops._hardware import processors
 from cutile.ops._plans import ABSENT, MaybeOperand, Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import view
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
 
 B, H, Q, S, D, E = ct.axes("B H Q S D E")
 

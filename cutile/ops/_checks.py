@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import cutile as ct
-from cutile.runtime.memory import ArrayInfo, dtype_of
+from cutile.runtime.arrays.memory import ArrayInfo, dtype_of
 
 FLOATS = (ct.bfloat16, ct.float16, ct.float32, ct.float64)
 FP8 = (ct.float8_e4m3fn, ct.float8_e5m2)

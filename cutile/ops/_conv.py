@@ -11,7 +11,7 @@ from cutile.ops._checks import FLOATS, require_dtype
 from cutile.ops._hardware import processors, suits_tma
 from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import Shape
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
 
 B, H, W, N, R, S, C = ct.axes("B H W N R S C")
 PIXELS, PLACES, TAPS = ct.fuse(B, H, W), ct.fuse(H, W), ct.fuse(R, S, C)

@@ -7,7 +7,7 @@ from typing import Any
 import cutile as ct
 from cutile.ops._checks import FLOATS, FP8, require_dtype
 from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
 
 G, M, N, K = ct.axes("G M N K")
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from cutile.runtime import driver
-from cutile.runtime.facts import alignment
-from cutile.runtime.memory import HOST, ArrayInfo
+from cutile.runtime.arrays.memory import HOST, ArrayInfo
+from cutile.runtime.binding.specialization import alignment
 
 _H100_PROCESSORS = 132
 

@@ -11,7 +11,7 @@ from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
 from cutile.ops._hardware import processors
 from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import view
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
 
 B, H, G, S, J, D, E = ct.axes("B H G S J D E")
 

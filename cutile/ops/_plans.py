@@ -9,16 +9,15 @@ from types import FunctionType
 from typing import Any
 
 import cutile as ct
+from cutile.common.shelter import imported
+from cutile.common.tables import remember
+from cutile.common.tracebacks import Parameters, Result, present
 from cutile.ops._views import Shape
-from cutile.runtime import device
-from cutile.runtime.arrays import empty_like, keep_until_done, restride, torch_dtype
-from cutile.runtime.dispatch import Direct
-from cutile.runtime.facts import describe_operand
-from cutile.runtime.frames import Parameters, Result, present
-from cutile.runtime.memory import HOST, ArrayInfo, dense_strides
-from cutile.runtime.shelter import imported
-from cutile.runtime.tables import remember
-from cutile.runtime.watchers import TORCH_TYPES, hot, is_traced, watcher
+from cutile.runtime.arrays import device, empty_like, keep_until_done, restride, torch_dtype
+from cutile.runtime.arrays.memory import HOST, ArrayInfo, dense_strides
+from cutile.runtime.binding.specialization import describe_operand
+from cutile.runtime.launch.dispatch import Direct
+from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot, is_traced, watcher
 
 MaybeOperand = ct.Operand | ct.Tile  # what a kernel sees of an optional operand
 ABSENT = 0.0  # stands in a launch for an optional operand, whose parameter then has no spec
@@ -44,7 +43,7 @@ def library_op(function: Callable[Parameters, Result]) -> Callable[Parameters, R
             if watching == "dispatcher":
                 return imported("cutile.ops._torch").traced(name, args, {**defaults, **keywords})  # type: ignore[no-any-return]
             run = functools.partial(function, *args, **keywords)
-            return imported("cutile.runtime.autograd").record(name, run, values, [keywords.get("out")])  # type: ignore[no-any-return]
+            return imported("cutile.runtime.pytorch.autograd").record(name, run, values, [keywords.get("out")])  # type: ignore[no-any-return]
         except ct.TileError as error:
             present(error)
             raise

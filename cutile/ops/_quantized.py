@@ -11,7 +11,7 @@ from cutile.ops._hardware import processors
 from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import Dim, Shape, as_rows, merge, numbered_axes
 from cutile.ops._weights import QuantizedWeight
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
 
 (M,) = ct.axes("M")
 

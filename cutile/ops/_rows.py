@@ -11,7 +11,7 @@ import cutile as ct
 from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
 from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
 from cutile.ops._views import Dim, as_rows, merge, numbered_axes
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
 
 M, N = ct.axes("M N")
 

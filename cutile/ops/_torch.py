@@ -11,10 +11,10 @@ from cutile import ops
 from cutile.ops._checks import element_type
 from cutile.ops._matmul import default_dtype
 from cutile.runtime.arrays import add_torch_view, torch_dtype
-from cutile.runtime.device import DeviceArray
-from cutile.runtime.memory import dtype_of
-from cutile.runtime.pinning import pinned, unpinned
-from cutile.runtime.pytorch import define
+from cutile.runtime.arrays.device import DeviceArray
+from cutile.runtime.arrays.memory import dtype_of
+from cutile.runtime.pytorch.custom_ops import define
+from cutile.runtime.pytorch.pinning import pinned, unpinned
 
 
 def _define(name: str, schema: str, result: Callable[..., Any], run: Callable[..., Any] | None = None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import cutile as ct
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
 
 Shape = tuple[int, ...]
 

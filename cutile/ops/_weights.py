@@ -10,15 +10,15 @@ from typing import Any, Literal
 import numpy as np
 
 import cutile as ct
+from cutile.common.tracebacks import user_facing
 from cutile.grammar.dtypes import Array
 from cutile.ops._checks import FLOATS, require_dtype, require_number
 from cutile.ops._formats import FORMATS, NF4, STORED_TILE, Codes, K, N, encode, specs
 from cutile.ops._plans import ABSENT, MaybeOperand, specialise
 from cutile.runtime.arrays import add_torch_view, describe, empty_like, to_numpy, to_torch
-from cutile.runtime.facts import describe_operand
-from cutile.runtime.frames import user_facing
-from cutile.runtime.memory import HOST
-from cutile.runtime.watchers import is_torch
+from cutile.runtime.arrays.memory import HOST
+from cutile.runtime.binding.specialization import describe_operand
+from cutile.runtime.pytorch.watchers import is_torch
 
 FormatName = Literal["int4", "int8", "int2", "nf4", "mxfp4", "fp8"]
 

@@ -1,1 +1,10 @@
-"""From a call to a launch: arrays, the facts that key a kernel, compiling, caching and the CUDA driver."""
+"""From a call to a launch. Each part imports only those after it.
+
+`ahead_of_time`  folders of built kernels
+`launch`         the path of a call, cold and warm
+`binding`        from arguments to the facts that a kernel is compiled for
+`cache`          compiling, and compiled kernels on disk
+`arrays`         the arrays of NumPy, PyTorch, cutile and DLPack
+`pytorch`        custom ops, autograd and `torch.compile`
+`driver`         the CUDA driver
+"""

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from cutile.common.shelter import imported
 from cutile.grammar.errors import TileError
-from cutile.runtime.shelter import imported
 
 _HOPPER = (9, 0)
 _CAPTURE_IS_ACTIVE, _RELAXED = 1, 2  # a status and a mode of captures

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.tracebacks import user_facing
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError, counted
@@ -17,7 +18,6 @@ from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.phases import is_lowered, phase_of
 from cutile.grammar.types import TensorType, ValueType
 from cutile.kernels import Bound, Module, Program
-from cutile.runtime.frames import user_facing
 from cutile.simulator.faults import MISFITS, Fault, misfit
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.races import check_races

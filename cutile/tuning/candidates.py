@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+from cutile.common.tracebacks import user_facing
 from cutile.grammar.errors import TileError
 from cutile.grammar.schedule import Schedule
-from cutile.runtime.frames import user_facing
 
 
 class Candidate:

@@ -8,11 +8,12 @@ from typing import Any
 
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op
-from cutile.runtime import driver, pool
-from cutile.runtime.device import like
-from cutile.runtime.dispatch import outputs_of
-from cutile.runtime.facts import Call
-from cutile.runtime.overlap import Aliases
+from cutile.runtime import driver
+from cutile.runtime.arrays import pool
+from cutile.runtime.arrays.device import like
+from cutile.runtime.binding.aliasing import Aliases
+from cutile.runtime.binding.specialization import Call
+from cutile.runtime.launch.dispatch import outputs_of
 
 
 class StandIns:

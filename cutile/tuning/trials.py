@@ -15,15 +15,17 @@ import click
 import ml_dtypes
 import numpy as np
 
+from cutile.common.shelter import imported, sheltered
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.printer import to_text
-from cutile.runtime import driver, loader, workers
+from cutile.runtime import driver
 from cutile.runtime.arrays import current_stream
-from cutile.runtime.dispatch import Launcher
-from cutile.runtime.memory import dtype_of
-from cutile.runtime.overlap import check_outputs, in_place
-from cutile.runtime.shelter import imported, sheltered
+from cutile.runtime.arrays.memory import dtype_of
+from cutile.runtime.binding.aliasing import check_outputs, in_place
+from cutile.runtime.cache import workers
+from cutile.runtime.launch import loader
+from cutile.runtime.launch.dispatch import Launcher
 from cutile.tuning.candidates import Candidate
 from cutile.tuning.timing import StandIns, Stopwatch
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from cutile.common.shelter import imported
+from cutile.common.tables import remember
+from cutile.common.tracebacks import user_facing
 from cutile.grammar.errors import TileError
 from cutile.kernels import Kernel, Module
 from cutile.runtime import driver
-from cutile.runtime.dispatch import Launcher, Variant, log
-from cutile.runtime.facts import Call, all_extents, count_tiles
-from cutile.runtime.frames import user_facing
-from cutile.runtime.memory import HOST
-from cutile.runtime.overlap import check_outputs
-from cutile.runtime.shelter import imported
-from cutile.runtime.tables import remember
+from cutile.runtime.arrays.memory import HOST
+from cutile.runtime.binding.aliasing import check_outputs
+from cutile.runtime.binding.specialization import Call, all_extents, count_tiles
+from cutile.runtime.launch.dispatch import Launcher, Variant, log
 from cutile.tuning.candidates import Candidate
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from cutile.common.constants import MISSING, same
 from cutile.grammar.errors import Location, TileError
 from cutile.language.python_state import places
 from cutile.language.python_state.places import ATOMS, WRAPPERS, Place, is_ours, is_python_class
 from cutile.language.tiles import Tile, Unusable
-from cutile.runtime.constants import MISSING, same
 
 Identity = tuple[int, Hashable]
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.constants import MISSING
 from cutile.language.python_state import natives, places
 from cutile.language.python_state.accesses import Step
 from cutile.language.python_state.arrays import note_array
 from cutile.language.python_state.places import Place
-from cutile.runtime.constants import MISSING
 
 _FIELD = type(vars(collections.namedtuple("Record", "field"))["field"])
 

@@ -13,7 +13,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from cutile.runtime.constants import MISSING
+from cutile.common.constants import MISSING
 
 # The offsets of `f_frame` in CPython's frame object, and of `localsplus` in the record that it points to.
 _RECORD, _FIRST_SLOT = object.__basicsize__ + 8, {10: 352, 14: 80}.get(sys.version_info.minor, 72)

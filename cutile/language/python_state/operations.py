@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.constants import MISSING, constant_key
 from cutile.grammar.errors import TileError
 from cutile.language.python_state import natives, places
 from cutile.language.python_state.accesses import Step
@@ -24,7 +25,6 @@ from cutile.language.python_state.arrays import is_index, note_array, note_part_
 from cutile.language.python_state.attributes import note_all_attributes, note_attribute, note_function, note_methods
 from cutile.language.python_state.natives import Reach
 from cutile.language.python_state.places import ATOMS, CONTAINERS, MAPPINGS, SEQUENCES, native_base
-from cutile.runtime.constants import MISSING, constant_key
 
 _MOST_COMPARED_ITEMS = 4096
 _ITERATORS = {type(iter(range(0))), type(iter([0])), type(iter((0,)))}

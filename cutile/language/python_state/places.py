@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cutile.common.constants import MISSING, PLAIN_TYPES
 from cutile.language.context import OUR_MODULES
 from cutile.language.python_state.bytecode import slots
-from cutile.runtime.constants import MISSING, PLAIN_TYPES
 
 NATIVE_FUNCTIONS = (
     *(types.BuiltinFunctionType, types.MethodWrapperType, types.MethodDescriptorType, types.WrapperDescriptorType),

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cutile.common.constants import MISSING
 from cutile.grammar.nodes import Value
 from cutile.language.context import Scope
 from cutile.language.promotion import as_number
@@ -17,7 +18,6 @@ from cutile.language.python_state.accesses import Accesses
 from cutile.language.python_state.bytecode import variables
 from cutile.language.python_state.places import Place
 from cutile.language.tiles import Tile, Unusable
-from cutile.runtime.constants import MISSING
 
 Path = tuple[Hashable, ...]
 Places = Sequence[tuple[Hashable, Place]]

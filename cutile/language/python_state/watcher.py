@@ -12,13 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CellType, FrameType
 from typing import Any, TypeVar
 
+from cutile.common.constants import MISSING
 from cutile.language.python_state import hooks, natives, places
 from cutile.language.python_state.accesses import Accesses, Step
 from cutile.language.python_state.attributes import note_attribute
 from cutile.language.python_state.bytecode import Instruction, decode, slots, variables
 from cutile.language.python_state.operations import note_call, note_native
 from cutile.language.tiles import Tile
-from cutile.runtime.constants import MISSING
 
 T = TypeVar("T")
 

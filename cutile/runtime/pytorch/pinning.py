@@ -17,9 +17,9 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import UserDefinedObjectVariable
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from cutile.common.constants import contents
 from cutile.grammar.errors import TileError
-from cutile.runtime.constants import contents
-from cutile.runtime.watchers import is_traced
+from cutile.runtime.pytorch.watchers import is_traced
 
 Pin = tuple[str, Any]
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.shelter import imported
 from cutile.grammar.dtypes import U8
-from cutile.runtime import device, driver
-from cutile.runtime.arrays import torch_stream
-from cutile.runtime.device import DeviceArray
-from cutile.runtime.graphs import GraphMemory
-from cutile.runtime.memory import ArrayInfo
-from cutile.runtime.shelter import imported
-from cutile.runtime.watchers import TORCH_TYPES
+from cutile.runtime import driver
+from cutile.runtime.arrays import device, torch_stream
+from cutile.runtime.arrays.device import DeviceArray
+from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.launch.graphs import GraphMemory
+from cutile.runtime.pytorch.watchers import TORCH_TYPES
 
 _MIB = 2**20
 _MOST_STREAMS = 64

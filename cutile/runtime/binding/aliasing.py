@@ -13,8 +13,8 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.levels import cut_by, cutters_of
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.grammar.phases import is_lowered
-from cutile.runtime.facts import Call, all_extents
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.binding.specialization import Call, all_extents
 
 _MOST_WORK = 1_000_000  # candidate solutions that NumPy tries before two views are taken to overlap
 

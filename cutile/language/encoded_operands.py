@@ -23,7 +23,7 @@ from cutile.language.specs import Axis, TileSpec, own_axis
 from cutile.language.tiles import Tile, as_tile, where
 
 
-class Served(Operand):
+class EncodedOperand(Operand):
     """An operand that is bounded, packed, tiled, paged or decoded. Its `type` is that of the values that it serves."""
 
     is_array = False

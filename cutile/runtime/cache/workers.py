@@ -15,10 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
 
+from cutile.common.shelter import sheltered
+from cutile.common.tables import taken
 from cutile.runtime import cache
-from cutile.runtime.binary import Binary
-from cutile.runtime.shelter import sheltered
-from cutile.runtime.tables import taken
+from cutile.runtime.cache.binary import Binary
 
 _MOST_WORKERS = 8
 

@@ -15,8 +15,8 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import SIZE_CLASSES, Axis, Projection, SizeClass, TensorType, ValueType, binds
 from cutile.runtime.arrays import describe, is_array
-from cutile.runtime.device import WIDEST_ALIGNMENT
-from cutile.runtime.memory import HOST, ArrayInfo, dtype_of
+from cutile.runtime.arrays.device import WIDEST_ALIGNMENT
+from cutile.runtime.arrays.memory import HOST, ArrayInfo, dtype_of
 
 LEAST_POSITIVE, GREATEST_POSITIVE = 2.0**-60, 2.0**60
 

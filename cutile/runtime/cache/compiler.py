@@ -18,9 +18,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from cutile.common.shelter import sheltered
 from cutile.grammar.errors import TileError
-from cutile.runtime.binary import Binary
-from cutile.runtime.shelter import sheltered
+from cutile.runtime.cache.binary import Binary
 
 _OPTIONS = "--gpu-arch sm_90a --enable-tvm-ffi --generate-line-info"
 _PORTABLE_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from cutile.runtime.frames import Result
+from cutile.common.tracebacks import Result
 
 _busy = threading.RLock()
 

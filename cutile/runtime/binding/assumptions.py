@@ -11,9 +11,9 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import Axis, TensorType
 from cutile.lowering.analysis.index_widths import Widths
-from cutile.runtime import facts
-from cutile.runtime.facts import Call
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.binding import specialization
+from cutile.runtime.binding.specialization import Call
 
 
 def bind(kernel: Op, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
@@ -29,8 +29,10 @@ def bind(kernel: Op, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
     values = [_value(name, type, given) for name, type, given in zip(names, types, args, strict=True)]
     bound = {dim for type in types if isinstance(type, TensorType) for dim in type.dims}
     static = {name: axis.extent for name, axis in axes.items() if axis.extent is not None}
-    call = facts.bind(names, types, values, {name: n for name, n in static.items() if name not in bound} | {**keywords})
-    facts.require_extents(list(axes), call.extents)
+    call = specialization.bind(
+        names, types, values, {name: n for name, n in static.items() if name not in bound} | {**keywords}
+    )
+    specialization.require_extents(list(axes), call.extents)
     for name, extent in static.items():
         if call.extents[name] != extent:
             raise TileError(
@@ -40,10 +42,10 @@ def bind(kernel: Op, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
     return call
 
 
-def _value(name: str, type: facts.Parameter, given: Any) -> ArrayInfo | Number:
+def _value(name: str, type: specialization.Parameter, given: Any) -> ArrayInfo | Number:
     if not isinstance(type, TensorType):
-        return facts.stated_scalar(name, type.dtype, given)
-    info = facts.describe_operand(name, given)
+        return specialization.stated_scalar(name, type.dtype, given)
+    info = specialization.describe_operand(name, given)
     if info.dtype is not type.dtype:
         raise TileError(
             f"{name} holds {info.dtype}, but the kernel declares {type.dtype}",
@@ -54,7 +56,7 @@ def _value(name: str, type: facts.Parameter, given: Any) -> ArrayInfo | Number:
 
 def specialise(kernel: Op, call: Call) -> Op:
     """A first-level kernel with the facts of this call in place of those that it states."""
-    extents, found = facts.all_extents(kernel, call.extents), call.axes()
+    extents, found = specialization.all_extents(kernel, call.extents), call.axes()
     copy = kernel.clone()
     for argument, type in zip(copy.body.arguments, call.types, strict=True):
         argument.type = type
@@ -68,7 +70,7 @@ def specialise(kernel: Op, call: Call) -> Op:
 
 def state_facts(kernel: Op, call: Call) -> None:
     """Adds to a first-level kernel which of its scalars are positive, and the bounds that keep its indices narrow."""
-    kernel.attributes["axes"] = Widths(kernel).bounded_axes(facts.all_extents(kernel, call.extents))
+    kernel.attributes["axes"] = Widths(kernel).bounded_axes(specialization.all_extents(kernel, call.extents))
     kernel.attributes.pop("positive", None)
     if call.positive:
         kernel.attributes["positive"] = call.positive
@@ -77,7 +79,7 @@ def state_facts(kernel: Op, call: Call) -> None:
 def _axis_facts(name: str, stated: Axis, found: Axis | None, extent: int) -> Axis:
     if stated.extent is not None:
         return stated
-    size = facts.size_class(extent)
+    size = specialization.size_class(extent)
     if size == "huge" != stated.size:
         raise TileError(
             f"axis {name} has the extent {extent}, too large for the 32-bit indices that the kernel gives it",
@@ -94,7 +96,7 @@ def axis_holds(axis: Axis, extent: int) -> bool:
 
 
 def axes_hold(kernel: Op, call: Call) -> bool:
-    extents = facts.all_extents(kernel, call.extents)
+    extents = specialization.all_extents(kernel, call.extents)
     return all(axis_holds(axis, extents[name]) for name, axis in axes_of(kernel).items())
 
 
@@ -106,7 +108,7 @@ def require_facts(kernel: Op, call: Call, done: str, fix: str) -> None:
 
 def broken_facts(kernel: Op, call: Call) -> Iterator[str]:
     """Each fact that the kernel states and the call's arguments do not bear out."""
-    for name, extent in facts.all_extents(kernel, call.extents).items():
+    for name, extent in specialization.all_extents(kernel, call.extents).items():
         if (axis := axes_of(kernel).get(name)) is None:
             yield f"32 bits index the projected dimension {name} (its length is {extent})"
         elif not axis_holds(axis, extent):
@@ -116,7 +118,7 @@ def broken_facts(kernel: Op, call: Call) -> Iterator[str]:
         assert isinstance(found, TensorType)
         if stated.unit is not None and info.shape[stated.unit] != 1 and info.strides[stated.unit] != 1:
             yield f"dimension {stated.unit} of {name} is contiguous (its strides are {info.strides})"
-        elif (align := facts.alignment(info, stated.unit)) < stated.align:
+        elif (align := specialization.alignment(info, stated.unit)) < stated.align:
             yield f"{name} is aligned to {stated.align} bytes (it is aligned to {align})"
         if stated.forward and not found.forward:
             yield f"the strides of {name} are positive (they are {info.strides})"

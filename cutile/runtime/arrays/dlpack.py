@@ -10,7 +10,7 @@ from typing import Any
 
 from cutile.grammar.dtypes import BF16, BOOL, DTYPES, E4M3, E5M2
 from cutile.grammar.errors import TileError
-from cutile.runtime.memory import HOST, ArrayInfo, dense_strides
+from cutile.runtime.arrays.memory import HOST, ArrayInfo, dense_strides
 
 CUDA = 2
 _CPU, _PINNED, _MANAGED = 1, 3, 13

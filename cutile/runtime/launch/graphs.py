@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from cutile.runtime import driver
-from cutile.runtime.device import DeviceArray
+from cutile.runtime.arrays.device import DeviceArray
 
 _SEMAPHORE_BYTES = 32
 _NO_DESTRUCTOR_SYNC, _MOVE = 1, 1  # flags of user objects

@@ -24,8 +24,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cutile.grammar.errors import TileError
-from cutile.runtime import compiler, driver
-from cutile.runtime.binary import Binary
+from cutile.runtime import driver
+from cutile.runtime.cache import compiler
+from cutile.runtime.cache.binary import Binary
 
 log = logging.getLogger("cutile")
 

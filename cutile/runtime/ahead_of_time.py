@@ -12,10 +12,12 @@ from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.parser import parse
 from cutile.grammar.printer import to_text
 from cutile.grammar.types import SIZE_CLASSES, TensorType
-from cutile.runtime import cache, loader, stated
-from cutile.runtime.dispatch import Function, Launcher, Variant, outputs_of
-from cutile.runtime.facts import Call
-from cutile.runtime.overlap import Aliases
+from cutile.runtime import cache
+from cutile.runtime.binding import assumptions
+from cutile.runtime.binding.aliasing import Aliases
+from cutile.runtime.binding.specialization import Call
+from cutile.runtime.launch import loader
+from cutile.runtime.launch.dispatch import Function, Launcher, Variant, outputs_of
 
 
 def build(kernels: Sequence[Op], folder: Path) -> list[Path]:
@@ -85,8 +87,8 @@ class BuiltKernel(Launcher):
         refusals = []
         for variant in self.variants:
             try:
-                call = stated.bind(variant.ir, args, keywords)
-                stated.require_facts(
+                call = assumptions.bind(variant.ir, args, keywords)
+                assumptions.require_facts(
                     variant.ir, call, "built", "add a variant traced on arrays like these to the build"
                 )
                 return variant, call

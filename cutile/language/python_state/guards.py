@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from cutile.common.constants import MISSING, same
 from cutile.language.python_state.accesses import Accesses
 from cutile.language.python_state.places import Place
-from cutile.runtime.constants import MISSING, same
 
 
 class Guard:

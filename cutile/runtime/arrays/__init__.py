@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.shelter import imported
+from cutile.common.tables import taken
 from cutile.grammar.dtypes import Array, DType
 from cutile.grammar.errors import TileError
-from cutile.runtime import device, dlpack, driver
-from cutile.runtime.device import DeviceArray
-from cutile.runtime.memory import HOST, ArrayInfo, describe_numpy, dtype_of
-from cutile.runtime.shelter import imported
-from cutile.runtime.tables import taken
-from cutile.runtime.watchers import is_torch, refuse_proxy, require_no_tracer
+from cutile.runtime import driver
+from cutile.runtime.arrays import device, dlpack
+from cutile.runtime.arrays.device import DeviceArray
+from cutile.runtime.arrays.memory import HOST, ArrayInfo, describe_numpy, dtype_of
+from cutile.runtime.pytorch.watchers import is_torch, refuse_proxy, require_no_tracer
 
 _NO_TIMING = 2  # a flag of events
 

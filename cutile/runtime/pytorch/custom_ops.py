@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from cutile.common.constants import constant_key
 from cutile.grammar.errors import TileError
 from cutile.grammar.schedule import Schedule
-from cutile.runtime.autograd import LIBRARY, record
-from cutile.runtime.constants import constant_key
-from cutile.runtime.dispatch import Launcher
-from cutile.runtime.pinning import Pin, Unpinned, pinned, unpinned
-from cutile.runtime.watchers import is_traced
+from cutile.runtime.launch.dispatch import Launcher
+from cutile.runtime.pytorch.autograd import LIBRARY, record
+from cutile.runtime.pytorch.pinning import Pin, Unpinned, pinned, unpinned
+from cutile.runtime.pytorch.watchers import is_traced
 
 _READ, _WRITTEN, _SCALAR = "rws"
 _WHY_OUTSIDE = (

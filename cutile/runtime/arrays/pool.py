@@ -10,9 +10,9 @@ from __future__ import annotations
 import functools
 from collections import deque
 
+from cutile.common.tables import taken
 from cutile.runtime import driver
 from cutile.runtime.driver import Allocation
-from cutile.runtime.tables import taken
 
 BATCH, BATCH_BYTES = 64, 32 << 20  # either much cooling memory is worth a wait for the device
 _MOST_COOLING, _MOST_COOLING_BYTES = 4 * BATCH, 2 * BATCH_BYTES

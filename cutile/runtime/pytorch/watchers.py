@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from sys import modules
 from typing import Any, Literal
 
+from cutile.common.constants import PLAIN_TYPES
 from cutile.grammar.errors import TileError
-from cutile.runtime.constants import PLAIN_TYPES
-from cutile.runtime.device import DeviceArray
+from cutile.runtime.arrays.device import DeviceArray
 
 TORCH_TYPES: set[type] = set()  # torch.Tensor, and those subclasses seen so far that leave its ops as they are
 

@@ -9,21 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.constants import PLAIN_TYPES, constant_key
+from cutile.common.shelter import imported
+from cutile.common.tables import remember
+from cutile.common.tracebacks import present
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, launch_extents
 from cutile.grammar.types import TensorType
-from cutile.runtime import dlpack, driver, facts
-from cutile.runtime.arrays import current_stream, is_array, is_foreign, keep_until_done, to_numpy
-from cutile.runtime.constants import PLAIN_TYPES, constant_key
-from cutile.runtime.device import DeviceArray
-from cutile.runtime.facts import GREATEST_POSITIVE, LEAST_POSITIVE, Call
-from cutile.runtime.frames import present
-from cutile.runtime.memory import HOST, ArrayInfo
-from cutile.runtime.occupancy import usable_processors
-from cutile.runtime.overlap import Aliases, Pair, check_outputs, in_place
-from cutile.runtime.shelter import imported
-from cutile.runtime.tables import remember
-from cutile.runtime.watchers import TORCH_TYPES, hot, is_torch, is_traced, watcher
+from cutile.runtime import driver
+from cutile.runtime.arrays import current_stream, dlpack, is_array, is_foreign, keep_until_done, to_numpy
+from cutile.runtime.arrays.device import DeviceArray
+from cutile.runtime.arrays.memory import HOST, ArrayInfo
+from cutile.runtime.binding import specialization
+from cutile.runtime.binding.aliasing import Aliases, Pair, check_outputs, in_place
+from cutile.runtime.binding.specialization import GREATEST_POSITIVE, LEAST_POSITIVE, Call
+from cutile.runtime.launch.occupancy import usable_processors
+from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot, is_torch, is_traced, watcher
 
 log = logging.getLogger("cutile")
 
@@ -54,7 +55,7 @@ class Variant:
         self._functions: dict[Aliases, Function] = {}
 
     def load(self, aliases: Aliases) -> Function:
-        function: Function = imported("cutile.runtime.loader").function_for(in_place(self.ir, aliases))
+        function: Function = imported("cutile.runtime.launch.loader").function_for(in_place(self.ir, aliases))
         return function
 
     def function(self, aliases: Aliases) -> Function:
@@ -96,8 +97,8 @@ class _Plan:
 
 def _launch_of(variant: Variant, call: Call, aliases: Aliases) -> tuple[Function, list[int]]:
     """The function for a call on a GPU, and what it takes after the call's own arguments."""
-    extents = facts.all_extents(variant.ir, call.extents)
-    tiles = facts.count_tiles(variant.ir, extents)
+    extents = specialization.all_extents(variant.ir, call.extents)
+    tiles = specialization.count_tiles(variant.ir, extents)
     tail = [*(extents[axis] for axis in launch_extents(variant.ir)), usable_processors(variant.ir, call.device())]
     return _skip if tiles == 0 else variant.function(aliases), tail
 
@@ -160,9 +161,9 @@ class Launcher:
     def __call__(self, /, *args: Any, **keywords: Any) -> None:
         # One function with its cases written out, because each further call costs a few percent of a launch.
         if "torch._dynamo" in modules and is_traced():  # outside the `try`, in which Dynamo cannot break a graph
-            from cutile.runtime import pytorch
+            from cutile.runtime.pytorch import custom_ops
 
-            return pytorch.launch(self, self._positional(args, keywords), keywords)
+            return custom_ops.launch(self, self._positional(args, keywords), keywords)
         try:
             if len(args) != self._arity:
                 args = self._positional(args, keywords)
@@ -222,10 +223,10 @@ class Launcher:
         """Whether PyTorch must see the call. If so it has been made again, from a point where PyTorch had seen it."""
         watching = watcher(self.name, args)
         if watching == "dispatcher":
-            imported("cutile.runtime.pytorch").launch(self, args, keywords)
+            imported("cutile.runtime.pytorch.custom_ops").launch(self, args, keywords)
         elif watching:
             outputs = self.outputs({name: value for name, value in keywords.items() if self.is_constant(name)})
-            record = imported("cutile.runtime.autograd").record
+            record = imported("cutile.runtime.pytorch.autograd").record
             record(self.name, lambda: self(*args, **keywords), args, [args[place] for place in outputs])
         return watching is not None
 
@@ -237,7 +238,7 @@ class Launcher:
         if any(map(is_foreign, args)):
             return self._call_borrowing(args, keywords)
         variant, call = self._resolve(args, keywords)
-        device, extents = call.device(), facts.all_extents(variant.ir, call.extents)
+        device, extents = call.device(), specialization.all_extents(variant.ir, call.extents)
         pairs, aliases = check_outputs(variant.ir, call)
         values = [arg if isinstance(x, ArrayInfo) else x for arg, x in zip(args, call.values, strict=True)]
         written = [place for place in outputs_of(variant.ir) if is_torch(args[place])]
@@ -245,7 +246,7 @@ class Launcher:
             hot.mark_written((args[place],))
         if device == HOST:
             simulate: Function = imported("cutile.simulator").simulate
-            facts.count_tiles(variant.ir, extents)  # which refuses what a GPU would
+            specialization.count_tiles(variant.ir, extents)  # which refuses what a GPU would
             return simulate(variant.ir, [to_numpy(x) if is_array(x) else x for x in values], extents)
         function, tail = _launch_of(variant, call, aliases)
         if _UNKEYED not in key:

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.shelter import imported
+from cutile.common.tracebacks import user_facing
 from cutile.grammar.dtypes import U8, Array, DType
 from cutile.grammar.errors import TileError
-from cutile.runtime import dlpack, driver, pool
-from cutile.runtime.frames import user_facing
-from cutile.runtime.memory import ArrayInfo, Shadow, dense_strides, describe_numpy, dtype_of
-from cutile.runtime.shelter import imported
+from cutile.runtime import driver
+from cutile.runtime.arrays import dlpack, pool
+from cutile.runtime.arrays.memory import ArrayInfo, Shadow, dense_strides, describe_numpy, dtype_of
 
 WIDEST_ALIGNMENT = 16
 

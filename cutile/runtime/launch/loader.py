@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 from pathlib import Path
 
+from cutile.common.shelter import imported
 from cutile.grammar.nodes import Op
 from cutile.grammar.printer import to_text
-from cutile.runtime import cache, workspace
-from cutile.runtime.binary import Binary
-from cutile.runtime.dispatch import Function
-from cutile.runtime.shelter import imported
+from cutile.runtime import cache
+from cutile.runtime.cache.binary import Binary
+from cutile.runtime.launch import workspace
+from cutile.runtime.launch.dispatch import Function
 
 # Libraries are never unloaded: a launch or a captured graph may still need them.
 _by_text: dict[str, Function] = {}
