@@ -30,7 +30,7 @@ def edited(name, op_name, position=0, **changes):
 
 def fault_of(kernel, name, **options):
     with pytest.raises(Fault) as caught:
-        check(kernel, pipelines.case(name).arguments, **options)
+        check(ct.Module(kernel), pipelines.case(name).arguments, **options)
     assert caught.value.fix
     return caught.value
 
@@ -118,14 +118,14 @@ def test_a_deadlock_says_who_waits_for_what():
 def test_a_wrong_result_is_placed_at_its_store():
     case = pipelines.case("attention")
     kernel = case.lowered()
-    fault = fault_of(without(kernel, *find(kernel, "hopper.clear")), "attention", against=case.bound()[0])
+    fault = fault_of(without(kernel, *find(kernel, "hopper.clear")), "attention", against=ct.Module(case.bound()[0]))
     assert fault.kind == "wrong result" and "is nan" in fault.message and "out[block] = acc / total" in str(fault)
 
 
 def test_shared_memory_starts_poisoned():
     case = pipelines.case("threads")
     kernel = case.lowered()
-    outputs = check(without(kernel, *find(kernel, "hopper.copy")), case.arguments).outputs
+    outputs = check(ct.Module(without(kernel, *find(kernel, "hopper.copy"))), case.arguments).outputs
     assert np.isnan(outputs["c"]).all()
 
 
@@ -237,3 +237,9 @@ def test_an_edit_that_verifies_is_refused_with_a_message(level, name, changes):
     with pytest.raises(ct.TileError) as caught:
         ct.parse(to_text(kernel)).check(*case.arguments)
     assert caught.value.fix and caught.value.location
+
+
+def test_bare_ir_is_refused_with_the_way_to_check_it():
+    case = pipelines.case("cluster")
+    with pytest.raises(ct.TileError, match=r"Op is not a kernel or a module(.|\n)*ct.Module\(ir\)"):
+        check(case.lowered(), case.arguments)

@@ -11,6 +11,7 @@ import pytest
 from pipelines import ordering_ops, without
 
 import cutile as ct
+from cutile import Module
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
 from cutile.runtime.launch import workspace
@@ -42,7 +43,7 @@ SOURCES = {pipelines.__file__, causal_attention.__file__, matmul.__file__}
 def fault_in(kernel, calls, seed=0):
     try:
         for arguments in calls:
-            check(kernel, arguments, seed=seed, processors=1)
+            check(Module(kernel), arguments, seed=seed, processors=1)
     except Fault as fault:
         return fault
     return None
@@ -77,7 +78,7 @@ def test_the_stage_level_has_the_same_faults(name, victim):
 
 def test_the_overrun_path_is_among_the_mutants():
     case = pipelines.case("attention")
-    report = check(case.lowered(), case.arguments)
+    report = check(Module(case.lowered()), case.arguments)
     assert any(op.name == "hopper.clear" and op not in report.unreached for op in report.lowered.body.walk())
 
 
@@ -86,7 +87,7 @@ def test_a_phase_has_ended_for_one_who_knows_of_all_its_arrivals():
     case = pipelines.attention_case(depth=2, strip=1)  # the tile with no steady step comes first
     kernel = case.lowered()
     wait = [op for op in find(kernel, "hopper.wait") if op.operands[0].name == "k_empty"][-1]
-    assert wait not in check(kernel, case.arguments).unreached
+    assert wait not in check(Module(kernel), case.arguments).unreached
     assert fault_in(without(kernel, wait), [case.arguments]) is None
 
 
@@ -99,7 +100,8 @@ def turns(kernel):
 def test_the_turns_of_attention_are_only_for_speed():
     case = pipelines.case("attention")
     kernel = case.lowered()
-    assert check(without(kernel, *turns(kernel)), case.arguments, against=case.bound()[0]).errors["out"] < 0.02
+    turnless, first = Module(without(kernel, *turns(kernel))), Module(case.bound()[0])
+    assert check(turnless, case.arguments, against=first).errors["out"] < 0.02
 
 
 @pytest.mark.parametrize("seed", range(3))

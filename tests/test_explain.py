@@ -105,6 +105,6 @@ def test_trouble_stands_out():
 def test_names_stay_text():
     ir = pipelines.case("cluster").bound()[0].clone()
     ir.symbol, ir.body.arguments[0].name = '</text><script>alert("&")</script>\x1b\0', "<b>\n"
-    explanation = explain(ir, compile=False)
+    explanation = explain(ct.Module(ir), compile=False)
     assert 'The pipeline of </text><script>alert("&")</script>\\x1b\\x00' in texts(explanation.svg())
     assert "<script" not in explanation.svg() and "<b>\\n_slots" in explanation.text()

@@ -52,7 +52,7 @@ def test_an_optional_pass_can_be_left_out(name, skipped):
     kernel, arguments, extents = pipelines.case(name).bound()
     lowered = lower(kernel, passes=[name for name in PASSES if name != skipped])
     assert "@cute.kernel" in ct.Module(lowered).emit()
-    assert ct.simulator.check(lowered, arguments, extents, against=kernel).errors
+    assert ct.simulator.check(ct.Module(lowered), arguments, extents, against=ct.Module(kernel)).errors
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,12 @@ from cutile.common.tracebacks import user_facing
 from cutile.explain import sections, svg, terminal
 from cutile.explain.timeline import Timeline, timeline_of
 from cutile.grammar.nodes import Op
-from cutile.kernels import Module
+from cutile.runtime.binding.specialization import all_extents
 from cutile.runtime.cache.binary import Resources
-from cutile.simulator.checker import Checkable, bound, lowered, outputs_of
+from cutile.runtime.launch import loader
+from cutile.simulator.checker import Checkable, CheckableModule, bound, lowered, outputs_of
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.samples import sample
-
-__all__ = ["Explanation", "explain"]
 
 _TILES = 6  # along each axis, in the call that is drawn
 _MOST_ELEMENTS = 2**22  # of a call that is drawn as it is
@@ -65,24 +64,23 @@ def explain(
 
     The pipeline of a large call is drawn for a smaller one, with the same scalars.
     """
-    if arguments is None and isinstance(kernel, Op | Module):
-        return explain_file(Module(kernel) if isinstance(kernel, Op) else kernel, (), compile=compile)
+    if arguments is None and isinstance(kernel, CheckableModule):
+        return explain_file(kernel, (), compile=compile)
     ir, values, sizes = bound(kernel, arguments or (), extents or {})
     if sum(map(np.size, values)) > _MOST_ELEMENTS:
         invented, sizes = sample(ir, (), 0, tiles=_TILES, steps=_TILES)
         values = [new if isinstance(new, np.ndarray) else old for old, new in zip(values, invented, strict=True)]
-        _, values, sizes = bound(ir, values, sizes)
-    return _explain(lowered(ir), values, sizes, compile)
+        sizes = all_extents(ir, sizes)
+    return _explain(ir, values, sizes, compile)
 
 
-def explain_file(module: Module, words: Sequence[str], *, compile: bool) -> Explanation:
-    ir, values, sizes = bound(module, *sample(module.ir, words, 0, tiles=_TILES, steps=_TILES))
-    return _explain(lowered(ir), values, sizes, compile)
+def explain_file(module: CheckableModule, words: Sequence[str], *, compile: bool) -> Explanation:
+    return _explain(*bound(module, *sample(module.ir, words, 0, tiles=_TILES, steps=_TILES)), compile)
 
 
-def _explain(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], compile: bool) -> Explanation:
-    log: dict[Any, list[Any]] = {}
+def _explain(ir: Op, arguments: Sequence[Any], extents: Mapping[str, int], compile: bool) -> Explanation:
+    kernel, log = lowered(ir), dict[Any, list[Any]]()
     with redirect_stdout(io.StringIO()):
         outputs_of(kernel, arguments, extents, Machine(processors=1, log=log))
-    resources = Module(kernel).compile().resources if compile else None
+    resources = loader.fetch(kernel)[1].resources if compile else None
     return Explanation(kernel, resources, timeline_of(kernel, extents, log))

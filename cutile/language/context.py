@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING
 
 from cutile.grammar.builder import Builder
 from cutile.grammar.dialects.regions import LARGEST_TILE
@@ -16,10 +15,6 @@ from cutile.grammar.errors import Location, TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Axis
 from cutile.language.specs import name_of
-
-if TYPE_CHECKING:
-    from cutile.language.python_state.accesses import Accesses
-    from cutile.language.regions import Region
 
 OUR_MODULES = ("cutile.language.", "cutile.grammar.")
 
@@ -62,12 +57,9 @@ class Scope:
 class Trace:
     """The state of one call of `tracing.trace`, whose frame is `root`."""
 
-    def __init__(
-        self, scope: Scope, axes: Mapping[str, Axis], extents: Mapping[str, int], root: FrameType, accesses: Accesses
-    ) -> None:
+    def __init__(self, scope: Scope, axes: Mapping[str, Axis], extents: Mapping[str, int], root: FrameType) -> None:
         self.scope, self.axes, self.extents, self.root = scope, dict(axes), dict(extents), root
-        self.accesses = accesses
-        self.level: Region | None = None
+        self.level: object = None  # the region of the loop over blocks, once that has begun
         self._columns: dict[CodeType, list[int]] = {}
 
     def frames(self) -> Iterator[FrameType]:

@@ -9,6 +9,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
 from cutile.language.context import Scope, build, current
 from cutile.language.loop_carried import Form, changes, form_for, poison, stand_in
+from cutile.language.python_state.accesses import RECORDING
 from cutile.language.python_state.snapshots import Entry, Snapshot
 from cutile.language.tiles import Tile, TileLike, as_tile, operand
 
@@ -40,14 +41,14 @@ def _call(body: Callable[[], object]) -> None:
 
 
 def _branch(condition: Value, body: Callable[[], None]) -> None:
-    trace = current()
+    trace, accesses = current(), RECORDING.get()
     roots = [*trace.frames(), body]
-    before, unchanged = Snapshot(trace.accesses, roots), len(trace.accesses.changed)
+    before, unchanged = Snapshot(accesses, roots), len(accesses.changed)
     then = trace.enter("ct.when branch")
     _call(body)
     trace.require_innermost(then)
-    trace.accesses.lose_changed(unchanged, then.what, then.location)
-    after = Snapshot(trace.accesses, roots, before)
+    accesses.lose_changed(unchanged, then.what, then.location)
+    after = Snapshot(accesses, roots, before)
     merged: dict[tuple[int, int], tuple[Form, Entry, list[Entry]]] = {}
     lost = list(after.new)
     for _, old, new in changes(before, after, then):

@@ -23,6 +23,7 @@ from cutile.language.context import Scope, build, current
 from cutile.language.loop_carried import Form, changes, form_for, poison, stand_in
 from cutile.language.merging import Carried, Merge, merged
 from cutile.language.overhang import Spans
+from cutile.language.python_state.accesses import RECORDING
 from cutile.language.python_state.snapshots import Path, Snapshot
 from cutile.language.tiles import Tile, Unusable
 
@@ -77,7 +78,7 @@ class Loop:
         self.carries = op.name == "tile.walk"
         self.walked: Spans = {}
         self.frames = list(self.trace.frames())
-        self.accesses = self.trace.accesses
+        self.accesses = RECORDING.get()
         self.before = self.after = Snapshot(self.accesses, self.frames)
         self.forms: dict[Path, Form] = {}
         self._add_tiles()

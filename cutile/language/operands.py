@@ -63,9 +63,9 @@ class Operand:
         build().op("tile.store", self.value, self._skipping_overhang(region).value, value)
 
     def _region(self, key: object) -> Region:
-        level = current().level
-        if key is ... and level and level.scope.open and not any(map(level.touches, self.type.axes)):
-            return level
+        block = current().level if key is ... else None
+        if isinstance(block, Region) and block.scope.open and not any(map(block.touches, self.type.axes)):
+            return block
         if isinstance(key, Unusable):
             raise TileError(*key.reason)
         if not isinstance(key, Region):

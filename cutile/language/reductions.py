@@ -8,89 +8,89 @@ from typing import Literal
 from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.dtypes import BOOL, I32
 from cutile.grammar.errors import TileError
-from cutile.language import tiles
 from cutile.language.context import build
 from cutile.language.overhang import join_spans, masked, reduced
 from cutile.language.specs import AxisLike, name_of, names_of
+from cutile.language.tiles import Tile, add_methods, as_tile
 
 Over = AxisLike | Sequence[AxisLike]
 
 _SEMIRINGS = {None: "add", "min_plus": "min", "max_plus": "max"}
 
 
-def require_axes(x: tiles.Tile, axes: Sequence[str], verb: str) -> None:
+def require_axes(x: Tile, axes: Sequence[str], verb: str) -> None:
     type = x.value.type
     for axis in axes:
         if axis not in x.spans:
             raise TileError(f"cannot {verb} {type} along {axis}, which it lacks", "name one of the tile's own axes")
 
 
-def widened(x: object) -> tiles.Tile:
+def widened(x: object) -> Tile:
     """`x` in the type that it is reduced in."""
-    tile = tiles.as_tile(x)
-    return tiles.as_tile(tile, I32 if tile.dtype is BOOL else tile.dtype.arithmetic)
+    tile = as_tile(x)
+    return as_tile(tile, I32 if tile.dtype is BOOL else tile.dtype.arithmetic)
 
 
-def reduce(x: tiles.Tile, over: Over, by: str) -> tiles.Tile:
+def reduce(x: Tile, over: Over, by: str) -> Tile:
     axes = names_of(over)
-    require_axes(tiles.as_tile(x), axes, "reduce")
+    require_axes(as_tile(x), axes, "reduce")
     x = widened(x)
     value = masked(x.value, x.spans, axes, identity(by, x.dtype))
     for axis in axes:
         if x.spans[axis].size > 1:
             value = build().value("tile.reduce", value, over=axis, by=by)
-    return tiles.Tile(value, reduced(x.spans, axes))
+    return Tile(value, reduced(x.spans, axes))
 
 
-def sum(x: tiles.Tile, over: Over) -> tiles.Tile:
+def sum(x: Tile, over: Over) -> Tile:
     """The sum along one axis or several. Like every reduction, it widens narrow types to 32 bits."""
     return reduce(x, over, "add")
 
 
-def prod(x: tiles.Tile, over: Over) -> tiles.Tile:
+def prod(x: Tile, over: Over) -> Tile:
     return reduce(x, over, "mul")
 
 
-def max(x: tiles.Tile, over: Over) -> tiles.Tile:
+def max(x: Tile, over: Over) -> Tile:
     """The greatest element, or NaN if any is."""
     return reduce(x, over, "max")
 
 
-def min(x: tiles.Tile, over: Over) -> tiles.Tile:
+def min(x: Tile, over: Over) -> Tile:
     """The least element, or NaN if any is."""
     return reduce(x, over, "min")
 
 
-def any(x: tiles.Tile, over: Over) -> tiles.Tile:
-    return max(tiles.as_tile(x, BOOL), over) > 0
+def any(x: Tile, over: Over) -> Tile:
+    return max(as_tile(x, BOOL), over) > 0
 
 
-def all(x: tiles.Tile, over: Over) -> tiles.Tile:
-    return min(tiles.as_tile(x, BOOL), over) > 0
+def all(x: Tile, over: Over) -> Tile:
+    return min(as_tile(x, BOOL), over) > 0
 
 
-def cumsum(x: tiles.Tile, over: AxisLike) -> tiles.Tile:
+def cumsum(x: Tile, over: AxisLike) -> Tile:
     """The sum of each element and all before it in the tile."""
     x, axis = widened(x), name_of(over)
     require_axes(x, [axis], "sum")
     value = masked(x.value, x.spans, [axis], 0)
-    return tiles.Tile(build().value("tile.cumsum", value, over=axis) if x.spans[axis].size > 1 else value, x.spans)
+    return Tile(build().value("tile.cumsum", value, over=axis) if x.spans[axis].size > 1 else value, x.spans)
 
 
 def dot(
-    a: tiles.Tile,
-    b: tiles.Tile,
+    a: Tile,
+    b: Tile,
     over: Over,
     *,
     semiring: Literal["min_plus", "max_plus"] | None = None,
     precision: Literal["tf32", "fast"] | None = None,
-) -> tiles.Tile:
+) -> Tile:
     """Contracts two tiles `over` one axis or several. Other axes that they share are batch axes."""
     if semiring not in tuple(_SEMIRINGS):
         raise TileError(f"there is no semiring {semiring!r}", 'use "min_plus" or "max_plus", or leave it unset')
     if precision not in (None, "tf32", "fast"):
         raise TileError(f"there is no precision {precision!r}", 'use "tf32" or "fast", or leave it unset')
-    a, b, axes = tiles.as_tile(a), tiles.as_tile(b), names_of(over)
+    a, b, axes = as_tile(a), as_tile(b), names_of(over)
     require_axes(a, axes, "contract")
     require_axes(b, axes, "contract")
     spans = join_spans([a.spans, b.spans])
@@ -103,4 +103,7 @@ def dot(
     left = masked(a.value, spans, axes, identity(_SEMIRINGS[semiring], a.dtype))
     right = masked(b.value, spans, axes, 0)
     product = build().value("tile.dot", left, right, over=long_axes, semiring=semiring, precision=precision)
-    return tiles.Tile(product, reduced(spans, axes))
+    return Tile(product, reduced(spans, axes))
+
+
+add_methods(sum, prod, max, min, any, all, cumsum)

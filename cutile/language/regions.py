@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import I32
@@ -22,10 +22,15 @@ from cutile.language.shaping import as_size, by_axis
 from cutile.language.specs import Axis, AxisLike
 from cutile.language.tiles import Tile, TileLike, as_tile, dtype_for, shape_of
 
-if TYPE_CHECKING:
-    from cutile.language.operands import Operand
-
 Bound = TileLike | Mapping[Any, TileLike] | None
+
+
+class Ends(Protocol):
+    """An operand that holds the cumulative end of each group."""
+
+    value: Value
+
+    def __getitem__(self, key: Region) -> Tile: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,7 +86,7 @@ class Region:
         window = Window(value, name, scope, True, math.gcd(self.multiple(name), first) if type(first) is int else 1)
         return replace(self, raw=value, scope=scope, windows=self.windows | {name: window})
 
-    def run(self, axis: AxisLike, ends: Operand) -> Region:
+    def run(self, axis: AxisLike, ends: Ends) -> Region:
         """This region with an axis narrowed to its group's run, given the cumulative end of each group."""
         group = _group_axis(ends)
         index = self.index(group) if self.touches(group) else None
@@ -203,7 +208,7 @@ def extent(axis: AxisLike) -> Tile:
     return Tile(current().once(("extent", name), lambda: build().value("tile.extent", axis=name)), {})
 
 
-def blocks(tiles: Mapping[Any, int], *, runs: Mapping[Any, Operand] | None = None, rest: bool = False) -> Steps[Region]:
+def blocks(tiles: Mapping[Any, int], *, runs: Mapping[Any, Ends] | None = None, rest: bool = False) -> Steps[Region]:
     """The tiles that blocks take, in parallel, for the one `for` statement that holds a kernel's work.
 
     With `runs={M: ends}`, `M` is tiled afresh in each group's run, and each block knows its group. With
@@ -284,8 +289,8 @@ def _bounds(bound: Bound, sizes: Mapping[str, int]) -> dict[str, TileLike]:
     )
 
 
-def _group_axis(ends: Operand) -> str:
-    type = ends.type if getattr(ends, "is_array", False) else None
+def _group_axis(ends: Ends) -> str:
+    type = ends.value.type if getattr(ends, "is_array", False) else None
     if not (isinstance(type, TensorType) and type.dtype.is_integer and type.dims == type.axes[:1] and type.dims):
         raise TileError("the ends of runs must be a plain operand of integers over one axis", "declare it ct.read(G)")
     return type.axes[0]

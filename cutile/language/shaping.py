@@ -12,7 +12,7 @@ from cutile.grammar.dtypes import F32, DType, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
 from cutile.grammar.types import ValueType
-from cutile.language import reductions, tiles
+from cutile.language import reductions
 from cutile.language.context import build, current
 from cutile.language.overhang import (
     Condition,
@@ -27,6 +27,7 @@ from cutile.language.overhang import (
 )
 from cutile.language.promotion import as_dtype, as_element, as_number
 from cutile.language.specs import AxisLike, name_of
+from cutile.language.tiles import Size, Tile, TileLike, add_methods, as_tile, dtype_for, operand
 
 
 def as_size(size: object, what: str, least: int = 1) -> int:
@@ -51,43 +52,43 @@ def broadcast(value: Value, sizes: Mapping[str, int]) -> Value:
     return value if type == value.type else build().value("tile.broadcast", value, type=type)
 
 
-def full(shape: Mapping[Any, int], value: tiles.TileLike, dtype: DType | None = None) -> tiles.Tile:
+def full(shape: Mapping[Any, int], value: TileLike, dtype: DType | None = None) -> Tile:
     """A tile that holds a number, or a scalar or smaller tile, throughout."""
     spans: Spans = {}
     for axis, size in by_axis(shape, "a shape", "block.shape(M, N) or {M: 64}").items():
-        span = size.span if isinstance(size, tiles.Size) else Span(as_size(size, f"the size of {axis}"))
+        span = size.span if isinstance(size, Size) else Span(as_size(size, f"the size of {axis}"))
         for limit in span.limits:
             limit.scope.require_open("this shape")
         spans[name_of(axis)] = span
-    value = tiles.operand(value)
-    own = tiles.dtype_for([value]) if dtype is None else as_dtype(dtype)
-    if isinstance(value, tiles.Tile):
-        tile = tiles.Tile(broadcast(tiles.as_tile(value, own).value, sizes_of(spans)), join_spans([spans, value.spans]))
+    value = operand(value)
+    own = dtype_for([value]) if dtype is None else as_dtype(dtype)
+    if isinstance(value, Tile):
+        tile = Tile(broadcast(as_tile(value, own).value, sizes_of(spans)), join_spans([spans, value.spans]))
     else:
-        tile = tiles.Tile(build().constant(as_element(value, own), ValueType.of(own, sizes_of(spans))), spans)
+        tile = Tile(build().constant(as_element(value, own), ValueType.of(own, sizes_of(spans))), spans)
     return tile if dtype is None else tile.astype(dtype)
 
 
-def zeros(shape: Mapping[Any, int], dtype: DType = F32) -> tiles.Tile:
+def zeros(shape: Mapping[Any, int], dtype: DType = F32) -> Tile:
     return full(shape, 0, dtype)
 
 
-def pad(x: tiles.Tile, value: Number) -> tiles.Tile:
+def pad(x: Tile, value: Number) -> Tile:
     """`x` with `value` wherever it overhangs. Those places then count as data."""
     number = as_number(value)
     if number is None:
         raise TileError(f"a tile is padded with {value!r}", "pad with a Python number")
     spans = {axis: replace(span, limits=()) for axis, span in x.spans.items()}
-    return tiles.Tile(masked(x.value, x.spans, x.spans, as_element(number, x.dtype)), spans)
+    return Tile(masked(x.value, x.spans, x.spans, as_element(number, x.dtype)), spans)
 
 
-def staged(x: tiles.Tile) -> tiles.Tile:
+def staged(x: Tile) -> Tile:
     """`x`, computed by the fill of a walk's stage, so that shared memory holds the finished values."""
-    x = tiles.as_tile(x)
-    return tiles.Tile(build().value("tile.staged", x.value), x.spans)
+    x = as_tile(x)
+    return Tile(build().value("tile.staged", x.value), x.spans)
 
 
-def rename(x: tiles.Tile, names: Mapping[AxisLike, AxisLike]) -> tiles.Tile:
+def rename(x: Tile, names: Mapping[AxisLike, AxisLike]) -> Tile:
     """`x` with new names for some of its axes."""
     new = {name_of(old): name_of(name) for old, name in by_axis(names, "a renaming", "{Q: S}").items()}
     reductions.require_axes(x, list(new), "rename")
@@ -98,10 +99,10 @@ def rename(x: tiles.Tile, names: Mapping[AxisLike, AxisLike]) -> tiles.Tile:
 
     value = renamed(x.value)
     spans = with_conditions(x.spans, new, renamed)
-    return tiles.Tile(value, join_spans({new.get(axis, axis): span} for axis, span in spans.items()))
+    return Tile(value, join_spans({new.get(axis, axis): span} for axis, span in spans.items()))
 
 
-def slice(x: tiles.Tile, axis: AxisLike, start: int, stop: int) -> tiles.Tile:
+def slice(x: Tile, axis: AxisLike, start: int, stop: int) -> Tile:
     """The places of `x` from `start` up to `stop` along an axis, counted from the tile's own first place."""
     name, start, stop = name_of(axis), as_size(start, "a slice's start", 0), as_size(stop, "a slice's stop", 0)
     reductions.require_axes(x, [name], "slice")
@@ -125,19 +126,19 @@ def slice(x: tiles.Tile, axis: AxisLike, start: int, stop: int) -> tiles.Tile:
         for limit in spans[name].limits
     )
     origin = replace(spans[name].origin, offset=spans[name].origin.offset + start)
-    return tiles.Tile(sliced(x.value), spans | {name: Span(size, limits, origin)})
+    return Tile(sliced(x.value), spans | {name: Span(size, limits, origin)})
 
 
-def stack(parts: Iterable[tiles.TileLike], axis: AxisLike) -> tiles.Tile:
+def stack(parts: Iterable[TileLike], axis: AxisLike) -> Tile:
     """The parts side by side along a new axis."""
     name, promoted = name_of(axis), _promoted(parts)
     for part in promoted:
         if name in part.value.tile.sizes:
             raise TileError(f"cannot stack {part.value.type} along {name}, which it has", "use ct.concat or a new axis")
-    return _join([tiles.Tile(part.value, {name: Span(1)} | part.spans) for part in promoted], name)
+    return _join([Tile(part.value, {name: Span(1)} | part.spans) for part in promoted], name)
 
 
-def concat(parts: Iterable[tiles.Tile], axis: AxisLike) -> tiles.Tile:
+def concat(parts: Iterable[Tile], axis: AxisLike) -> Tile:
     """The parts end to end along an axis that each of them has."""
     name, promoted = name_of(axis), _promoted(parts)
     for part in promoted:
@@ -145,15 +146,15 @@ def concat(parts: Iterable[tiles.Tile], axis: AxisLike) -> tiles.Tile:
     return _join(promoted, name)
 
 
-def _promoted(parts: Iterable[tiles.TileLike]) -> list[tiles.Tile]:
+def _promoted(parts: Iterable[TileLike]) -> list[Tile]:
     parts = list(parts)
     if not parts:
         raise TileError("there are no tiles to join", "give a list of one tile or more")
-    dtype = tiles.dtype_for(parts)
-    return [tiles.as_tile(part, dtype) for part in parts]
+    dtype = dtype_for(parts)
+    return [as_tile(part, dtype) for part in parts]
 
 
-def _join(parts: list[tiles.Tile], axis: str) -> tiles.Tile:
+def _join(parts: list[Tile], axis: str) -> Tile:
     lengths = [part.spans[axis].size for part in parts]
 
     def end_to_end(values: list[Value]) -> Value:
@@ -171,4 +172,7 @@ def _join(parts: list[tiles.Tile], axis: str) -> tiles.Tile:
         if not shared and any(each.limits for each in own):
             inside = end_to_end([all_inside(name, part.spans.get(name, span)) for part in parts])
             spans[name] = replace(span, limits=(Condition(inside, current().scope),))
-    return tiles.Tile(value, spans)
+    return Tile(value, spans)
+
+
+add_methods(rename, slice, pad)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from cutile.grammar.dialects.pointwise import POINTWISE
-from cutile.grammar.dtypes import BOOL, F32, I32, DType, Number
+from cutile.grammar.dtypes import BOOL, F32, I32, DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
-from cutile.language import ranking, reductions, shaping
 from cutile.language.context import Scope, build, current
 from cutile.language.overhang import Span, Spans, join_spans
 from cutile.language.promotion import as_dtype, as_element, as_number, common_dtype, fits, own_dtype, promote
-from cutile.language.specs import Axis, AxisLike
+from cutile.language.specs import Axis
 
 _LARGEST_UNROLLED_POWER = 64
 
@@ -52,6 +51,21 @@ class Tile:
     is_number = False  # plain Python would have a number here
     began_as_number = False  # it would in a walk's first step
 
+    # Functions of `reductions`, `ranking` and `shaping`, which make themselves methods with `add_methods`.
+    sum: Callable[..., Tile]
+    prod: Callable[..., Tile]
+    max: Callable[..., Tile]
+    min: Callable[..., Tile]
+    any: Callable[..., Tile]
+    all: Callable[..., Tile]
+    cumsum: Callable[..., Tile]
+    argmax: Callable[..., Tile]
+    argmin: Callable[..., Tile]
+    topk: Callable[..., tuple[Tile, Tile]]
+    rename: Callable[..., Tile]
+    slice: Callable[..., Tile]
+    pad: Callable[..., Tile]
+
     def __init__(self, value: Value, spans: Spans) -> None:
         self.raw, self.spans, self.scope = value, spans, current().scope
 
@@ -88,45 +102,6 @@ class Tile:
         """Reads each element's bits as another type of the same size."""
         type = self.value.tile.with_dtype(as_dtype(dtype))
         return self if dtype is self.dtype else Tile(build().value("math.bitcast", self.value, type=type), self.spans)
-
-    def sum(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
-        return reductions.sum(self, over)
-
-    def prod(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
-        return reductions.prod(self, over)
-
-    def max(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
-        return reductions.max(self, over)
-
-    def min(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
-        return reductions.min(self, over)
-
-    def any(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
-        return reductions.any(self, over)
-
-    def all(self, over: AxisLike | Sequence[AxisLike]) -> Tile:
-        return reductions.all(self, over)
-
-    def cumsum(self, over: AxisLike) -> Tile:
-        return reductions.cumsum(self, over)
-
-    def argmax(self, over: AxisLike, *, indices: Tile | None = None) -> Tile:
-        return ranking.argmax(self, over, indices=indices)
-
-    def argmin(self, over: AxisLike, *, indices: Tile | None = None) -> Tile:
-        return ranking.argmin(self, over, indices=indices)
-
-    def topk(self, k: int, over: AxisLike, into: AxisLike, *, indices: Tile | None = None) -> tuple[Tile, Tile]:
-        return ranking.topk(self, k, over, into, indices=indices)
-
-    def rename(self, names: Mapping[AxisLike, AxisLike]) -> Tile:
-        return shaping.rename(self, names)
-
-    def slice(self, axis: AxisLike, start: int, stop: int) -> Tile:
-        return shaping.slice(self, axis, start, stop)
-
-    def pad(self, value: Number) -> Tile:
-        return shaping.pad(self, value)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -196,6 +171,12 @@ class Tile:
 
 
 TileLike = Tile | bool | int | float
+
+
+def add_methods(*functions: Callable[..., object]) -> None:
+    """Makes functions whose first parameter is a tile its methods too."""
+    for function in functions:
+        setattr(Tile, function.__name__, function)
 
 
 class Unusable(Tile):
@@ -296,7 +277,7 @@ def _power(x: TileLike, y: TileLike) -> Tile:
     dtype = I32 if dtype is BOOL else dtype
     result = base = as_tile(x, dtype.arithmetic)
     if not exponent:
-        return shaping.full(base.shape, as_tile(1, dtype))
+        return Tile(build().constant(as_element(1, dtype), base.value.tile.with_dtype(dtype)), base.spans)
     for bit in f"{int(exponent):b}"[1:]:
         result = result * result * base if bit == "1" else result * result
     return as_tile(result, dtype)

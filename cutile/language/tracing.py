@@ -17,7 +17,7 @@ from cutile.language.context import ACTIVE, Scope, Trace, is_ours
 from cutile.language.encoded_operands import EncodedOperand
 from cutile.language.operands import Operand
 from cutile.language.procedural import Computed, Procedural
-from cutile.language.python_state.accesses import Accesses
+from cutile.language.python_state.accesses import RECORDING, Accesses
 from cutile.language.python_state.watcher import Watcher, note_entry
 from cutile.language.specs import TileSpec
 from cutile.language.tiles import Tile
@@ -41,8 +41,8 @@ def trace(
     code = getattr(inspect.unwrap(function), "__code__", None)
     scope = Scope("kernel", code and Location(code.co_filename, code.co_firstlineno))
     scope.block.arguments.extend(Value(type, name) for name, type in parameters.items())
-    state = Trace(scope, axes, extents, sys._getframe(), accesses)
-    token = ACTIVE.set(state)
+    state = Trace(scope, axes, extents, sys._getframe())
+    token, recording = ACTIVE.set(state), RECORDING.set(accesses)
     try:
         for spec in specs.values():
             if isinstance(spec, Procedural):
@@ -67,6 +67,7 @@ def trace(
         raise
     finally:
         ACTIVE.reset(token)
+        RECORDING.reset(recording)
         for body in state.scope.outwards():
             body.open = False
 

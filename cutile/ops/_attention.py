@@ -11,7 +11,8 @@ import numpy as np
 import cutile as ct
 from cutile.ops._checks import FLOATS, require_dtype, require_number
 from cutile.ops._hardware import processors
-from cutile.ops._plans import ABSENT, MaybeOperand, Plan, Planner, library_op, new_array, specialise
+from cutile.ops._library import library_op
+from cutile.ops._plans import ABSENT, MaybeOperand, Plan, Planner, new_array, specialise
 from cutile.ops._views import view
 from cutile.runtime.arrays.memory import ArrayInfo
 

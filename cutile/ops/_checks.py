@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 import cutile as ct
-from cutile.runtime.arrays.memory import ArrayInfo, dtype_of
+from cutile.common.dtypes import dtype_of
+from cutile.runtime.arrays.memory import ArrayInfo
 
 FLOATS = (ct.bfloat16, ct.float16, ct.float32, ct.float64)
 FP8 = (ct.float8_e4m3fn, ct.float8_e5m2)
@@ -31,3 +32,10 @@ def element_type(name: str, dtype: Any) -> ct.DType:
         return dtype_of(dtype)
     except TypeError:  # it cannot be hashed
         raise ct.TileError(f"{name} is {dtype!r}", "pass an element type, such as ct.bfloat16") from None
+
+
+def default_dtype(dtype: ct.DType, bias: ct.DType | None, activation: str | None) -> ct.DType:
+    """The type of a product's result, where the call gives none."""
+    if dtype.is_float:
+        return ct.bfloat16 if dtype in FP8 else dtype
+    return ct.float32 if activation in ("gelu", "silu") or (bias and bias.is_float) else ct.int32

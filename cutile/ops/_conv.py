@@ -9,7 +9,8 @@ from typing import Any
 import cutile as ct
 from cutile.ops._checks import FLOATS, require_dtype
 from cutile.ops._hardware import processors, suits_tma
-from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
+from cutile.ops._library import library_op
+from cutile.ops._plans import Plan, Planner, new_array, specialise
 from cutile.ops._views import Shape
 from cutile.runtime.arrays.memory import ArrayInfo
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import cutile as ct
-from cutile.ops._checks import FLOATS, FP8, require_dtype
-from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
+from cutile.ops._checks import FLOATS, FP8, default_dtype, require_dtype
+from cutile.ops._library import library_op
+from cutile.ops._plans import Plan, Planner, new_array, specialise
 from cutile.runtime.arrays.memory import ArrayInfo
 
 G, M, N, K = ct.axes("G M N K")
@@ -44,7 +45,7 @@ def _plan(a: ArrayInfo, b: ArrayInfo, ends: ArrayInfo) -> Plan:
             f"a, b and ends have shapes {a.shape}, {b.shape} and {ends.shape}",
             "pass [tokens, K], [groups, K, N] and the cumulative end of each group, with no leading 0",
         )
-    out = new_array(a, (a.shape[0], b.shape[2]), ct.bfloat16 if a.dtype in FP8 else a.dtype)
+    out = new_array(a, (a.shape[0], b.shape[2]), default_dtype(a.dtype, None, None))
     tile = choose(a.dtype, a.shape[0] / max(b.shape[0], 1), b.shape[2])
     operands = [a, b, ends, out]
     return Plan(specialise(grouped_product, _SPECS, tile=tile), operands, operands)

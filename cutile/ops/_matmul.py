@@ -11,7 +11,8 @@ import numpy as np
 import cutile as ct
 from cutile.ops._checks import FLOATS, FP8, element_type, require_dtype
 from cutile.ops._hardware import processors, suits_tma
-from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
+from cutile.ops._library import library_op
+from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise
 from cutile.ops._views import Dim, Shape, merge, numbered_axes, view
 from cutile.runtime.arrays.memory import ArrayInfo
 

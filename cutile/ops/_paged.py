@@ -9,7 +9,8 @@ import cutile as ct
 from cutile.ops._attention import head_rules, merge_softmax, score_scale
 from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
 from cutile.ops._hardware import processors
-from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
+from cutile.ops._library import library_op
+from cutile.ops._plans import Plan, Planner, new_array, specialise
 from cutile.ops._views import view
 from cutile.runtime.arrays.memory import ArrayInfo
 

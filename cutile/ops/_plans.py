@@ -4,51 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from sys import modules
 from types import FunctionType
 from typing import Any
 
 import cutile as ct
-from cutile.common.shelter import imported
 from cutile.common.tables import remember
-from cutile.common.tracebacks import Parameters, Result, present
 from cutile.ops._views import Shape
 from cutile.runtime.arrays import device, empty_like, keep_until_done, restride, torch_dtype
 from cutile.runtime.arrays.memory import HOST, ArrayInfo, dense_strides
 from cutile.runtime.binding.specialization import describe_operand
 from cutile.runtime.launch.dispatch import Direct
-from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot, is_traced, watcher
+from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot
 
 MaybeOperand = ct.Operand | ct.Tile  # what a kernel sees of an optional operand
 ABSENT = 0.0  # stands in a launch for an optional operand, whose parameter then has no spec
 
+OPS: dict[str, Callable[..., Any]] = {}  # by name, as users call them
+
 _MOST_KERNELS = 4096
 _UNALLOCATED = -1
-
-
-def library_op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Like `user_facing`, for an op that PyTorch knows as the custom op of the same name. It writes only to `out`."""
-    name, defaults = function.__name__, function.__kwdefaults__ or {}
-
-    @functools.wraps(function)
-    def call(*args: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        if "torch._dynamo" in modules and is_traced():
-            from cutile.ops import _torch
-
-            return _torch.traced(name, args, {**defaults, **keywords})  # type: ignore[no-any-return]
-        try:
-            values = (*args, *keywords.values()) if keywords else args
-            if "torch" not in modules or not (watching := watcher(name, values)):
-                return function(*args, **keywords)
-            if watching == "dispatcher":
-                return imported("cutile.ops._torch").traced(name, args, {**defaults, **keywords})  # type: ignore[no-any-return]
-            run = functools.partial(function, *args, **keywords)
-            return imported("cutile.runtime.pytorch.autograd").record(name, run, values, [keywords.get("out")])  # type: ignore[no-any-return]
-        except ct.TileError as error:
-            present(error)
-            raise
-
-    return call
 
 
 class Plan:

@@ -8,7 +8,8 @@ import cutile as ct
 from cutile.ops._checks import FLOATS, require_dtype
 from cutile.ops._formats import STORED_TILE, K, N, specs
 from cutile.ops._hardware import processors
-from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
+from cutile.ops._library import library_op
+from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise
 from cutile.ops._views import Dim, Shape, as_rows, merge, numbered_axes
 from cutile.ops._weights import QuantizedWeight
 from cutile.runtime.arrays.memory import ArrayInfo

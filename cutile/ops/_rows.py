@@ -9,7 +9,8 @@ from typing import Any
 
 import cutile as ct
 from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
-from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
+from cutile.ops._library import library_op
+from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise
 from cutile.ops._views import Dim, as_rows, merge, numbered_axes
 from cutile.runtime.arrays.memory import ArrayInfo
 

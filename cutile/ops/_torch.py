@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from cutile import ops
-from cutile.ops._checks import element_type
-from cutile.ops._matmul import default_dtype
+from cutile.common.dtypes import dtype_of
+from cutile.ops._checks import default_dtype, element_type
+from cutile.ops._plans import OPS
+from cutile.ops._weights import QuantizedWeight
 from cutile.runtime.arrays import add_torch_view, torch_dtype
 from cutile.runtime.arrays.device import DeviceArray
-from cutile.runtime.arrays.memory import dtype_of
 from cutile.runtime.pytorch.custom_ops import define
 from cutile.runtime.pytorch.pinning import pinned, unpinned
 
 
 def _define(name: str, schema: str, result: Callable[..., Any], run: Callable[..., Any] | None = None) -> None:
     """The op itself checks its arguments, when it runs."""
-    define(name, schema, run or getattr(ops, name), result)
+    define(name, schema, run or OPS[name], result)
 
 
 def _like(x: Any, *others: Any, **options: Any) -> Any:
@@ -63,33 +63,33 @@ def _quantized(a: Any, arrays: Any, format: str, group: int, shape: list[int]) -
 
 
 def _run_matmul(a: Any, b: Any, bias: Any, activation: Any, out_dtype: Any, precision: Any, out: Any = None) -> Any:
-    result = ops.matmul(a, b, bias=bias, activation=activation, out=out, out_dtype=out_dtype, precision=precision)
+    result = OPS["matmul"](a, b, bias=bias, activation=activation, out=out, out_dtype=out_dtype, precision=precision)
     return result if out is None else None
 
 
 def _run_gated(a: Any, gate: Any, up: Any, out_dtype: Any, precision: Any, out: Any = None) -> Any:
-    result = ops.gated_matmul(a, gate, up, out=out, out_dtype=out_dtype, precision=precision)
+    result = OPS["gated_matmul"](a, gate, up, out=out, out_dtype=out_dtype, precision=precision)
     return result if out is None else None
 
 
 def _attention_runner(return_lse: bool) -> Callable[..., Any]:
     def run(q: Any, k: Any, v: Any, q_ends: Any, k_ends: Any, *options: Any) -> Any:
         named = dict(zip(("causal", "scale", "window", "soft_cap"), options, strict=True))
-        return ops.attention(q, k, v, q_ends=q_ends, k_ends=k_ends, return_lse=return_lse, **named)
+        return OPS["attention"](q, k, v, q_ends=q_ends, k_ends=k_ends, return_lse=return_lse, **named)
 
     return run
 
 
 def _run_conv2d(x: Any, w: Any, **options: list[int]) -> Any:
-    return ops.conv2d(x, w, **{name: (first, second) for name, (first, second) in options.items()})
+    return OPS["conv2d"](x, w, **{name: (first, second) for name, (first, second) in options.items()})
 
 
 def _run_quantized(a: Any, arrays: list[Any], format: Any, group: int, shape: list[int]) -> Any:
     words, scales, zeros, codebook, order = arrays
-    weight = ops.QuantizedWeight(
+    weight = QuantizedWeight(
         format, group, (shape[0], shape[1]), dtype_of(a.dtype), words, scales, zeros, codebook, order, a
     )
-    return ops.quantized_matmul(a, weight)
+    return OPS["quantized_matmul"](a, weight)
 
 
 _MATMUL = "Tensor a, Tensor b, Tensor? bias, str? activation, ScalarType? out_dtype, str? precision"
@@ -168,7 +168,7 @@ def _conv2d(x: Any, w: Any, **options: Any) -> Any:
     return torch.ops.cutile.conv2d(x, w, **pairs)
 
 
-def _quantized_matmul(a: Any, weight: ops.QuantizedWeight) -> Any:
+def _quantized_matmul(a: Any, weight: QuantizedWeight) -> Any:
     arrays = [_as_tensor(array) for array in weight.arrays]
     return torch.ops.cutile.quantized_matmul(a, arrays, weight.format, weight.group, weight.shape)
 

@@ -6,7 +6,7 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,16 +17,27 @@ from cutile.grammar.errors import TileError, counted
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.phases import is_lowered, phase_of
 from cutile.grammar.types import TensorType, ValueType
-from cutile.kernels import Bound, Module, Program
 from cutile.simulator.faults import MISFITS, Fault, misfit
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.races import check_races
 from cutile.simulator.running import simulate
 
-Checkable = Op | Program
+Bound = tuple[Op, list[Any], dict[str, int]]  # the IR that a call would run, its arguments, and every extent
 
 _LEAST_TOLERANCE = 2.0**-12  # sums of float32 in another order
 _ROUNDINGS = 2  # how many units in the last place two right results may differ by
+
+
+@runtime_checkable
+class Checkable(Protocol):
+    """A `ct.Kernel` or a `ct.Module`."""
+
+    def bind(self, /, *args: Any, **keywords: Any) -> Bound: ...
+
+
+@runtime_checkable
+class CheckableModule(Checkable, Protocol):
+    ir: Op
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ def check(
     *,
     seed: int = 0,
     processors: int = Machine.processors,
-    against: Op | Module | None = None,
+    against: CheckableModule | None = None,
 ) -> Report:
     """Lowers a kernel if need be and simulates it, leaving the arguments unchanged. Raises a `Fault` if it has one.
 
@@ -69,11 +80,11 @@ def check(
     ir, values, sizes = bound(kernel, arguments, extents or {})
     hopper, machine = lowered(ir), Machine(seed, processors)
     outputs = outputs_of(hopper, values, sizes, machine)
-    reference = against or (None if hopper is ir else ir)
-    errors = {}
-    if reference is not None:
-        own = axes_of(reference if isinstance(reference, Op) else reference.ir)  # lowering adds axes
-        first, values, sizes = bound(reference, values, {axis: n for axis, n in sizes.items() if axis in own})
+    first, errors = ir, {}
+    if against:
+        own = axes_of(against.ir) if isinstance(against, CheckableModule) else sizes  # lowering adds axes
+        first, values, sizes = bound(against, values, {axis: n for axis, n in sizes.items() if axis in own})
+    if first is not hopper or against:
         with redirect_stdout(io.StringIO()):  # a kernel that prints has done so already
             if not is_lowered(first):
                 check_races(first, values, sizes)
@@ -91,7 +102,9 @@ def check(
 
 
 def bound(kernel: Checkable, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Bound:
-    return (Module(kernel) if isinstance(kernel, Op) else kernel).bind(*arguments, **keywords)
+    if not isinstance(kernel, Checkable):
+        raise TileError(f"{type(kernel).__name__} is not a kernel or a module", "pass one; for IR, pass ct.Module(ir)")
+    return kernel.bind(*arguments, **keywords)
 
 
 def lowered(kernel: Op) -> Op:

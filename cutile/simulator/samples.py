@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.dtypes import dtype_of
 from cutile.grammar.dtypes import F32, Array, DType, Number, convert
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import Projection, TensorType
-from cutile.runtime.arrays.memory import dtype_of
 
 _BATCH = 2
 _INTEGERS = 8  # random ones lie below this, which is also the extent of an axis that they may index

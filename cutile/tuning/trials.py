@@ -15,13 +15,13 @@ import click
 import ml_dtypes
 import numpy as np
 
+from cutile.common.dtypes import dtype_of
 from cutile.common.shelter import imported, sheltered
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.printer import to_text
 from cutile.runtime import driver
 from cutile.runtime.arrays import current_stream
-from cutile.runtime.arrays.memory import dtype_of
 from cutile.runtime.binding.aliasing import check_outputs, in_place
 from cutile.runtime.cache import workers
 from cutile.runtime.launch import loader

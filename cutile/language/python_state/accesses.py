@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -194,6 +195,9 @@ class Accesses:
         for identity in self.assigned:
             if isinstance((first := self.first[identity]).place.get(), Tile):
                 first.place.set(first.value)
+
+
+RECORDING: ContextVar[Accesses] = ContextVar("accesses")  # those of the trace in progress
 
 
 class Step:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.dtypes import dtype_of
 from cutile.common.shelter import imported
 from cutile.common.tables import taken
 from cutile.grammar.dtypes import Array, DType
@@ -17,7 +18,7 @@ from cutile.grammar.errors import TileError
 from cutile.runtime import driver
 from cutile.runtime.arrays import device, dlpack
 from cutile.runtime.arrays.device import DeviceArray
-from cutile.runtime.arrays.memory import HOST, ArrayInfo, describe_numpy, dtype_of
+from cutile.runtime.arrays.memory import HOST, ArrayInfo, describe_numpy
 from cutile.runtime.pytorch.watchers import is_torch, refuse_proxy, require_no_tracer
 
 _NO_TIMING = 2  # a flag of events

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.dtypes import dtype_of
 from cutile.common.shelter import imported
 from cutile.common.tracebacks import user_facing
 from cutile.grammar.dtypes import U8, Array, DType
 from cutile.grammar.errors import TileError
 from cutile.runtime import driver
 from cutile.runtime.arrays import dlpack, pool
-from cutile.runtime.arrays.memory import ArrayInfo, Shadow, dense_strides, describe_numpy, dtype_of
+from cutile.runtime.arrays.memory import ArrayInfo, Shadow, dense_strides, describe_numpy
 
 WIDEST_ALIGNMENT = 16
 

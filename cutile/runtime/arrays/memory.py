@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cutile.grammar.dtypes import DTYPES, Array, DType
+from cutile.common.dtypes import dtype_of
+from cutile.grammar.dtypes import Array, DType
 from cutile.grammar.errors import TileError
 
 HOST = -1
-BY_LONG_NAME = {dtype.long_name: dtype for dtype in DTYPES.values()}
 
 
 class Shadow(np.ndarray[Any, Any]):
@@ -74,15 +74,6 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
         strides.append(step)
         step *= max(extent, 1)
     return tuple(reversed(strides))
-
-
-@functools.cache
-def dtype_of(dtype: Any) -> DType:
-    """The element type that a NumPy or PyTorch dtype, a name, or one of cutile's own stands for."""
-    name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
-    if name not in BY_LONG_NAME:
-        raise TileError(f"cutile has no element type {name}", f"convert it to one of {', '.join(BY_LONG_NAME)}")
-    return BY_LONG_NAME[name]
 
 
 def describe_numpy(array: Array) -> ArrayInfo:

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.dtypes import dtype_of
 from cutile.grammar.dtypes import BOOL, F32, I32, I64, DType, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import SIZE_CLASSES, Axis, Projection, SizeClass, TensorType, ValueType, binds
 from cutile.runtime.arrays import describe, is_array
 from cutile.runtime.arrays.device import WIDEST_ALIGNMENT
-from cutile.runtime.arrays.memory import HOST, ArrayInfo, dtype_of
+from cutile.runtime.arrays.memory import HOST, ArrayInfo
 
 LEAST_POSITIVE, GREATEST_POSITIVE = 2.0**-60, 2.0**60
 

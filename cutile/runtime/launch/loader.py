@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from pathlib import Path
 
 from cutile.common.shelter import imported
@@ -11,11 +12,10 @@ from cutile.grammar.printer import to_text
 from cutile.runtime import cache
 from cutile.runtime.cache.binary import Binary
 from cutile.runtime.launch import workspace
-from cutile.runtime.launch.dispatch import Function
 
 # Libraries are never unloaded: a launch or a captured graph may still need them.
-_by_text: dict[str, Function] = {}
-_by_entry: dict[str, Function] = {}
+_by_text: dict[str, Callable[..., None]] = {}
+_by_entry: dict[str, Callable[..., None]] = {}
 _runtime: list[ctypes.CDLL] = []
 
 
@@ -28,7 +28,7 @@ def fetch(kernel: Op) -> tuple[Path, Binary]:
     return cache.fetch(kernel.symbol or "kernel", source_for(kernel))
 
 
-def load(path: Path) -> Function:
+def load(path: Path) -> Callable[..., None]:
     """The `launch` function of a library that has been checked."""
     tvm_ffi = imported("tvm_ffi")
     if not _runtime:
@@ -40,7 +40,7 @@ def load(path: Path) -> Function:
     return _by_entry[path.name]
 
 
-def function_for(kernel: Op) -> Function:
+def function_for(kernel: Op) -> Callable[..., None]:
     text = to_text(kernel)
     while text not in _by_text:
         path, _ = fetch(kernel)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ import torch
 from cutile.common.constants import constant_key
 from cutile.grammar.errors import TileError
 from cutile.grammar.schedule import Schedule
-from cutile.runtime.launch.dispatch import Launcher
 from cutile.runtime.pytorch.autograd import LIBRARY, record
 from cutile.runtime.pytorch.pinning import Pin, Unpinned, pinned, unpinned
 from cutile.runtime.pytorch.watchers import is_traced
@@ -25,6 +24,17 @@ _WHY_OUTSIDE = (
     "pass a kernel only tensors and Python numbers, and make and change it, and any constant that is an object, "
     "outside the compiled function"
 )
+
+
+class Launcher(Protocol):
+    """A kernel, a module or a built kernel."""
+
+    name: str
+    parameters: tuple[str, ...]
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> None: ...
+
+    def is_constant(self, keyword: str) -> bool: ...
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:

@@ -6,13 +6,10 @@ from collections.abc import Callable, Iterable
 from sys import modules
 from typing import Any, Literal
 
-from cutile.common.constants import PLAIN_TYPES
 from cutile.grammar.errors import TileError
-from cutile.runtime.arrays.device import DeviceArray
 
 TORCH_TYPES: set[type] = set()  # torch.Tensor, and those subclasses seen so far that leave its ops as they are
-
-_NOT_TENSORS = {*PLAIN_TYPES, float, tuple, DeviceArray}
+_NOT_TENSORS: set[type] = set()  # the other types of arguments seen so far
 
 
 class _Hot:
@@ -68,6 +65,7 @@ def watcher(name: str, values: Iterable[Any]) -> Literal["dispatcher", "autograd
         if kind not in TORCH_TYPES:
             if not is_torch(value):
                 refuse_proxy(name, value)
+                _NOT_TENSORS.add(kind)
                 continue
             if kind not in TORCH_TYPES and not value.is_nested and not _has_passed_subclasses():
                 return "dispatcher"
