@@ -24,7 +24,7 @@ from benchmarks.cases import GROUPS, REHEARSAL_EXTENT
 from benchmarks.library import blank_inputs
 from benchmarks.sweep import SWEEPS
 from cutile.runtime import cache
-from tests.pretend import PretendGpu
+from tests.support.pretend import PretendGpu
 
 ROOT = Path(__file__).parent.parent
 MOST_BYTES = 60 * 2**20

@@ -18,7 +18,7 @@ from benchmarks.cases import PARSED, TINY, op
 from benchmarks.library import blank_inputs
 from cutile.runtime import cache
 from cutile.runtime.cache import compiler
-from tests.pretend import ORDINAL, PretendGpu
+from tests.support.pretend import ORDINAL, PretendGpu
 
 ROOT = Path(__file__).parent.parent
 SHAPES = {"matmul": [(4096, 4096)] * 3, "attention": [(1, 8, 4096, 128)] * 4}

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from pretend import PretendGpu
 
 from cutile import simulator
 from cutile.runtime.arrays import to_numpy
 from cutile.runtime.arrays.device import to_device
 from cutile.runtime.driver import hopper, why_no_gpu
 from cutile.runtime.launch import loader
+from tests.support.pretend import PretendGpu
 
 
 class Backend(NamedTuple):

@@ -35,7 +35,8 @@ def cases():
 @pytest.mark.parametrize("code", list(cases()))
 def test_page(code, tmp_path, request):
     if request.config.getoption("--fill-cache"):
-        code = "import pytest, tests.pretend; tests.pretend.PretendGpu(pytest.MonkeyPatch(), compiles=True)" + code
+        pretend = "import pytest; from tests.support.pretend import PretendGpu"
+        code = f"{pretend}; PretendGpu(pytest.MonkeyPatch(), compiles=True){code}"
     (tmp_path / "page.py").write_text(code, encoding="utf-8")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "PYTHONUTF8": "1"}
     done = subprocess.run(

@@ -7,7 +7,6 @@ import os
 
 import numpy as np
 import pytest
-from random_kernels import generate
 
 import cutile as ct
 from cutile.grammar.parser import parse
@@ -15,6 +14,7 @@ from cutile.grammar.printer import to_text
 from cutile.grammar.verifier import verify
 from cutile.lowering.emit import emit
 from cutile.lowering.pipeline import lower
+from tests.support.random_kernels import generate
 
 
 def seeds(usual, exhaustive):
