@@ -100,7 +100,8 @@ def _load(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region) -> R
 @handles("tile.store")
 def _store(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region, value: Array) -> Results:
     source, target = op.operands[2].tile, accessed_type(op.operands[0], op.operands[1], interpreter.axes)
-    tensor.store(region, target, aligned(convert(value, source.dtype, target.dtype), source.axes, target.axes))
+    stored = aligned(convert(value, source.dtype, target.dtype), source.axes, target.axes)
+    tensor.reach(region, target, within_windows=True).store(np.broadcast_to(stored, target.dimensions))
     return ()
 
 

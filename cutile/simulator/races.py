@@ -76,7 +76,7 @@ class _Watcher(Interpreter):
 
     def note(self, op: Op, tensor: Tensor, region: Region) -> _Access:
         tile = accessed_type(op.operands[0], op.operands[1], self.axes)
-        self.accesses.append(_Access(op, len(self.accesses), tensor.flat_indices(region, tile)))
+        self.accesses.append(_Access(op, len(self.accesses), tensor.reach(region, tile, True).flat_indices()))
         return self.accesses[-1]
 
     def level(self, op: Op, tiles: Iterable[Region]) -> Running:

@@ -15,11 +15,10 @@ from cutile.simulator.device import clocks, places
 from cutile.simulator.device.places import Part
 from cutile.simulator.device.shared import Buffer
 from cutile.simulator.device.signals import barrier_of
-from cutile.simulator.device.tensors import Reach
 from cutile.simulator.device.tiles import loaded, reach, require_turn_of_stream
 from cutile.simulator.device.warps import Warp, on_device
 from cutile.simulator.interpreter import Interpreter, Results, handles
-from cutile.simulator.memory import Tensor
+from cutile.simulator.memory import Reach, Tensor
 
 
 class _Map(NamedTuple):

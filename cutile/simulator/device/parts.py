@@ -13,11 +13,10 @@ from cutile.grammar.types import TensorType
 from cutile.simulator.device import clocks
 from cutile.simulator.device.barriers import meet_numbered, meet_team
 from cutile.simulator.device.shared import POISON
-from cutile.simulator.device.tensors import Reach
 from cutile.simulator.device.warps import Grid, Tally, Warp, index, on_device, part_of
 from cutile.simulator.faults import Fault, cited
 from cutile.simulator.interpreter import Interpreter, Results, Running, handles
-from cutile.simulator.memory import Tensor
+from cutile.simulator.memory import Reach, Tensor
 
 _UNWRITTEN = -1
 

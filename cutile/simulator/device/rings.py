@@ -15,9 +15,9 @@ from cutile.simulator.device import places
 from cutile.simulator.device.barriers import Barrier, Meeting, meet_team
 from cutile.simulator.device.shared import Buffer
 from cutile.simulator.device.signals import Cursor, arrive
-from cutile.simulator.device.tensors import Reach
 from cutile.simulator.device.warps import WARPS_IN_GROUP, Warp, on_device, part_of
 from cutile.simulator.interpreter import Interpreter, Results, Running, handles
+from cutile.simulator.memory import Reach
 
 _Source = tuple[Op, Results]
 

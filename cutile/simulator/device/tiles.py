@@ -19,10 +19,10 @@ from cutile.simulator.control import print_tile
 from cutile.simulator.device import places
 from cutile.simulator.device.parts import Workspace
 from cutile.simulator.device.shared import RING_SUFFIX, Buffer
-from cutile.simulator.device.tensors import Reach
 from cutile.simulator.device.warps import Warp, on_device, part_of
 from cutile.simulator.faults import Fault
 from cutile.simulator.interpreter import Interpreter, Results
+from cutile.simulator.memory import Reach
 
 
 @on_device("hopper.map")
