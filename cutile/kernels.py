@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cutile.common.constants import constant_key
 from cutile.common.shelter import imported
+from cutile.common.signature import outputs_of
 from cutile.common.tables import remember
 from cutile.common.tracebacks import user_facing
 from cutile.grammar.dtypes import Number
@@ -33,7 +34,7 @@ from cutile.runtime.arrays.memory import ArrayInfo
 from cutile.runtime.binding import assumptions, specialization
 from cutile.runtime.binding.aliasing import check_outputs, in_place
 from cutile.runtime.binding.specialization import Call
-from cutile.runtime.launch.dispatch import Launcher, Variant, log, outputs_of
+from cutile.runtime.launch.dispatch import Launcher, Variant, log
 from cutile.runtime.pytorch.watchers import is_traced
 
 if TYPE_CHECKING:
@@ -352,9 +353,8 @@ class Module(Program):
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
         call = assumptions.bind(self.ir, args, keywords)
         if is_lowered(self.ir):
-            assumptions.require_facts(
-                self.ir, call, "lowered", "call the first-level module, which adapts to its arguments"
-            )
+            fix = "call the first-level module, which adapts to its arguments"
+            assumptions.require_facts(self.ir, call, "lowered", fix)
             return self._variants.setdefault(None, [Variant(self.ir)])[0], call
         key = _Key.of(call), *map(specialization.size_class, specialization.all_extents(self.ir, call.extents).values())
         for variant in self._variants.setdefault(key, []):

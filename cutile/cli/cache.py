@@ -8,21 +8,20 @@ from pathlib import Path
 import click
 
 from cutile.grammar.errors import counted
+from cutile.runtime import cache
 
 
-@click.group(invoke_without_command=True)
+@click.group("cache", invoke_without_command=True)
 @click.pass_context
-def cache(context: click.Context) -> None:
+def group(context: click.Context) -> None:
     """List, clear or export the cache of compiled kernels."""
     if context.invoked_subcommand is None:
         context.invoke(list_)
 
 
-@cache.command("list")
+@group.command("list")
 def list_() -> None:
     """List the kernels, most recently used first."""
-    from cutile.runtime import cache
-
     entries = cache.entries()
     for entry in entries:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
@@ -32,18 +31,14 @@ def list_() -> None:
     click.echo(f"{kernels}, {size / 2**20:.1f} of {cache.most_bytes() >> 20} MB, in {cache.directory()}")
 
 
-@cache.command()
+@group.command()
 def clear() -> None:
     """Remove every kernel."""
-    from cutile.runtime import cache
-
     click.echo(f"removed {counted(cache.clear(), 'kernel')} from {cache.directory()}")
 
 
-@cache.command()
+@group.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 def export(folder: Path) -> None:
     """Copy the kernels and their runtime to FOLDER, to be CUTILE_CACHE_DIR where the CuTe DSL is not installed."""
-    from cutile.runtime import cache
-
     click.echo(f"exported {counted(cache.export(folder, cache.entries()), 'kernel')} to {folder}")

@@ -10,7 +10,6 @@ import numpy as np
 from cutile.cli.files import module_argument
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
-from cutile.grammar.types import TensorType
 from cutile.kernels import Module
 from cutile.runtime import driver
 from cutile.runtime.arrays import to_numpy
@@ -42,12 +41,11 @@ def run(module: Module, words: tuple[str, ...], on: str | None, seed: int, outpu
         args = [to_device(x) if isinstance(x, np.ndarray) else x for x in args]
     module(*args, **extents)
     click.echo(f"ran {module.name} {place} with {', '.join(f'{axis}={n}' for axis, n in extents.items())}")
-    for value, given in zip(module.ir.body.arguments, args, strict=True):
-        if isinstance(value.type, TensorType) and value.type.access != "read":
-            result = to_numpy(given)
-            click.echo(f"{value.name}: {value.dtype}{list(result.shape)}{_summary(result)}")
-            if output:
-                _save(output, value.name, result)
+    for position in module.outputs({}):
+        value, result = module.ir.body.arguments[position], to_numpy(args[position])
+        click.echo(f"{value.name}: {value.dtype}{list(result.shape)}{_summary(result)}")
+        if output:
+            _save(output, value.name, result)
 
 
 def _summary(array: Array) -> str:

@@ -17,7 +17,7 @@ from cutile.grammar.nodes import Op
 from cutile.runtime.binding.specialization import all_extents
 from cutile.runtime.cache.binary import Resources
 from cutile.runtime.launch import loader
-from cutile.simulator.checker import Checkable, CheckableModule, bound, lowered, outputs_of
+from cutile.simulator.checker import Checkable, CheckableModule, bound, lowered, results_of
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.samples import sample
 
@@ -81,6 +81,6 @@ def explain_file(module: CheckableModule, words: Sequence[str], *, compile: bool
 def _explain(ir: Op, arguments: Sequence[Any], extents: Mapping[str, int], compile: bool) -> Explanation:
     kernel, log = lowered(ir), dict[Any, list[Any]]()
     with redirect_stdout(io.StringIO()):
-        outputs_of(kernel, arguments, extents, Machine(processors=1, log=log))
+        results_of(kernel, arguments, extents, Machine(processors=1, log=log))
     resources = loader.fetch(kernel)[1].resources if compile else None
     return Explanation(kernel, resources, timeline_of(kernel, extents, log))

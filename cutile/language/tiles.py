@@ -117,12 +117,7 @@ class Tile:
     __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
-
-    def __eq__(self, other: TileLike) -> Tile:  # type: ignore[override]
-        return _from_numbers(pointwise("eq", self, other), (self, other))
-
-    def __ne__(self, other: TileLike) -> Tile:  # type: ignore[override]
-        return _from_numbers(pointwise("ne", self, other), (self, other))
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
 
     def __divmod__(self, other: TileLike) -> tuple[Tile, Tile]:
         return self // other, self % other

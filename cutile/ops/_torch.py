@@ -17,17 +17,20 @@ from cutile.runtime.pytorch.custom_ops import define
 from cutile.runtime.pytorch.pinning import pinned, unpinned
 
 
-def _define(name: str, schema: str, result: Callable[..., Any], run: Callable[..., Any] | None = None) -> None:
-    """The op itself checks its arguments, when it runs."""
-    define(name, schema, run or OPS[name], result)
+def _define(name: str, schema: str, result: Callable[..., Any], op: Callable[..., Any] | None = None) -> None:
+    """The schema has the names of the op's parameters. The op itself checks its arguments, when it runs."""
+    names = [argument.name for argument in torch._C.parse_schema(name + schema).arguments]
+    function = op or OPS[name.removesuffix("_out")]
+
+    def run(*args: Any, **keywords: Any) -> Any:
+        made = function(**dict(zip(names, args, strict=False)), **keywords)
+        return None if name.endswith("_out") else made
+
+    define(name, schema, run, result)
 
 
 def _like(x: Any, *others: Any, **options: Any) -> Any:
     return x.new_empty(x.shape)
-
-
-def _nothing(*arguments: Any) -> None:
-    return None
 
 
 def _product(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, precision: Any) -> Any:
@@ -62,22 +65,8 @@ def _quantized(a: Any, arrays: Any, format: str, group: int, shape: list[int]) -
     return a.new_empty((*a.shape[:-1], shape[1]))
 
 
-def _run_matmul(a: Any, b: Any, bias: Any, activation: Any, out_dtype: Any, precision: Any, out: Any = None) -> Any:
-    result = OPS["matmul"](a, b, bias=bias, activation=activation, out=out, out_dtype=out_dtype, precision=precision)
-    return result if out is None else None
-
-
-def _run_gated(a: Any, gate: Any, up: Any, out_dtype: Any, precision: Any, out: Any = None) -> Any:
-    result = OPS["gated_matmul"](a, gate, up, out=out, out_dtype=out_dtype, precision=precision)
-    return result if out is None else None
-
-
-def _attention_runner(return_lse: bool) -> Callable[..., Any]:
-    def run(q: Any, k: Any, v: Any, q_ends: Any, k_ends: Any, *options: Any) -> Any:
-        named = dict(zip(("causal", "scale", "window", "soft_cap"), options, strict=True))
-        return OPS["attention"](q, k, v, q_ends=q_ends, k_ends=k_ends, return_lse=return_lse, **named)
-
-    return run
+def _with_lse(**arguments: Any) -> Any:
+    return OPS["attention"](**arguments, return_lse=True)
 
 
 def _run_conv2d(x: Any, w: Any, **options: list[int]) -> Any:
@@ -105,15 +94,15 @@ _PAGED = (
 _CONV = "Tensor x, Tensor w, *, int[2] stride, int[2] padding, int[2] dilation"
 _QUANTIZED = "Tensor a, Tensor?[] arrays, str format, int group, int[2] shape"
 
-_define("matmul", f"({_MATMUL}) -> Tensor", _product, _run_matmul)
-_define("matmul_out", f"({_MATMUL}, Tensor(a!) out) -> ()", _nothing, _run_matmul)
-_define("gated_matmul", f"({_GATED}) -> Tensor", _gated, _run_gated)
-_define("gated_matmul_out", f"({_GATED}, Tensor(a!) out) -> ()", _nothing, _run_gated)
+_define("matmul", f"({_MATMUL}) -> Tensor", _product)
+_define("matmul_out", f"({_MATMUL}, Tensor(a!) out) -> ()", lambda *arguments: None)
+_define("gated_matmul", f"({_GATED}) -> Tensor", _gated)
+_define("gated_matmul_out", f"({_GATED}, Tensor(a!) out) -> ()", lambda *arguments: None)
 _define("softmax", "(Tensor x) -> Tensor", _like)
 _define("rms_norm", "(Tensor x, Tensor? weight, *, float eps) -> Tensor", _like)
 _define("layer_norm", "(Tensor x, Tensor? weight, Tensor? bias, *, float eps) -> Tensor", _like)
-_define("attention", f"({_ATTENTION}) -> Tensor", _attended, _attention_runner(False))
-_define("attention_with_lse", f"({_ATTENTION}) -> (Tensor, Tensor)", _attended_with_lse, _attention_runner(True))
+_define("attention", f"({_ATTENTION}) -> Tensor", _attended)
+_define("attention_with_lse", f"({_ATTENTION}) -> (Tensor, Tensor)", _attended_with_lse, _with_lse)
 _define("paged_attention", f"({_PAGED}) -> Tensor", _attended)
 _define("grouped_matmul", "(Tensor a, Tensor b, Tensor ends) -> Tensor", _grouped)
 _define("conv2d", f"({_CONV}) -> Tensor", _convolved, _run_conv2d)
@@ -142,20 +131,19 @@ def _as_tensor(array: Any) -> Any:
     return array.torch_view
 
 
-def _matmul(a: Any, b: Any, *, bias: Any, activation: Any, out: Any, out_dtype: Any, precision: Any) -> Any:
-    arguments = a, b, bias, activation, _wanted_type(pinned(out_dtype)), precision
+def _product_into(name: str, out: Any, *arguments: Any) -> Any:
     if out is None:
-        return torch.ops.cutile.matmul(*arguments)
-    torch.ops.cutile.matmul_out(*arguments, out)
+        return getattr(torch.ops.cutile, name)(*arguments)
+    getattr(torch.ops.cutile, f"{name}_out")(*arguments, out)
     return out
+
+
+def _matmul(a: Any, b: Any, *, bias: Any, activation: Any, out: Any, out_dtype: Any, precision: Any) -> Any:
+    return _product_into("matmul", out, a, b, bias, activation, _wanted_type(pinned(out_dtype)), precision)
 
 
 def _gated_matmul(a: Any, gate: Any, up: Any, *, out: Any, out_dtype: Any, precision: Any) -> Any:
-    arguments = a, gate, up, _wanted_type(pinned(out_dtype)), precision
-    if out is None:
-        return torch.ops.cutile.gated_matmul(*arguments)
-    torch.ops.cutile.gated_matmul_out(*arguments, out)
-    return out
+    return _product_into("gated_matmul", out, a, gate, up, _wanted_type(pinned(out_dtype)), precision)
 
 
 def _attention(q: Any, k: Any, v: Any, *, causal: Any, return_lse: Any, **named: Any) -> Any:

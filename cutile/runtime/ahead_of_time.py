@@ -7,17 +7,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from cutile.common.signature import outputs_of, tensors_of
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.parser import parse
 from cutile.grammar.printer import to_text
-from cutile.grammar.types import SIZE_CLASSES, TensorType
+from cutile.grammar.types import SIZE_CLASSES
 from cutile.runtime import cache
 from cutile.runtime.binding import assumptions
 from cutile.runtime.binding.aliasing import Aliases
 from cutile.runtime.binding.specialization import Call
 from cutile.runtime.launch import loader
-from cutile.runtime.launch.dispatch import Function, Launcher, Variant, outputs_of
+from cutile.runtime.launch.dispatch import Function, Launcher, Variant
 
 
 def build(kernels: Sequence[Op], folder: Path) -> list[Path]:
@@ -62,7 +63,7 @@ class _BuiltVariant(Variant):
 
 def _demands(variant: Variant) -> tuple[int, ...]:
     """Greater for a variant that assumes more, and so is the better where it applies."""
-    tensors = [value.type for value in variant.ir.body.arguments if isinstance(value.type, TensorType)]
+    tensors = tensors_of(variant.ir).values()
     axes = axes_of(variant.ir).values()
     return (
         sum(tensor.align + tensor.forward + (tensor.unit is not None) for tensor in tensors),

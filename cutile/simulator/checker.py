@@ -10,13 +10,14 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from cutile.common.signature import outputs_of
 from cutile.common.tracebacks import user_facing
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError, counted
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.phases import is_lowered, phase_of
-from cutile.grammar.types import TensorType, ValueType
+from cutile.grammar.types import ValueType
 from cutile.simulator.faults import MISFITS, Fault, misfit
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.races import check_races
@@ -79,7 +80,7 @@ def check(
         raise TileError(f"a check cannot run on {processors} multiprocessors", "give 1 or more")
     ir, values, sizes = bound(kernel, arguments, extents or {})
     hopper, machine = lowered(ir), Machine(seed, processors)
-    outputs = outputs_of(hopper, values, sizes, machine)
+    outputs = results_of(hopper, values, sizes, machine)
     first, errors = ir, {}
     if against:
         own = axes_of(against.ir) if isinstance(against, CheckableModule) else sizes  # lowering adds axes
@@ -88,7 +89,7 @@ def check(
         with redirect_stdout(io.StringIO()):  # a kernel that prints has done so already
             if not is_lowered(first):
                 check_races(first, values, sizes)
-            expected = outputs_of(first, values, sizes, Machine(seed, processors))
+            expected = results_of(first, values, sizes, Machine(seed, processors))
         if expected.keys() != outputs.keys():
             raise TileError(f"{first.symbol} and {ir.symbol} write different operands", "compare two forms of a kernel")
         for position, result in outputs.items():
@@ -128,14 +129,9 @@ def blaming_edits(kernel: Op, doing: str) -> Iterator[None]:
         raise misfit(kernel, doing, error) from error
 
 
-def outputs_of(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], machine: Machine) -> dict[int, Array]:
+def results_of(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], machine: Machine) -> dict[int, Array]:
     """Simulates a kernel on copies of its outputs, and returns those by their position among the arguments."""
-    types = [value.type for value in kernel.body.arguments]
-    outputs = {
-        position: np.array(arguments[position])
-        for position, type in enumerate(types)
-        if isinstance(type, TensorType) and type.access != "read"
-    }
+    outputs = {position: np.array(arguments[position]) for position in outputs_of(kernel)}
     with blaming_edits(kernel, "simulated"):
         simulate(kernel, [outputs.get(position, given) for position, given in enumerate(arguments)], extents, machine)
     return outputs

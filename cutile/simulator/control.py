@@ -62,8 +62,8 @@ def _if(interpreter: Interpreter, op: Op, condition: Array) -> Running:
     return interpreter.run(op.bodies[0 if condition else 1])
 
 
-@handles("tile.yield")
-def _yield(interpreter: Interpreter, op: Op, *values: Array) -> Results:
+@handles("tile.yield", "stage.anchor", "hopper.prefetch")
+def _nothing(interpreter: Interpreter, op: Op, *operands: object) -> Results:
     return ()
 
 

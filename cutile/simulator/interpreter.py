@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import GeneratorType
@@ -20,7 +21,7 @@ SomeHandler = TypeVar("SomeHandler", bound=Handler)
 HANDLERS: dict[str, Handler] = {}
 
 
-def handles(name: str) -> Callable[[SomeHandler], SomeHandler]:
+def handles(*names: str, table: dict[str, Handler] = HANDLERS) -> Callable[[SomeHandler], SomeHandler]:
     """Registers `handler(interpreter, op, *operands)`, which returns the op's results.
 
     A handler that runs a body or waits is a generator. What it yields goes to whoever drives the interpreter, so
@@ -28,7 +29,7 @@ def handles(name: str) -> Callable[[SomeHandler], SomeHandler]:
     """
 
     def register(handler: SomeHandler) -> SomeHandler:
-        HANDLERS[name] = handler
+        table.update(dict.fromkeys(names, handler))
         return handler
 
     return register
@@ -68,6 +69,11 @@ class Interpreter:
             if op.results:
                 self.define(op.results, results)
         return [values[value] for value in block.yielded]
+
+    def finish(self, block: Block, arguments: Sequence[Any] = ()) -> Results:
+        """Runs a block to its end, with no other interpreter to take turns with."""
+        deque(self.run(block, arguments), maxlen=0)
+        return [self.values[value] for value in block.yielded]
 
     def define(self, names: Sequence[Value], results: Iterable[Any]) -> None:
         self.values.update(zip(names, results, strict=True))

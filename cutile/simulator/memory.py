@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class Tensor:
     def load(self, region: Region, tile: ValueType) -> Array:
         if self.axes == self.type.dims and not region.routes and not self.changes:  # most tiles are plain views
             windows, sizes = region.windows, tile.sizes
-            cuts = [slice(windows[axis].start, windows[axis].start + sizes.get(axis, 1)) for axis in self.axes]
+            cuts: Any = [slice(windows[axis].start, windows[axis].start + sizes.get(axis, 1)) for axis in self.axes]
             if (view := self.array[(*cuts, ...)]).size == tile.count:
                 return view.transpose(self._order).reshape(tile.dimensions)
         return self.reach(region, tile, within_windows=False).load(tile.dtype)

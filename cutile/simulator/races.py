@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cutile.common.signature import outputs_of
 from cutile.grammar.dialects.regions import accessed_type
 from cutile.grammar.dialects.shapes import aligned
 from cutile.grammar.dtypes import F64, Array, convert
@@ -114,16 +115,14 @@ def _races(scope: str, owned: list[tuple[int, _Access]]) -> Iterator[_Race]:
 
 def check_races(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int]) -> None:
     """Raises a `Fault` if a first-level kernel's results change with what a racing load gives. Nothing is written."""
-    written = [getattr(value.type, "access", "read") != "read" for value in kernel.body.arguments]
+    written = outputs_of(kernel)
 
     def watch(races: Sequence[_Race], spoiler: float) -> tuple[_Watcher, list[bytes]]:
         spoiled = {race.load.number: race.places for race in races}
         watcher = _Watcher(axes_of(kernel), extents, Machine(), spoiled=spoiled, spoiler=spoiler)
-        copies = [np.array(given) if writes else given for given, writes in zip(arguments, written, strict=True)]
+        copies = [np.array(given) if place in written else given for place, given in enumerate(arguments)]
         run(watcher, kernel, copies)
-        return watcher, [
-            np.asarray(x + x.dtype.type(0)).tobytes() for x in itertools.compress(copies, written)
-        ]  # no -0
+        return watcher, [np.asarray(copies[i] + copies[i].dtype.type(0)).tobytes() for i in written]  # with no -0
 
     if not any(map(_updates, kernel.body.walk())):
         return
@@ -225,8 +224,7 @@ def refuse_plain_races(kernel: Op, shapes: Mapping[int, tuple[int, ...]], extent
     ]
     surveyor = _Surveyor(axes_of(kernel), extents, Machine())
     with np.errstate(all="ignore"):
-        for _ in surveyor.run(kernel.body, arguments):
-            pass
+        surveyor.finish(kernel.body, arguments)
     for race in surveyor.races:
         if race.load.number in surveyor.stored:
             raise race.fault(surveyor.values)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cutile.common.signature import outputs_of
 from cutile.grammar.dialects.tiles import constant
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import TensorType
@@ -27,14 +28,12 @@ def simulate(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], m
 
 
 def run(interpreter: Interpreter, kernel: Op, arguments: Sequence[Any]) -> None:
-    pairs = list(zip(kernel.body.arguments, arguments, strict=True))
-    outputs = [given for value, given in pairs if isinstance(value.type, TensorType) and value.type.access != "read"]
+    outputs = [arguments[position] for position in outputs_of(kernel)]
     inputs = [
         Tensor(given, value.type, changes=any(np.may_share_memory(given, output) for output in outputs))
         if isinstance(value.type, TensorType)
         else constant(given, value.dtype)
-        for value, given in pairs
+        for value, given in zip(kernel.body.arguments, arguments, strict=True)
     ]
     with np.errstate(all="ignore"), one_blas_thread():
-        for _ in interpreter.run(kernel.body, inputs):
-            pass
+        interpreter.finish(kernel.body, inputs)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cutile.common.dtypes import dtype_of
+from cutile.common.signature import tensors_of
 from cutile.grammar.dtypes import F32, Array, DType, Number, convert
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
@@ -93,7 +94,7 @@ def _load(path: str, dtype: DType) -> Array:
 
 def _default_extents(kernel: Op, tiles: float, steps: float) -> dict[str, int]:
     """For each plain axis its stated extent, or else one that keeps to the kernel's other facts."""
-    tensors = [value.type for value in kernel.body.arguments if isinstance(value.type, TensorType)]
+    tensors = tensors_of(kernel).values()
     written = {axis for tensor in tensors if tensor.access != "read" for axis in tensor.axes}
     batches = written & {axis for tensor in tensors if tensor.access == "read" for axis in tensor.axes}
     batches.update(axis for op in kernel.body.walk() for axis in op.get("tiles", ()))

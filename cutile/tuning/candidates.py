@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cutile.common.tracebacks import user_facing
@@ -33,3 +33,8 @@ def candidates(*schedules: Schedule, **choices: Iterable[Any]) -> list[Candidate
         for values in itertools.product(*choices.values())
         for schedule in schedules or [None]
     ]
+
+
+def rounded_up(extents: Mapping[str, int]) -> dict[str, int]:
+    """Each extent as a power of two. Calls that agree on these share a winner."""
+    return {axis: extent and 1 << (extent - 1).bit_length() for axis, extent in extents.items()}

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from cutile.runtime import cache
-
-log = logging.getLogger("cutile")
 
 _MOST_RECORDS = 4096
 
@@ -44,4 +41,4 @@ def save(key: str, record: dict[str, Any]) -> None:
     try:
         cache.write(cache.directory() / cache.TUNINGS, json.dumps(dict(kept) | {key: record}, indent=1).encode())
     except OSError as error:
-        log.warning("cannot write to the cache (%s), so this tuning is kept only until this process ends", error)
+        cache.log.warning("cannot write to the cache (%s), so this tuning is kept only until this process ends", error)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from cutile.common.signature import outputs_of
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op
 from cutile.runtime import driver
@@ -13,7 +14,6 @@ from cutile.runtime.arrays import pool
 from cutile.runtime.arrays.device import like
 from cutile.runtime.binding.aliasing import Aliases
 from cutile.runtime.binding.specialization import Call
-from cutile.runtime.launch.dispatch import outputs_of
 
 
 class StandIns:

@@ -20,13 +20,14 @@ from cutile.common.shelter import imported, sheltered
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.printer import to_text
-from cutile.runtime import driver
+from cutile.runtime import cache, driver
 from cutile.runtime.arrays import current_stream
 from cutile.runtime.binding.aliasing import check_outputs, in_place
 from cutile.runtime.cache import workers
 from cutile.runtime.launch import loader
 from cutile.runtime.launch.dispatch import Launcher
-from cutile.tuning.candidates import Candidate
+from cutile.tuning import records
+from cutile.tuning.candidates import Candidate, rounded_up
 from cutile.tuning.timing import StandIns, Stopwatch
 
 _ROUNDS = 9
@@ -75,9 +76,24 @@ class Tuning:
         if not self._kernels:
             raise refusals[0]
 
-    def digest(self) -> str:
-        """Stands for all that the candidates compute, whichever file and line they come from."""
-        return hashlib.sha256(repr(self._texts).encode()).hexdigest()[:32]
+    def choose(self, tolerance: float | None, afresh: bool = False) -> int:
+        """The place of the winner: the one on record, or else that of a new tuning, which is then recorded."""
+        gpu = driver.hopper(self.call.device())
+        sizes = " ".join(f"{axis}<={most}" for axis, most in rounded_up(self.call.extents).items())
+        digest = hashlib.sha256(repr(self._texts).encode()).hexdigest()[:32]  # the same from any file and line
+        key = f"{self.name} at {sizes} on {gpu.name} with {gpu.multiprocessors} SMs, {digest}"
+
+        def recorded() -> int | None:
+            place = None if afresh else records.winner(key)
+            return place if type(place) is int and self.screen(only=place) else None  # the compiler may have changed
+
+        if (place := recorded()) is None:
+            with records.turn():
+                if (place := recorded()) is None:  # unless another process has tuned it meanwhile
+                    best = self.trials[place := self.run(tolerance)]
+                    cache.log.info("tuned %s: %s takes %.3g s", key, best.candidate, best.seconds)
+                    records.save(key, {"winner": place, "candidate": repr(best.candidate), "seconds": best.seconds})
+        return place
 
     def screen(self, only: int | None = None) -> list[Trial]:
         """Compiles the candidates, or only one, and returns those that are fit to time."""

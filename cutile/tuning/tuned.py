@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cutile.common.shelter import imported
 from cutile.common.tables import remember
-from cutile.common.tracebacks import user_facing
+from cutile.common.tracebacks import Result, user_facing
 from cutile.grammar.errors import TileError
 from cutile.kernels import Kernel, Module
-from cutile.runtime import driver
 from cutile.runtime.arrays.memory import HOST
 from cutile.runtime.binding.aliasing import check_outputs
 from cutile.runtime.binding.specialization import Call, all_extents, count_tiles
-from cutile.runtime.launch.dispatch import Launcher, Variant, log
-from cutile.tuning.candidates import Candidate
+from cutile.runtime.launch.dispatch import Launcher, Variant
+from cutile.tuning.candidates import Candidate, rounded_up
 
 if TYPE_CHECKING:
     from cutile.tuning.trials import Trial, Tuning
-
-
-def _size_class(call: Call) -> dict[str, int]:
-    """Each extent, rounded up to a power of two."""
-    return {axis: extent and 1 << (extent - 1).bit_length() for axis, extent in call.extents.items()}
 
 
 class Tuned(Launcher):
@@ -43,25 +37,16 @@ class Tuned(Launcher):
         return self.kernel.is_constant(keyword)
 
     def outputs(self, constants: Mapping[str, Any]) -> list[int]:
-        places, refusals = set[int](), []
-        for candidate in self.candidates:
-            try:
-                places.update(self.kernel.outputs({**constants, **candidate.constants}))
-            except TileError as error:
-                refusals.append(error)
-        if len(refusals) == len(self.candidates):
-            raise refusals[0]
-        return sorted(places)
+        each = self._unrefused(lambda place: self.kernel.outputs({**constants, **self.candidates[place].constants}))
+        return sorted({output for outputs in each for output in outputs})
 
     @user_facing
     def tune(self, /, *args: Any, **keywords: Any) -> list[Trial]:
         """Tunes for these arguments, whatever is on record, and writes none of them. The fastest trial is first."""
-        records = imported("cutile.tuning.records")
         tuning = self.tuning(*args, **keywords)
         if tuning.call.device() == HOST:
             raise TileError(f"tuning {self.name} needs a GPU, and the arrays are on the CPU", "pass CUDA arrays")
-        with records.turn():
-            self._run(tuning)
+        tuning.choose(self.tolerance, afresh=True)
         self._winners.clear()
         self._plans.clear()
         return sorted(tuning.trials, key=lambda trial: (trial.seconds is None, trial.seconds))
@@ -84,50 +69,26 @@ class Tuned(Launcher):
         candidate, kernel = self._kernels[place]
         return kernel._resolve(args, {**keywords, **candidate.constants})
 
-    def _first_traced(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
+    def _unrefused(self, attempt: Callable[[int], Result]) -> Iterator[Result]:
+        """What it gives for each candidate that it does not refuse. If it refuses all, the first refusal is raised."""
         refusals = []
-        for place in range(len(self._kernels)):
+        for place in range(len(self.candidates)):
             try:
-                return self._resolve_as(place, args, keywords)
+                yield attempt(place)
             except TileError as error:
                 refusals.append(error)
-        raise refusals[0]
+        if len(refusals) == len(self.candidates):
+            raise refusals[0]
 
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
         self._require_untuned(keywords)
-        variant, call = self._first_traced(args, keywords)
+        variant, call = next(self._unrefused(lambda place: self._resolve_as(place, args, keywords)))
         if call.device() == HOST or count_tiles(variant.ir, all_extents(variant.ir, call.extents)) == 0:
             return variant, call
-        key = variant, call.device(), check_outputs(variant.ir, call)[1], *_size_class(call).values()
+        key = variant, call.device(), check_outputs(variant.ir, call)[1], *rounded_up(call.extents).values()
         if key not in self._winners:
-            remember(self._winners, key, self._choose(self.tuning(*args, **keywords)))
+            remember(self._winners, key, self.tuning(*args, **keywords).choose(self.tolerance))
         return self._resolve_as(self._winners[key], args, keywords)
-
-    def _choose(self, tuning: Tuning) -> int:
-        records = imported("cutile.tuning.records")
-
-        def recorded() -> int | None:
-            place = records.winner(self._key(tuning))
-            return place if type(place) is int and tuning.screen(only=place) else None  # the compiler may have changed
-
-        if (place := recorded()) is None:
-            with records.turn():
-                if (place := recorded()) is None:  # unless another process has tuned it meanwhile
-                    place = self._run(tuning)
-        return place
-
-    def _run(self, tuning: Tuning) -> int:
-        records = imported("cutile.tuning.records")
-        place = tuning.run(self.tolerance)
-        key, best = self._key(tuning), tuning.trials[place]
-        log.info("tuned %s: %s takes %.3g s", key, best.candidate, best.seconds)
-        records.save(key, {"winner": place, "candidate": repr(best.candidate), "seconds": best.seconds})
-        return place
-
-    def _key(self, tuning: Tuning) -> str:
-        gpu = driver.hopper(tuning.call.device())
-        sizes = " ".join(f"{axis}<={most}" for axis, most in _size_class(tuning.call).items())
-        return f"{self.name} at {sizes} on {gpu.name} with {gpu.multiprocessors} SMs, {tuning.digest()}"
 
 
 @user_facing

@@ -20,14 +20,8 @@ _MOST_WORK = 1_000_000  # candidate solutions that NumPy tries before two views 
 
 Aliases = tuple[tuple[int, int], ...]  # by position, each input that is the same view as an output, and that output
 
-
-class Pair(NamedTuple):
-    """An output and another array, whose spans meet if `low` < the second's address less the first's < `high`."""
-
-    output: int
-    other: int
-    low: int
-    high: int
+# An output, another array, `low` and `high`. Their spans meet if `low` < other's address - output's address < `high`.
+Pair = tuple[int, int, int, int]
 
 
 def _share(first: Array, second: Array) -> bool:
@@ -62,7 +56,7 @@ def check_outputs(kernel: Op, call: Call) -> tuple[list[Pair], Aliases]:
         for other, array in arrays.items():
             if other > output or other not in outputs:
                 other_start, other_end = array.span()
-                pairs.append(Pair(output, other, start - other_end, end - other_start))
+                pairs.append((output, other, start - other_end, end - other_start))
     aliases = [
         (other, output)
         for output, other, low, high in pairs

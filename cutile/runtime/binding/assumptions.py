@@ -29,9 +29,8 @@ def bind(kernel: Op, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
     values = [_value(name, type, given) for name, type, given in zip(names, types, args, strict=True)]
     bound = {dim for type in types if isinstance(type, TensorType) for dim in type.dims}
     static = {name: axis.extent for name, axis in axes.items() if axis.extent is not None}
-    call = specialization.bind(
-        names, types, values, {name: n for name, n in static.items() if name not in bound} | {**keywords}
-    )
+    unbound = {name: extent for name, extent in static.items() if name not in bound}
+    call = specialization.bind(names, types, values, {**unbound, **keywords})
     specialization.require_extents(list(axes), call.extents)
     for name, extent in static.items():
         if call.extents[name] != extent:

@@ -40,11 +40,9 @@ class Call:
 
     @property
     def positive(self) -> tuple[int, ...]:
-        return tuple(
-            index
-            for index, (type, value) in enumerate(zip(self.types, self.values, strict=True))
-            if not isinstance(value, ArrayInfo) and type.dtype.size >= 4 and _is_positive_float(value, type.dtype)
-        )
+        wide = [index for index, type in enumerate(self.types) if type.dtype.is_float and type.dtype.size >= 4]
+        scalars = {index: x for index in wide if not isinstance(x := self.values[index], ArrayInfo)}
+        return tuple(index for index, value in scalars.items() if LEAST_POSITIVE <= value <= GREATEST_POSITIVE)
 
     def device(self) -> int:
         places = {info.device: f"{self.names[index]} is on {info.place}" for index, info in self.arrays.items()}
@@ -64,10 +62,6 @@ class Call:
             name: Axis(None, math.gcd(extent, widest[name]), size_class(extent)) if extent else Axis(0, size="small")
             for name, extent in self.extents.items()
         }
-
-
-def _is_positive_float(value: Number, dtype: DType) -> bool:
-    return dtype.is_float and LEAST_POSITIVE <= value <= GREATEST_POSITIVE
 
 
 def size_class(extent: int) -> SizeClass:

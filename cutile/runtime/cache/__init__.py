@@ -61,13 +61,9 @@ def most_bytes() -> int:
     return int(megabytes) << 20
 
 
-def entry_name(name: str, source: str) -> str:
-    key = hashlib.sha256(f"{compiler.TARGET}\n{source}".encode()).hexdigest()[:32]
-    return f"{re.sub('[^A-Za-z0-9]', '_', name)[:48]}-{key}"
-
-
 def path_of(name: str, source: str) -> Path:
-    return directory() / f"{entry_name(name, source)}.so"
+    key = hashlib.sha256(f"{compiler.TARGET}\n{source}".encode()).hexdigest()[:32]
+    return directory() / f"{re.sub('[^A-Za-z0-9]', '_', name)[:48]}-{key}.so"
 
 
 def read(path: Path) -> Binary | None:

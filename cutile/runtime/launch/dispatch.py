@@ -11,11 +11,11 @@ import numpy as np
 
 from cutile.common.constants import PLAIN_TYPES, constant_key
 from cutile.common.shelter import imported
+from cutile.common.signature import outputs_of
 from cutile.common.tables import remember
 from cutile.common.tracebacks import present
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, launch_extents
-from cutile.grammar.types import TensorType
 from cutile.runtime import driver
 from cutile.runtime.arrays import current_stream, dlpack, is_array, is_foreign, keep_until_done, to_numpy
 from cutile.runtime.arrays.device import DeviceArray
@@ -32,11 +32,6 @@ _UNKEYED = object()  # in a key, an argument for which no plan is kept
 
 Function = Callable[..., None]
 _Meetings = tuple[int | None, ...]
-
-
-def outputs_of(kernel: Op) -> list[int]:
-    types = [value.type for value in kernel.body.arguments]
-    return [place for place, type in enumerate(types) if isinstance(type, TensorType) and type.access != "read"]
 
 
 def _always() -> bool:
@@ -73,8 +68,7 @@ class _Plan:
     __slots__ = ("apart", "holds", "meeting", "pairs", "tail", "written")
 
     def __init__(self, holds: Callable[[], bool], pairs: list[Pair], tail: list[int], written: list[int]) -> None:
-        self.holds, self.tail, self.written = holds, tail, written
-        self.pairs = [tuple(pair) for pair in pairs]  # plain tuples unpack faster
+        self.holds, self.pairs, self.tail, self.written = holds, pairs, tail, written
         self.apart: Function | None = None  # for when no output's span meets another array's
         self.meeting: dict[_Meetings, Function] = {}  # for each way of meeting that has been checked
 

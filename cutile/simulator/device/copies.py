@@ -38,11 +38,6 @@ def _tensor_map(interpreter: Interpreter, op: Op, tensor: Tensor) -> Results:
     return [_Map(op, tensor)]
 
 
-@on_device("hopper.prefetch")
-def _prefetch(warp: Warp, op: Op, map: _Map) -> Results:
-    return ()
-
-
 @on_device("hopper.tma_load")
 def _tma_load(
     warp: Warp, op: Op, map: _Map, buffer: Buffer, barriers: Op, slot: Array, blocks: Array, *corner: Array

@@ -164,8 +164,3 @@ def _sync(warp: Warp, op: Op, *reused: Buffer) -> Running:
     if op.get("publish"):
         warp.fence()
     return meet_team(warp)
-
-
-@on_device("stage.anchor")
-def _anchor(warp: Warp, op: Op, x: object) -> Results:
-    return ()

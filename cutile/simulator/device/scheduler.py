@@ -47,12 +47,8 @@ def _leave(block: Block) -> None:
     """A block's shared memory goes when its last warp does, so between them they must know that it is out of use."""
     block.has_left = True
     known = functools.reduce(clocks.joined, (warp.publish() for warp in block.warps))
-    touches = (touch for memory in block.spaces.values() for span in memory.touches.values() for touch in span)
-    uses = [
-        (str(touch), touch.op)
-        for touch in touches
-        if touch.mask and touch.means != "mbarrier" and not clocks.knows(known, touch.agent, touch.tick)
-    ]
+    touches = (touch for touch in block.data_accesses() if touch.mask)
+    uses = [(str(touch), touch.op) for touch in touches if not clocks.knows(known, touch.agent, touch.tick)]
     uses += [
         (f"the signal from {warp} ({cited(op)})", op)
         for warp, (tick, op) in block.visits.items()

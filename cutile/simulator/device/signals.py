@@ -141,7 +141,7 @@ def _sync(warp: Warp, op: Op) -> Results | Running:
     if op["of"] == "warp":
         warp.converge()
         return ()
-    if op.get("relaxed") and (touch := warp.block.any_data_access()):
+    if op.get("relaxed") and (touch := next(warp.block.data_accesses(), None)):
         raise Fault("race", f"a relaxed sync does not order {touch}", "make it an ordinary sync")
     return meet_cluster(warp) if op["of"] == "cluster" else meet_numbered(warp, 0, len(warp.block.warps) * WARP)
 

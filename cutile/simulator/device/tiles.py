@@ -29,15 +29,9 @@ from cutile.simulator.memory import Reach
 def _map(warp: Warp, op: Op) -> Results:
     names: list[Value] = part_of(warp.cluster, op, lambda: list(inputs(op)))
     values = {name: warp.finished(warp.values[name]) for name in names}
-
-    def compute() -> Results:
-        inner = Interpreter(warp.axes, warp.extents, warp.machine, values)
-        for _ in inner.run(op.body):
-            pass
-        return [values[value] for value in op.body.yielded]
-
+    inner = Interpreter(warp.axes, warp.extents, warp.machine, values)
     warp.note("work")
-    return warp.once(list(values.values()), compute)
+    return warp.once(list(values.values()), lambda: inner.finish(op.body))
 
 
 @on_device("hopper.fold", "hopper.shuffle")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import random
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -19,7 +19,7 @@ from cutile.simulator.device.clocks import Clock
 from cutile.simulator.device.places import Part
 from cutile.simulator.device.shared import Buffer, Means, Memory, Touch
 from cutile.simulator.faults import Fault, cited
-from cutile.simulator.interpreter import HANDLERS, Handler, Interpreter, Results, Running, SomeHandler, by_meaning
+from cutile.simulator.interpreter import HANDLERS, Handler, Interpreter, Results, Running, by_meaning, handles
 
 WARPS_IN_GROUP = WARPGROUP // WARP
 DEVICE_HANDLERS: dict[str, Handler] = {}
@@ -31,14 +31,8 @@ _MOST_SCALARS = 2**16
 Item = TypeVar("Item")
 
 
-def on_device(*names: str) -> Callable[[SomeHandler], SomeHandler]:
-    """Registers `handler(warp, op, *operands)`, which each warp runs at the op. To block, it yields a `Wait`."""
-
-    def register(handler: SomeHandler) -> SomeHandler:
-        DEVICE_HANDLERS.update(dict.fromkeys(names, handler))
-        return handler
-
-    return register
+# Registers `handler(warp, op, *operands)`, which each warp runs at the op. To block, it yields a `Wait`.
+on_device = functools.partial(handles, table=DEVICE_HANDLERS)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -142,10 +136,10 @@ class Block:
             self.spaces[buffer.space] = Memory(buffer.space_bytes)
         return self.spaces[buffer.space]
 
-    def any_data_access(self) -> Touch | None:
-        """An access so far to this block's shared memory, other than the setting up of an mbarrier."""
+    def data_accesses(self) -> Iterator[Touch]:
+        """The accesses so far to this block's shared memory, other than the setting up of mbarriers."""
         touches = (touch for space in self.spaces.values() for span in space.touches.values() for touch in span)
-        return next((touch for touch in touches if touch.means != "mbarrier"), None)
+        return (touch for touch in touches if touch.means != "mbarrier")
 
 
 def part_of(owner: Block | Cluster, key: Hashable, make: Callable[[], Item]) -> Item:
