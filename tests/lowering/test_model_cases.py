@@ -13,7 +13,7 @@ import cutile as ct
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
 from cutile.simulator import check
-from cutile.simulator.checker import bound, outputs_of
+from cutile.simulator.checker import bound, results_of
 from cutile.simulator.interpreter import Machine
 from tests.support import pipelines
 from tests.support.pipelines import K, M, N, after_each_pass, sums_case
@@ -38,7 +38,7 @@ def results(backend, kernel, *arguments, **keywords):
         return
     ir, values, extents = bound(kernel, arguments, keywords)
     for seed, (name, form) in enumerate([("tracing", ir), *after_each_pass(ir)]):
-        yield name, outputs_of(form, values, extents, Machine(seed))[len(arguments) - 1]
+        yield name, results_of(form, values, extents, Machine(seed))[len(arguments) - 1]
 
 
 def require(expected, backend, kernel, *arguments, **keywords):
@@ -54,7 +54,7 @@ def fills(kernel, *arguments, **keywords):
     """How often the first warp of the first block fills each buffer."""
     ir, values, extents = bound(kernel, arguments, keywords)
     log = {}
-    outputs_of(lower(ir), values, extents, Machine(log=log))
+    results_of(lower(ir), values, extents, Machine(log=log))
     events = (event for warp in log if warp.number == 0 for event in log[warp])
     return Counter(event.buffers[0].name for event in events if event.kind == "fill")
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import cutile as ct
 from cutile.lowering.pipeline import lower
-from cutile.simulator.checker import bound, outputs_of
+from cutile.simulator.checker import bound, results_of
 from cutile.simulator.interpreter import Machine
 from tests.support.pipelines import D, E, K, M, N, Q, S, after_each_pass, normal
 
@@ -152,7 +152,7 @@ def test_after_every_pass(function, settings, sweep):
         forms = forms or [("tracing", ir), *after_each_pass(ir)]
         every_form = sweep == "whole" or trips == trial.depth + 1
         for seed, (name, form) in list(enumerate(forms))[0 if every_form else -1 :]:
-            (found,) = outputs_of(form, values, extents, Machine(seed, processors)).values()
+            (found,) = results_of(form, values, extents, Machine(seed, processors)).values()
             trial.require(found, expected, f"{trips} trips, after {name}")
 
 

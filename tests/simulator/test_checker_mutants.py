@@ -14,7 +14,7 @@ from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
 from cutile.runtime.launch import workspace
 from cutile.simulator import Fault, check
-from cutile.simulator.checker import outputs_of
+from cutile.simulator.checker import results_of
 from cutile.simulator.interpreter import Machine
 from examples import causal_attention, matmul
 from tests.support import pipelines
@@ -72,7 +72,7 @@ def test_the_stage_level_has_the_same_faults(name, victim):
     ir, arguments, extents = pipelines.case(name).bound()
     kernel = lower(ir, "stage")
     with pytest.raises(Fault) as caught:
-        outputs_of(without(kernel, *find(kernel, victim)), arguments, extents, Machine())
+        results_of(without(kernel, *find(kernel, victim)), arguments, extents, Machine())
     assert caught.value.kind == ("race" if victim == "stage.publish" else "deadlock")
 
 
