@@ -10,6 +10,7 @@ from cutile import ops
 
 torch = pytest.importorskip("torch")
 
+from cutile.ops._plans import OPS  # noqa: E402
 from cutile.runtime import driver  # noqa: E402
 from tests.support.tensors import assert_same, compiled, integers, random  # noqa: E402
 
@@ -113,7 +114,7 @@ def test_one_graph_serves_every_weight_of_a_shape_and_copies_none(torch_gpu, mon
         seen.add(weight.words.data_ptr())
         return product(a, weight)
 
-    monkeypatch.setattr(ops, "quantized_matmul", spy)
+    monkeypatch.setitem(OPS, "quantized_matmul", spy)
     for call in range(9):
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             assert_same(run(x, weights[call % 3]), expected[call % 3])
