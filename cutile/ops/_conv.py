@@ -10,9 +10,10 @@ import cutile as ct
 from cutile.lowering.target import HOPPER
 from cutile.ops._checks import FLOATS, require_dtype
 from cutile.ops._hardware import merge_cycles, processors, suits_tma
-from cutile.ops._plans import Plan, Planner, library_op, new_array, specialise
+from cutile.ops._library import library_op
+from cutile.ops._plans import Plan, Planner, new_array, specialise
 from cutile.ops._views import Shape
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
 
 B, H, W, N, R, S, C = ct.axes("B H W N R S C")
 PIXELS, PLACES, TAPS = ct.fuse(B, H, W), ct.fuse(H, W), ct.fuse(R, S, C)

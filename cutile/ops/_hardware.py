@@ -6,8 +6,8 @@ from cutile.grammar.types import TensorType
 from cutile.lowering.analysis.copy_engines import why_no_tensor_map
 from cutile.lowering.target import HOPPER
 from cutile.runtime import driver
-from cutile.runtime.facts import tensor_facts
-from cutile.runtime.memory import HOST, ArrayInfo
+from cutile.runtime.arrays.memory import HOST, ArrayInfo
+from cutile.runtime.binding.specialization import tensor_facts
 
 
 def processors(info: ArrayInfo) -> int:

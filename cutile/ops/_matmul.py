@@ -10,11 +10,12 @@ import numpy as np
 
 import cutile as ct
 from cutile.lowering.target import HOPPER
-from cutile.ops._checks import FLOATS, FP8, element_type, require_dtype
+from cutile.ops._checks import FLOATS, FP8, default_dtype, element_type, require_dtype
 from cutile.ops._hardware import merge_cycles, processors, suits_tma
-from cutile.ops._plans import MaybeOperand, Plan, Planner, library_op, new_array, specialise
+from cutile.ops._library import library_op
+from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise
 from cutile.ops._views import Dim, Shape, merge, numbered_axes, view
-from cutile.runtime.memory import ArrayInfo
+from cutile.runtime.arrays.memory import ArrayInfo
 
 M, N, K = ct.axes("M N K")
 
@@ -169,12 +170,6 @@ def _check_epilogue(shape: Shape, bias: ArrayInfo | None, out: ArrayInfo | None,
         raise ct.TileError(f"out has shape {out.shape}, but the result has {shape}", "pass an array of that shape")
     if out and out_dtype not in (None, out.dtype):
         raise ct.TileError(f"out holds {out.dtype}, but out_dtype is {out_dtype}", "leave out_dtype unset")
-
-
-def default_dtype(dtype: ct.DType, bias: ct.DType | None, activation: str | None) -> ct.DType:
-    if dtype.is_float:
-        return ct.bfloat16 if dtype in FP8 else dtype
-    return ct.float32 if activation in ("gelu", "silu") or (bias and bias.is_float) else ct.int32
 
 
 def _broadcast_strides(info: ArrayInfo | None, rank: int) -> Shape:

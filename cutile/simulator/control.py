@@ -62,8 +62,8 @@ def _if(interpreter: Interpreter, op: Op, condition: Array) -> Running:
     return interpreter.run(op.bodies[0 if condition else 1])
 
 
-@handles("tile.yield")
-def _yield(interpreter: Interpreter, op: Op, *values: Array) -> Results:
+@handles("tile.yield", "stage.anchor", "hopper.prefetch")
+def _nothing(interpreter: Interpreter, op: Op, *operands: object) -> Results:
     return ()
 
 
@@ -100,7 +100,8 @@ def _load(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region) -> R
 @handles("tile.store")
 def _store(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region, value: Array) -> Results:
     source, target = op.operands[2].tile, accessed_type(op.operands[0], op.operands[1], interpreter.axes)
-    tensor.store(region, target, aligned(convert(value, source.dtype, target.dtype), source.axes, target.axes))
+    stored = aligned(convert(value, source.dtype, target.dtype), source.axes, target.axes)
+    tensor.reach(region, target, within_windows=True).store(np.broadcast_to(stored, target.dimensions))
     return ()
 
 

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
+from cutile.common.constants import MISSING, same
 from cutile.grammar.errors import Location, TileError
 from cutile.language.python_state import places
 from cutile.language.python_state.places import ATOMS, WRAPPERS, Place, is_ours, is_python_class
 from cutile.language.tiles import Tile, Unusable
-from cutile.runtime.constants import MISSING, same
 
 Identity = tuple[int, Hashable]
 
@@ -194,6 +195,9 @@ class Accesses:
         for identity in self.assigned:
             if isinstance((first := self.first[identity]).place.get(), Tile):
                 first.place.set(first.value)
+
+
+RECORDING: ContextVar[Accesses] = ContextVar("accesses")  # those of the trace in progress
 
 
 class Step:

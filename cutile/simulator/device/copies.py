@@ -15,11 +15,10 @@ from cutile.simulator.device import clocks, places
 from cutile.simulator.device.places import Part
 from cutile.simulator.device.shared import Buffer
 from cutile.simulator.device.signals import barrier_of
-from cutile.simulator.device.tensors import Reach
 from cutile.simulator.device.tiles import loaded, reach, require_turn_of_stream
 from cutile.simulator.device.warps import Warp, on_device
 from cutile.simulator.interpreter import Interpreter, Results, handles
-from cutile.simulator.memory import Tensor
+from cutile.simulator.memory import Reach, Tensor
 
 
 class _Map(NamedTuple):
@@ -37,11 +36,6 @@ class _Map(NamedTuple):
 @handles("hopper.tensor_map")
 def _tensor_map(interpreter: Interpreter, op: Op, tensor: Tensor) -> Results:
     return [_Map(op, tensor)]
-
-
-@on_device("hopper.prefetch")
-def _prefetch(warp: Warp, op: Op, map: _Map) -> Results:
-    return ()
 
 
 @on_device("hopper.tma_load")

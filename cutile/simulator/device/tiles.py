@@ -19,25 +19,19 @@ from cutile.simulator.control import print_tile
 from cutile.simulator.device import places
 from cutile.simulator.device.parts import Workspace
 from cutile.simulator.device.shared import RING_SUFFIX, Buffer
-from cutile.simulator.device.tensors import Reach
 from cutile.simulator.device.warps import Warp, on_device, part_of
 from cutile.simulator.faults import Fault
 from cutile.simulator.interpreter import Interpreter, Results
+from cutile.simulator.memory import Reach
 
 
 @on_device("hopper.map")
 def _map(warp: Warp, op: Op) -> Results:
     names: list[Value] = part_of(warp.cluster, op, lambda: list(inputs(op)))
     values = {name: warp.finished(warp.values[name]) for name in names}
-
-    def compute() -> Results:
-        inner = Interpreter(warp.axes, warp.extents, warp.machine, values)
-        for _ in inner.run(op.body):
-            pass
-        return [values[value] for value in op.body.yielded]
-
+    inner = Interpreter(warp.axes, warp.extents, warp.machine, values)
     warp.note("work")
-    return warp.once(list(values.values()), compute)
+    return warp.once(list(values.values()), lambda: inner.finish(op.body))
 
 
 @on_device("hopper.fold", "hopper.shuffle")
