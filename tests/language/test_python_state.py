@@ -46,6 +46,12 @@ class Forwarding:
     def __getattr__(self, name): return self.entries[name]
     def __setattr__(self, name, value): self.entries[name] = value
 
+class Dotted(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+class Keyed:
+    __getitem__, __setitem__ = object.__getattribute__, object.__setattr__
+
 @dataclasses.dataclass
 class Record:
     n: int = 0
@@ -72,7 +78,7 @@ CARRIED = [
             *("made(Plain, n=0)", "made(Slotted, n=0)", "made(Hidden, n=0)", "Forwarding()", "Record()"),
             *("types.SimpleNamespace(n=0)", "argparse.Namespace(n=0)", "type('C', (), {'n': 0})"),
             *("made(Exception, n=0)", "made(lambda: lambda: 0, n=0)", "made(threading.local, n=0)"),
-            "made(type('C', (), {'n': Stored()}), n=0)",
+            *("made(type('C', (), {'n': Stored()}), n=0)", "Dotted(n=0)"),
         )
     ),
     *(
@@ -84,6 +90,8 @@ CARRIED = [
         )
     ),
     ("s = Record()", "setattr(s, 'n', getattr(s, 'n') + x)", "s.n"),
+    ("s = made(Keyed, n=0)", "s['n'] += x", "s.n"),
+    ("s = {'a': 0, 'b': 1}", "s['b'] = s.pop('b') + x", "[*s.values()][1]"),
     ("s = Record()", "vars(s)['n'] += 1; s.n *= 2", "s.n"),
     ("s = Record()", "object.__setattr__(s, 'n', s.n + 1)", "s.n"),
     ("s = Record()", "s.__dict__.update(n=s.n + x)", "s.n"),
@@ -127,6 +135,7 @@ CARRIED = [
 
 # Only for state from outside the kernel.
 CARRIED_OUTSIDE = [
+    ("s = {'a': 0, 'b': 1}", "s['a'] = s.pop('a') + x", "s['a']"),
     ("s = Record(); r = weakref.ref(s)", "r().n += 1", "s.n"),
     ("s = types.ModuleType('m'); s.n = 0", "s.n += 1", "s.n"),
     ("s = type('C', (), {'p': functools.cached_property(lambda _: 3)})()", "t += x * s.p", "s.p"),
@@ -194,6 +203,7 @@ REFUSED = [
     ("s = Record(); f = functools.cache(lambda n: n)", "t += f(s.n); s.n += 1", "0"),
 ]
 REFUSED_OUTSIDE = [
+    ("s = dict(a=1, b=2, c=3)", "k = next(iter(s)); s[k] = s.pop(k)", "next(iter(s.values()))"),
     ("s = collections.Counter(a=1)", "s.update('a')", "s['a']"),
     ("c = None\ndef s():\n global c\n if c is None: c = [0]\n return c", "s()[0] += 1", "s()[0]"),
 ]

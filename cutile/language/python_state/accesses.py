@@ -56,6 +56,7 @@ class Accesses:
         self.doubts = 0  # counts what could differ if it were done again
         self.refusal: TileError | None = None  # it waits, as the kernel's own code could catch it
         self._known: dict[int, _Known] = {}
+        self._orders: dict[int, object] = {}
         self._stored: dict[int, object] = {}
         self._lost_places: dict[int, dict[Hashable, Unusable]] = {}
         self._lost_objects: dict[int, TileError] = {}
@@ -99,6 +100,12 @@ class Accesses:
 
     def follow_part(self, value: object, label: str, owner: object) -> None:
         self.follow(value, label, self._known[id(owner)].since)
+
+    def order_of(self, container: object) -> object:
+        """Stands for the order of a container's keys, which a loop can lose while it carries every item."""
+        order = self._orders.setdefault(id(container), object())
+        self.follow_part(order, f"the order of {self.label(container)}", container)
+        return order
 
     def doubt(self, reason: str) -> None:
         self.unsure, self.doubts = self.unsure or reason, self.doubts + 1

@@ -18,16 +18,19 @@ from cutile.language.python_state.accesses import Step
 from cutile.language.python_state.arrays import note_array
 from cutile.language.python_state.places import Place
 
+NativeCall = tuple[Any, list[Any]]
+
 _FIELD = type(vars(collections.namedtuple("Record", "field"))["field"])
 
 
-def note_attribute(step: Step, owner: Any, name: str, assigns: bool = False) -> None:
+def note_attribute(step: Step, owner: Any, name: str, assigns: bool = False) -> list[NativeCall]:
+    """Gives the calls that a class hands the work to, where those are not of Python functions, which are watched."""
     owner = super.__getattribute__(owner, "__self__") if type(owner) is super else owner
     kind, accesses = type(owner), step.accesses
     if name == "__class__":
         step.inspect(owner, "type", ())
     if kind in places.ATOMS or places.is_ours(kind) or owner is sys.modules["cutile"]:
-        return
+        return []
     if issubclass(kind, np.ndarray):
         note_array(step, owner, whole=name in ("flat", "data", "ctypes"), changes=assigns)
     elif kind is types.ModuleType:
@@ -47,12 +50,29 @@ def note_attribute(step: Step, owner: Any, name: str, assigns: bool = False) -> 
         _look_up(step, owner, classes, name, assigns)
         if accesses.follows(owner):
             _indirect(step, owner, name, found, place, assigns)
+        return _native_hooks(owner, name, found, assigns)
+    return []
+
+
+def _native_hooks(owner: object, name: str, found: object, assigns: bool) -> list[NativeCall]:
+    """As in `__getattr__ = dict.__getitem__`, or `property(operator.attrgetter("x"))`."""
+    bases = list(filter(places.is_python_class, type(owner).__mro__))
+    hooks = _hooks(assigns)[: 2 if assigns or found is None else 1]
+    calls = [(vars(base)[hook], [owner, name, None]) for hook in hooks for base in bases if hook in vars(base)]
+    calls = [call for call in calls if natives.name_of(call[0]) not in natives.ON_ATTRIBUTE]
+    if type(found) is property:
+        calls.append((found.fset if assigns else found.fget, [owner]))
+    return [call for call in calls if call[0] is not None and type(call[0]) is not types.FunctionType]
+
+
+def _hooks(assigns: bool) -> tuple[str, str]:
+    return ("__setattr__", "__delattr__") if assigns else ("__getattribute__", "__getattr__")
 
 
 def _look_up(step: Step, owner: object, classes: Iterable[type], name: str, assigns: bool) -> None:
     """Reads what the classes have to say of an attribute."""
     step.read_type(owner)
-    hooks = ("__setattr__",) if assigns else ("__getattribute__", "__getattr__")
+    hooks = _hooks(assigns)
     for base in filter(places.is_python_class, filter(step.accesses.follows, classes)):
         for key in (name, *(hook for hook in hooks if hook in vars(base))):
             value = step.read(places.class_attribute(base, key, f"{base.__name__}.{key}"))
@@ -79,10 +99,10 @@ def _indirect(step: Step, owner: Any, name: str, found: object, place: Place | N
         step.doubt(f"it reads {label}, which native code serves")
 
 
-def note_all_attributes(step: Step, owner: object) -> None:
+def note_all_attributes(step: Step, owner: object, assigns: bool = False) -> None:
     attributes = places.attributes_of(owner) or {}
     for name in ("__dict__", *attributes, *places.members_of(type(owner))):
-        note_attribute(step, owner, str(name))
+        note_attribute(step, owner, str(name), assigns and name != "__dict__")
     step.read_aspect(attributes, len, whole=True)
 
 
@@ -95,6 +115,15 @@ def note_methods(step: Step, value: Any) -> None:
             for name, method in list(vars(base).items()):
                 if name.startswith("__") and type(method) in (types.FunctionType, staticmethod, classmethod):
                     note_function(step, step.read(places.class_attribute(base, name, f"{base.__name__}.{name}")))
+                elif name.startswith("__") and name not in (*_hooks(False), *_hooks(True)) and callable(method):
+                    _note_reflection(step, value, natives.name_of(method))
+
+
+def _note_reflection(step: Step, value: object, name: str) -> None:
+    """For an operator that native code serves from attributes, as in `__getitem__ = object.__getattribute__`."""
+    if name in (*natives.ON_ATTRIBUTE, "attrgetter", "methodcaller") and not isinstance(value, type):
+        note_all_attributes(step, value, assigns=name in ("setattr", "delattr"))
+        step.doubt(f"native code reads attributes of {step.accesses.label(value)}")
 
 
 def _count_attributes(kind: type) -> int:

@@ -30,6 +30,7 @@ _INERT = (
     *(operator.attrgetter, operator.itemgetter, operator.methodcaller),
 )
 
+ON_ATTRIBUTE = {"getattr", "getattribute", "hasattr", "setattr", "delattr"}
 KEYED = {"getitem", "setitem", "delitem", "contains", ".get", ".pop", ".setdefault"}
 OF_ONE_MEMBER = {"contains", ".add", ".discard"}
 RESETTING = {".seed", ".seek"}

@@ -63,6 +63,12 @@ def note_call(step: Step, callee: Any, arguments: list[Any], keywords: dict[str,
         note_native(step, natives.name_of(callee), [callee, *arguments], keywords)
 
 
+def note_access(step: Step, owner: object, name: str, assigns: bool = False) -> None:
+    """An attribute is about to be read or assigned."""
+    for callee, arguments in note_attribute(step, owner, name, assigns):
+        note_call(step, callee, arguments, {})
+
+
 def _class_or_native_function(step: Step, callee: Any) -> None:
     note_methods(step, callee)
     if not natives.is_pure(native_base(callee) if isinstance(callee, type) else callee):
@@ -82,11 +88,11 @@ def note_native(step: Step, name: str, arguments: Sequence[Any], keywords: dict[
     elif name in natives.RESETTING:
         step.accesses.reset(first)
         step.doubt(f"it uses {step.accesses.label(first)}, whose state cannot be watched")
-    elif name in ("getattr", "getattribute", "hasattr", "setattr", "delattr") and rest and type(rest[0]) is str:
-        note_attribute(step, first, rest[0], assigns=name in ("setattr", "delattr"))
+    elif name in natives.ON_ATTRIBUTE and rest and type(rest[0]) is str:
+        note_access(step, first, rest[0], assigns=name in ("setattr", "delattr"))
     elif name in ("vars", "match"):
         for each in [*getattr(rest[0], "__match_args__", ()), *rest[1]] if rest else ["__dict__"]:
-            note_attribute(step, first, each)
+            note_access(step, first, each)
         note_native(step, "isinstance", arguments[:2])
     elif name in ("reduce_ex", "getstate"):
         note_all_attributes(step, first)
@@ -125,6 +131,9 @@ def _some_items(step: Step, name: str, container: Any, rest: list[Any], keywords
             step.assign(place)
         elif natives.changes_first(name) or (is_absent and name == ".setdefault"):
             step.assign(place)
+            removes = base in MAPPINGS and name in (".pop", "delitem") and not is_absent
+            if removes and key != next(base.__reversed__(container)):
+                step.accesses.changed.append(step.accesses.order_of(container))
     return counts or keys is not None
 
 
@@ -181,6 +190,7 @@ def _read_one(step: Step, name: str, value: Any, reach: Reach) -> Sequence[Any] 
         note_array(step, value if base is np.ndarray else value.base, whole=True, changes=name == "setitem")
     elif base in CONTAINERS and accesses.follows(value):
         accesses.use(value)
+        accesses.use(accesses.order_of(value))
         items: Sequence[Any] = step.read_aspect(value, tuple if type(value) is list else places.items_of, whole=True)
         if len(items) > _MOST_COMPARED_ITEMS and accesses.is_outside(value):
             step.doubt(f"it reads all of {accesses.label(value)}, which has too many items to compare")

@@ -15,9 +15,8 @@ from typing import Any, TypeVar
 from cutile.common.constants import MISSING
 from cutile.language.python_state import hooks, natives, places
 from cutile.language.python_state.accesses import Accesses, Step
-from cutile.language.python_state.attributes import note_attribute
 from cutile.language.python_state.bytecode import Instruction, decode, slots, variables
-from cutile.language.python_state.operations import note_call, note_native
+from cutile.language.python_state.operations import note_access, note_call, note_native
 from cutile.language.tiles import Tile
 
 T = TypeVar("T")
@@ -99,7 +98,7 @@ class Watcher:
         name = instruction.name
         match instruction.action:
             case "getattr" | "setattr" as action:
-                note_attribute(step, operands[0], name, assigns=action == "setattr")
+                note_access(step, operands[0], name, assigns=action == "setattr")
             case "call":
                 values = [each for each in operands if each is not MISSING]
                 names = values.pop() if name is None else name
