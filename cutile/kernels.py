@@ -206,7 +206,7 @@ class Kernel(Program):
         settle_weak_floats(ir, call.python_floats)
         assumptions.state_facts(ir, call)
         guard = Guard(accesses, traces.guard)
-        variant = Variant(ir, guard.holds)
+        variant = Variant(ir, guard)
         traces.variants[key] = [*(each for each in known if each is not found), (variant, guard)]
         return variant, call
 

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import types
 
 import pytest
 
@@ -11,7 +12,7 @@ from cutile import ops
 torch = pytest.importorskip("torch")
 
 from cutile.runtime import driver  # noqa: E402
-from tests.support.tensors import assert_same, compiled, integers, random  # noqa: E402
+from tests.support.tensors import assert_same, compiled, integers, random, scaled  # noqa: E402
 
 pytestmark = [pytest.mark.torch, pytest.mark.gpu, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")]
 
@@ -62,6 +63,17 @@ def test_compiled_with_cuda_graphs(m, n, k, cuda):
     run, b = compiled(lambda a, b: ops.matmul(a * 2, b), "inductor", mode="reduce-overhead"), cuda(k, n)
     for _ in range(4):
         assert_product(run(a := cuda(m, k), b), a * 2, b)
+
+
+def test_a_replay_follows_the_python_state_that_a_kernel_reads(torch_gpu):
+    def times(x):
+        return x * settings.factor
+
+    settings, found = types.SimpleNamespace(), []
+    run, x = compiled(lambda x: scaled(x, then=times), "inductor", mode="reduce-overhead"), random(8, 32) * 0
+    for settings.factor in (2.0, 5.0, 2.0):
+        found += [run(x.to(torch_gpu))[0, 0].item() for _ in range(4)]
+    assert found == [3] * 4 + [9] * 4 + [3] * 4
 
 
 def test_captured_split_calls_are_one_kernel_node_each(cuda):

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_map_only  # noqa: E402
 
-from tests.support.tensors import assert_same, random, scale, scaled  # noqa: E402
+from tests.support.tensors import assert_same, compiled, random, scale, scaled  # noqa: E402
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")]
 
@@ -205,3 +205,29 @@ def test_a_tensor_whose_memory_was_freed_is_refused():
     x.untyped_storage().resize_(0)
     with pytest.raises(ct.TileError, match="x: a Tensor has no memory"):
         scale(x, torch.empty(8, 32))
+
+
+DELAYED = """
+class Plain: pass
+class Slotted: __slots__ = ("a", "b")
+a, b, settings, slotted, listed = 1.0, 0, Plain(), Slotted(), [1.0]
+settings.a = slotted.a = 1.0
+def times(x): return x * {}
+def function(x):
+    global a, b
+    {} = 3.0
+    return scaled(x, then=times)
+"""
+
+
+@pytest.mark.parametrize("place", ["a", "settings.a", "slotted.a", "listed[0]"])
+def test_a_kernel_may_not_read_what_the_compiled_function_assigns(place):
+    exec(DELAYED.format(place, place), scope := {"scaled": scaled, "__name__": __name__})
+    with pytest.raises(ct.TileError, match="which the compiled function changes"):
+        compiled(scope["function"])(random(8, 32))
+
+
+@pytest.mark.parametrize("owner", ["", "settings.", "slotted."])
+def test_a_compiled_function_may_assign_what_no_kernel_reads(owner):
+    exec(DELAYED.format(f"{owner}a", f"{owner}b"), scope := {"scaled": scaled, "__name__": __name__})
+    assert_same(compiled(scope["function"])(x := random(8, 32)), scaled(x))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cutile.common.constants import MISSING, same
-from cutile.language.python_state.accesses import Accesses
+from cutile.language.python_state.accesses import Accesses, Identity
 from cutile.language.python_state.places import Place
 
 
@@ -17,9 +17,12 @@ class Guard:
         self.unsure: str | None = accesses.unsure or (base.unsure if base else None)
         self._tests: dict[str, str] = dict(base._tests) if base else {}  # each test's source, and what it watches
         self._scope: dict[str, Any] = dict(base._scope) if base else {"same": same}
-        for place, value, _ in () if self.unsure else accesses.first.values():
+        self.reads: dict[Identity, str] = dict(base.reads) if base else {}  # each place's label
+        for place, value, _ in accesses.first.values():
             if accesses.is_outside(place.owner):
-                self._tests.setdefault(self._test(place, value), place.label)
+                self.reads[place.identity] = place.label
+                if not self.unsure:
+                    self._tests.setdefault(self._test(place, value), place.label)
         self.holds = self._compile("False" if self.unsure else " and ".join(self._tests) or "True")
 
     def reason(self) -> str:

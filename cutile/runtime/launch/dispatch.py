@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from sys import modules
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from cutile.runtime.binding.specialization import GREATEST_POSITIVE, LEAST_POSIT
 from cutile.runtime.launch.occupancy import usable_processors
 from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot, is_torch, is_traced, watcher
 
+if TYPE_CHECKING:
+    from cutile.language.python_state.guards import Guard
+
 log = logging.getLogger("cutile")
 
 _UNKEYED = object()  # in a key, an argument for which no plan is kept
@@ -43,10 +46,10 @@ def _skip(*arguments: Any) -> None:
 
 
 class Variant:
-    """A kernel's IR for one compile key. It stands for its source while `holds()`."""
+    """A kernel's IR for one compile key. It stands for its source while `holds()`, which depends on its `reads`."""
 
-    def __init__(self, ir: Op, holds: Callable[[], bool] = _always) -> None:
-        self.ir, self.holds = ir, holds
+    def __init__(self, ir: Op, guard: Guard | None = None) -> None:
+        self.ir, self.holds, self.reads = ir, guard.holds if guard else _always, guard.reads if guard else {}
         self._functions: dict[Aliases, Function] = {}
 
     def load(self, aliases: Aliases) -> Function:

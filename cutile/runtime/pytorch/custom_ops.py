@@ -15,6 +15,7 @@ import torch
 from cutile.common.constants import constant_key
 from cutile.grammar.errors import TileError
 from cutile.grammar.schedule import Schedule
+from cutile.runtime.pytorch import replays
 from cutile.runtime.pytorch.autograd import LIBRARY, record
 from cutile.runtime.pytorch.pinning import Pin, Unpinned, pinned, unpinned
 from cutile.runtime.pytorch.watchers import is_traced
@@ -35,6 +36,8 @@ class Launcher(Protocol):
     def __call__(self, /, *args: Any, **keywords: Any) -> None: ...
 
     def is_constant(self, keyword: str) -> bool: ...
+
+    def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, Any]: ...
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:
@@ -79,6 +82,7 @@ class _Site(NamedTuple):
 
 _sites: dict[str, _Site] = {}
 _names: dict[object, str] = {}
+_unchecked: dict[str, replays.Delayed] = {}  # until the site's next run
 
 
 def _run(site: str, reads: Sequence[Any], writes: Sequence[Any], scalars: Sequence[Any]) -> None:
@@ -88,7 +92,13 @@ def _run(site: str, reads: Sequence[Any], writes: Sequence[Any], scalars: Sequen
     sources = {_READ: iter(reads), _WRITTEN: iter(writes), _SCALAR: iter(scalars)}
     given, count = [next(sources[role]) for role in roles], len(launcher.parameters)
     values = [np.dtype(name).type(value) if name else value for name, value in zip(types, given, strict=True)]
-    launcher(*values[:count], **constants, **dict(zip(extents, values[count:], strict=True)))
+    args, keywords = values[:count], constants | dict(zip(extents, values[count:], strict=True))
+    if site in _unchecked:
+        replays.refuse_delayed(launcher.name, launcher._resolve(args, keywords)[0].reads, _unchecked[site])
+        del _unchecked[site]
+    launcher(*args, **keywords)
+    if writes and writes[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        replays.EPOCHS.captured[site].add(launcher._resolve(args, keywords)[0].holds)
 
 
 define("launch", "(str site, Tensor[] reads, Tensor(a!)[] writes, Scalar[] scalars) -> ()", _run, lambda *args: None)
@@ -108,10 +118,13 @@ def _register(pin: Pin, extents: tuple[str, ...], kinds: tuple[str | None, ...],
     written = launcher.outputs(constants)
     roles = "".join(_SCALAR if x != "tensor" else _WRITTEN if i in written else _READ for i, x in enumerate(kinds))
     stays_here = by_dynamo and not torch.compiler.is_exporting()
-    key = launcher, constant_key(sorted(constants.items())), extents, kinds, stays_here
+    delayed = replays.DELAYED[0] if stays_here else frozenset()
+    key = launcher, constant_key(sorted(constants.items())), extents, kinds, stays_here, delayed
     name = _names.setdefault(key, f"{launcher.name}#{len(_names) if stays_here else os.urandom(8).hex()}")
     types = tuple(None if kind == "tensor" else kind for kind in kinds)
     _sites.setdefault(name, _Site(launcher, constants, extents, roles, types))
+    if delayed:
+        _unchecked[name] = delayed
     return name, roles
 
 
@@ -147,9 +160,11 @@ def launch(
             "pass only tensors and numbers",
         )
     pin = pinned((launcher, None if schedule is None else schedule.attributes(), constants))
+    replays.find_delayed()
     site, roles = ("", "") if "other" in kinds else _register(pin, extents, kinds, is_traced())
     if not site:
         return _launch_outside_the_graph(launcher, args, keywords, schedule)  # type: ignore[no-any-return]
+    replays.guard_epoch(site)
     reads, writes, scalars = (
         [value for value, role in zip(values, roles, strict=True) if role == wanted]
         for wanted in (_READ, _WRITTEN, _SCALAR)

@@ -49,10 +49,17 @@ def _holds_only_literals(function: FunctionType) -> bool:
     return all(type(x) in _LITERALS for x in [*held, *(function.__kwdefaults__ or {}).values()])
 
 
+def variable_of(context: Any, local: str) -> Any:
+    return context.get_local(local)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+
+
+def translator_of(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
 def _take_value(context: Any) -> None:
     """Runs while Dynamo traces `pinned`."""
-    variable = context.get_local("value")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    variable, effects = variable_of(context, "value"), translator_of(context).output.side_effects
     is_object = variable.source and isinstance(variable, UserDefinedObjectVariable)
     _latest[0] = None
     if not (is_object or variable.is_python_constant()) or effects.has_pending_mutation(variable):
