@@ -19,8 +19,11 @@ from cutile.lowering.to_buffers.promote_to_shared import promote_to_shared
 from cutile.lowering.to_buffers.stage_halos import stage_halos
 from cutile.lowering.to_buffers.widen_arithmetic import widen_arithmetic
 from cutile.lowering.to_hopper.allocate_shared import allocate_shared
+from cutile.lowering.to_hopper.batch_copies import batch_copies
 from cutile.lowering.to_hopper.fuse_pointwise import fuse_pointwise
+from cutile.lowering.to_hopper.guard_rescale import guard_rescale
 from cutile.lowering.to_hopper.lower_barriers import lower_barriers
+from cutile.lowering.to_hopper.reuse_registers import reuse_registers
 from cutile.lowering.to_hopper.select_instructions import select_instructions
 from cutile.lowering.to_hopper.tma_store import tma_store
 from cutile.lowering.to_layout.infer_layouts import infer_layouts
@@ -63,6 +66,8 @@ class Pass(NamedTuple):
 
 
 _TIDY, _TIDY_LOOPS = (canonicalize,), (canonicalize, licm)
+# These run again on a kernel that is in the last phase already, as it may have been edited, or stored without them.
+_FINISHING = [Pass(guard_rescale), Pass(batch_copies), Pass(reuse_registers)]
 
 PASSES_TO: dict[Phase, list[Pass]] = {
     "loops": [
@@ -105,6 +110,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(lower_barriers, _TIDY),
         Pass(select_instructions, _TIDY),
         Pass(fuse_pointwise),
+        *_FINISHING,
     ],
 }
 PASSES = {step.name: step for steps in PASSES_TO.values() for step in steps}
@@ -127,6 +133,8 @@ def lower(
 
 
 def _remaining(kernel: Op, to: Phase = "hopper") -> list[Pass]:
+    if phase_of(kernel) == to == "hopper":
+        return _FINISHING
     phases = PHASES[PHASES.index(phase_of(kernel)) + 1 : PHASES.index(to) + 1]
     steps = [step for phase in phases for step in PASSES_TO[phase]]
     if not steps or "after" not in kernel.attributes:

@@ -53,12 +53,13 @@ class Rewriter(Builder):
         """A `stage.for` whose body is built by `step(counter, *carried)`, which returns what it yields."""
         last = self.index(stop).value
         first = self.cast(self.index(start).value, last.dtype)
-        body = Block([Value(last.type, "i"), *(Value(value.type, value.name) for value in carried)])
+        body = Block([Value(last.type), *(Value(value.type, value.name) for value in carried)])
         with self.inside(body):
             self._finish(step(self.index(body.arguments[0]), *body.arguments[1:]))
         op = self.op("stage.for", first, last, *carried, bodies=[body], **attributes)
-        for result, value in zip(op.results, carried, strict=True):
-            result.name = value.name
+        body.arguments[0].name = body.arguments[0].name or "i"
+        for result, argument in zip(op.results, body.arguments[1:], strict=True):
+            result.name = argument.name
         return list(op.results)
 
     def branch(self, condition: Operand, then: Arm, otherwise: Arm = lambda: None) -> list[Value]:

@@ -33,10 +33,25 @@ def _from_registers(op: Op, axis: str | None = None) -> list[Type]:
     return [result]
 
 
-@declare("hopper.map", effect="body", bodies="element", arguments=lambda op, axes: [])
+@declare("hopper.map", "into? enabled?", effect="body", bodies="element", arguments=lambda op, axes: [])
 def map_(op: Op, axes: Axes) -> list[Type]:
-    """Runs its body, which is pointwise, for one register after another. All that it yields has one layout."""
-    return [value.type for value in op.body.yielded]
+    """Runs its body, which is pointwise, for one register after another. All that it yields has one layout.
+
+    It may write its one result `into` a tile's registers, and leave those as they are in a thread not `enabled`.
+    """
+    types = [value.type for value in op.body.yielded]
+    if op.operands and [x.type for x in op.operands] != [*types, ValueType(BOOL)][: max(len(op.operands), len(types))]:
+        raise TileError("hopper.map cannot write its results into these operands", "give one of its type, then a bool")
+    return types
+
+
+@declare("hopper.any", "x")
+def any_(op: Op, axes: Axes) -> list[Type]:
+    """Whether any of this thread's elements of a float tile is neither zero nor NaN."""
+    return [ValueType(BOOL)]
+
+
+any_.means(lambda op, x: np.asarray(np.any(abs(x) > 0)))
 
 
 @declare("hopper.pack", "x", typed=True, traits="in_registers")
@@ -299,14 +314,15 @@ def store_wait(op: Op, axes: Axes) -> list[Type]:
     return []
 
 
-_COPY_ATTRIBUTES = {**_VECTOR_ACCESS, "by": Literal["async", "sync", "transpose"], "threads": int}
+_COPY_ATTRIBUTES = {**_VECTOR_ACCESS, "by": Literal["async", "sync", "transpose"], "threads": int, "batch?": int}
 
 
 @declare("hopper.copy", "buffer tensor indices*", _COPY_ATTRIBUTES, effect="write")
 def copy(op: Op, axes: Axes) -> list[Type]:
     """So many threads fill a buffer from a box of a tensor, `vector` elements a thread at a time.
 
-    It goes by cp.async, through registers, or through registers in squares of 4 by 4 bytes that it transposes.
+    It goes by cp.async, through registers, or through registers in squares of 4 by 4 bytes that it transposes. A thread
+    has a `batch` of its pieces in flight at once, or the most that divides both that and their number.
     """
     return access_result(op, axes)
 

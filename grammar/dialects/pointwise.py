@@ -48,14 +48,14 @@ POINTWISE = {
     "mul": Pointwise(2, NUMBERS, np.multiply, "{0} * {1}", f"{_MONOID} keeps_zero any_width paired", identity=1),
     "mul_rn": Pointwise(2, FLOATS, np.multiply, "multiply_rounded({0}, {1})"),  # never fused into an addition
     "div": Pointwise(2, FLOATS, np.divide, "{0} / {1}"),
-    "div_fast": Pointwise(2, FLOATS, np.divide, "divide_fast({0}, {1})"),  # for f32, within 2 ulp
+    "div_fast": Pointwise(2, FLOATS, np.divide, "cute.math.div({0}, {1}, full=True)"),  # for f32, within 2 ulp
     "rescale": Pointwise(  # x - z / y, which is exactly 0 if z is the rounded product
         3,
         FLOATS,
         lambda x, y, z: np.where(z == 0, x, (x * y - z) / y),
-        "(multiply_rounded({0}, {1}) - {2}) * reciprocal({1})",
+        "(multiply_rounded({0}, {1}) - {2}) * cute.arch.rcp_approx({1})",
     ),
-    "rcp": Pointwise(1, FLOATS, np.reciprocal, "reciprocal({0})"),  # for f32, and flushes denormals
+    "rcp": Pointwise(1, FLOATS, np.reciprocal, "cute.arch.rcp_approx({0})"),  # for f32, and flushes denormals
     "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})"),
     "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})", "any_width", identity=1),
     "mod": Pointwise(2, INTEGERS, np.mod, "floor_modulo({0}, {1})", "any_width"),
@@ -84,7 +84,7 @@ POINTWISE = {
     "and": Pointwise(2, BITS, np.bitwise_and, "{0} & {1}", f"{_MONOID} any_width"),
     "or": Pointwise(2, BITS, np.bitwise_or, "{0} | {1}", f"{_MONOID}", identity=0),
     "xor": Pointwise(2, BITS, np.bitwise_xor, "{0} ^ {1}", f"{_MONOID}", identity=0),
-    "and_xor": Pointwise(3, INTEGERS, lambda x, y, z: x & y ^ z, "and_xor({0}, {1}, {2})"),
+    "and_xor": Pointwise(3, INTEGERS, lambda x, y, z: x & y ^ z, "cute.arch.lop3({0}, {1}, {2}, 0x6A)"),
     "not": Pointwise(1, BITS, np.invert, "invert({0})"),
     "shl": Pointwise(2, INTEGERS, np.left_shift, "shift_left({0}, {1})", identity=0),
     "shr": Pointwise(2, INTEGERS, np.right_shift, "shift_right({0}, {1})", identity=0),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cutile.grammar.nodes import Op, Value
+from cutile.lowering.emit.labels import comment
 from cutile.lowering.emit.writer import Writer, literal, translates
 
 _POSITIONS = {
@@ -12,16 +13,17 @@ _POSITIONS = {
     "thread": "thread",
     "warpgroup": "warp >> 2",
 }
+_ROLES = {"if warp < {}:": "The consumer warps, which compute", "else:": "The producer, which fills shared memory"}
 
 
 def _update(w: Writer, variables: list[Value], values: list[Value]) -> None:
     """Assigns all at once, as the values may read the variables."""
-    pairs = [(variable, w[value]) for variable, value in zip(variables, values, strict=True) if w[variable] != w[value]]
-    names = {w[variable] for variable, _ in pairs}
-    tiles = [(w[v], w.assign(v.name, f"copy_of({new})") if new in names else new) for v, new in pairs if v.tile.shape]
-    if scalars := [(w[variable], new) for variable, new in pairs if not variable.tile.shape]:
+    pairs = [(x, w[value]) for x, value in zip(variables, values, strict=True) if w[x] != w[value]]
+    names, tiles = {w[x] for x, _ in pairs}, [(x, new) for x, new in pairs if not w.is_scalar(x)]
+    moves = [(w[x], w.assign(f"old_{new}", f"copy_of({new})") if new in names else new) for x, new in tiles]
+    if scalars := [(w[x], new) for x, new in pairs if w.is_scalar(x)]:
         w.line(f"{', '.join(name for name, _ in scalars)} = {', '.join(new for _, new in scalars)}")
-    for name, new in tiles:
+    for name, new in moves:
         w.line(f"move({name}, {new})")
 
 
@@ -29,9 +31,8 @@ def _update(w: Writer, variables: list[Value], values: list[Value]) -> None:
 def _for(w: Writer, op: Op) -> None:
     counter, *carried = op.body.arguments
     for argument, result, initial in zip(carried, op.results, op.operands[2:], strict=True):
-        name = w.writable(initial) if initial.tile.shape else w.assign(argument.name, w[initial])
-        w.names[argument] = w.names[result] = name
-    w.names[counter] = w.fresh(counter.name)
+        w.names[argument] = w.take_over(result, initial)
+    w.names[counter] = w.fresh(w.hints[counter])
     bounds = ", ".join(w.number(bound) if counter.dtype.size == 4 else w[bound] for bound in op.operands[:2])
     with w.indented(f"for {w[counter]} in cutlass.range({bounds}, unroll={op.get('unroll', 1)}):"):
         w.block(op.body)
@@ -41,7 +42,7 @@ def _for(w: Writer, op: Op) -> None:
 @translates("tile.if")
 def _if(w: Writer, op: Op) -> None:
     for result in op.results:
-        w.names[result] = w.allocate(result) if result.tile.shape else w.assign(result.name, literal(0, result.dtype))
+        w.assign(result, literal(0, result.dtype)) if w.is_scalar(result) else w.allocate(result)
     for header, body in zip((f"if {w[op.operands[0]]}:", "else:"), op.bodies, strict=True):
         if body.ops or body is op.body:
             with w.indented(header):
@@ -51,31 +52,26 @@ def _if(w: Writer, op: Op) -> None:
 
 @translates("stage.roles")
 def _roles(w: Writer, op: Op) -> None:
-    for header, body in zip(
-        (f"if warp < {op['consumers']}:  # consumers", "else:  # the producer"), op.bodies, strict=True
-    ):
-        with w.indented(header):
+    for (header, role), body in zip(_ROLES.items(), op.bodies, strict=True):
+        with w.indented(header.format(op["consumers"])):
+            w.line(comment(role, op))
             w.block(body)
 
 
 @translates("stage.team")
 def _team(w: Writer, op: Op) -> None:
+    """A shuffle tells ptxas that a warp's lanes agree on a result, so it need not allow for them to branch apart."""
     w.block(op.body)
     for result, value in zip(op.results, op.body.yielded, strict=True):
-        w.names[result] = w.assign(result.name, f"uniform({w[value]})")
+        w.assign(result, f"cute.arch.shuffle_sync({w[value]}, 0)")
 
 
-@translates("stage.position")
+@translates("stage.position", "stage.processors")
 def _position(w: Writer, op: Op) -> None:
-    position = _POSITIONS[op["of"]]
+    position = _POSITIONS[op["of"]] if op.name == "stage.position" else "processors"
     w.names[op.result] = position if position.isidentifier() else w.assign(op["of"], f"Int32({position})")
 
 
 @translates("stage.dimension")
 def _dimension(w: Writer, op: Op) -> None:
     w.define(op.result, f"Int64({w[op.operands[0]]}.shape[{op['number']}])")
-
-
-@translates("stage.processors")
-def _processors(w: Writer, op: Op) -> None:
-    w.names[op.result] = "processors"

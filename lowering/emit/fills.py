@@ -13,8 +13,6 @@ from cutile.lowering.emit.memory import bounds_checks, shared_address, start_cop
 from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
 from cutile.lowering.target import HOPPER
 
-_WORDS_IN_FLIGHT = 16
-
 
 def _deal(w: Writer, type: BufferType, piece: Mapping[str, int], fastest: str, number: str) -> dict[str, str]:
     """Where in a buffer the piece of that number starts."""
@@ -35,12 +33,13 @@ class _Copy:
 
     def __init__(self, w: Writer, op: Op) -> None:
         self.w, self.op, self.buffer, self.access = w, op, op.operands[0], Access.of(op)
-        self.last = self.buffer.buffer.shape[-1][0]
+        self.last, self.thread = self.buffer.buffer.shape[-1][0], digit_of("thread", 1, op["threads"], w.threads)
         self.unit, self.tensor = self.access.unit_axis or self.last, w[self.access.tensor]
         self.piece = {self.unit: op["vector"]} | ({self.last: HOPPER.vector_bytes} if op["by"] == "transpose" else {})
         self.count = _pieces(self.buffer.buffer, self.piece)
         self.laps = -(-self.count // op["threads"])
-        self.own = self.first_place()
+        self.batch = math.gcd(self.laps, op["batch"])
+        self.loop, self.own = f"for lap in cutlass.range({self.laps}, unroll={self.batch}):", self.first_place()
         starts = [total(w[i], self.own.get(axis or "", "")) for i, axis in zip(*self.access[1:3], strict=True)]
         self.base = w.assign("base", f"address({', '.join([self.tensor, *starts])})")
 
@@ -49,16 +48,13 @@ class _Copy:
         sides = [size // self.piece.get(axis, 1) for axis, size in self.buffer.buffer.shape]
         if self.laps == 1 or not all(n.bit_count() == 1 for n in (*sides, self.op["threads"])):
             return {}
-        return _deal(self.w, self.buffer.buffer, self.piece, self.unit, self.thread())
-
-    def thread(self) -> str:
-        return digit_of("thread", 1, self.op["threads"], self.w.threads)
+        return _deal(self.w, self.buffer.buffer, self.piece, self.unit, self.thread)
 
     @contextmanager
     def at_piece(self, lap: str) -> Iterator[dict[str, str]]:
         """The steps from `own` to this thread's piece in a lap, if it has one."""
         w, threads = self.w, self.op["threads"]
-        number = w.assign("piece", total(times(lap, threads), "" if self.own else self.thread()))
+        number = w.assign("piece", total(times(lap, threads), "" if self.own else self.thread))
         with w.indented(f"if {number} < {self.count}:") if self.count % threads else nullcontext():
             yield _deal(w, self.buffer.buffer, self.piece, self.unit, number)
 
@@ -76,40 +72,32 @@ class _Copy:
         return f"{self.base} + offset({', '.join([self.tensor, *(steps.get(a or '', '0') for a in axes)])})", enabled
 
     def load(self, line: str, first: str, at: Mapping[str, str]) -> None:
-        self.w.line(f'load({line}, {first}, {self.op["vector"]}, "global", {", ".join(self.source(at))})')
-
-    def registers(self, count: int) -> str:
-        return self.w.assign("line", f"registers({count}, {kind(self.buffer.dtype)})")
+        self.w.line(f'load(units({line}, {first}, {self.op["vector"]}), "global", {", ".join(self.source(at))})')
 
     def by_async(self) -> None:
-        with (
-            self.w.indented(f"for lap in cutlass.range({self.laps}, unroll={math.gcd(self.laps, 8)}):"),
-            self.at_piece("lap") as at,
-        ):
+        with self.w.indented(self.loop), self.at_piece("lap") as at:
             start_copy(self.w, self.op, self.place(at), self.target(at), *self.source(at))
 
     def by_sync(self) -> None:
         """All the loads of a batch come before its stores, so that they are in flight together."""
-        w, vector = self.w, self.op["vector"]
-        words = _WORDS_IN_FLIGHT * (1 if self.op.get("checked", True) else 2)  # tests of bounds take registers too
-        batch = math.gcd(self.laps, words // max(vector * self.buffer.dtype.size // 4, 1))
+        w, vector, batch = self.w, self.op["vector"], self.batch
         with w.indented(f"for lap in cutlass.range(0, {self.laps}, {batch}, unroll=1):"):
-            line = self.registers(batch * vector)
+            line = w.assign("line", f"registers({batch * vector}, {kind(self.buffer.dtype)})")
             with w.unrolled(batch), self.at_piece("lap + r") as at:
                 self.load(line, times("r", vector), at)
             with w.unrolled(batch), self.at_piece("lap + r") as at:
-                w.line(f'store({line}, {times("r", vector)}, {vector}, "shared", {self.target(at)})')
+                w.line(f'store(units({line}, {times("r", vector)}, {vector}), "shared", {self.target(at)})')
 
     def by_transpose(self) -> None:
-        w, laps = self.w, f"for lap in cutlass.range({self.laps}, unroll={math.gcd(self.laps, 2)}):"
-        with w.indented(laps), self.at_piece("lap") as at:
-            line = self.registers(4 * HOPPER.vector_bytes)
+        w = self.w
+        with w.indented(self.loop), self.at_piece("lap") as at:
+            line = w.assign("line", f"registers({4 * HOPPER.vector_bytes}, {kind(self.buffer.dtype)})")
             with w.unrolled(HOPPER.vector_bytes):
                 self.load(line, "r * 4", at | {self.last: f"{at[self.last]} + r"})
             with w.unrolled(4):  # lanes differ, to use all the banks
                 byte = w.assign("byte", "(r + (thread >> 1)) & 3")
                 address = self.target(at | {self.unit: f"{at[self.unit]} + {byte}"})
-                w.line(f'store(column_of_bytes({line}, {byte}), 0, 4, "shared", {address})')
+                w.line(f'store(column_of_bytes({line}, {byte}), "shared", {address})')
 
 
 @translates("hopper.copy")
@@ -124,9 +112,7 @@ def _bulk(w: Writer, op: Op) -> None:
     type, (last, width), row = buffer.buffer, buffer.buffer.shape[-1], w.fresh("row")
     with w.indented(f"for {row} in cutlass.range(thread & 31, {_pieces(type, {last: width})}, 32, unroll=1):"):
         at = _deal(w, type, {last: width}, last, row) | {last: "0"}
-        index = [
-            total(w[start], at[axis] if axis else "") for start, axis in zip(access.indices, access.axes, strict=True)
-        ]
+        index = [total(w[i], at[axis] if axis else "") for i, axis in zip(access.indices, access.axes, strict=True)]
         source, barrier = f"address({', '.join([w[access.tensor], *index])})", total(w[barriers], w.number(slot))
         w.line(f"copy_bulk({shared_address(w, buffer, at)}, {source}, {width * type.dtype.size}, {barrier})")
 
@@ -141,4 +127,4 @@ def _clear(w: Writer, op: Op) -> None:
     first = f"maximum({w[count]}, Int32(0)) * {_pieces(type, piece) // type.sizes[axis]} + (thread & {threads - 1})"
     with w.indented(f"for {number} in cutlass.range({first}, {_pieces(type, piece)}, {threads}, unroll=1):"):
         address = shared_address(w, buffer, _deal(w, type, piece, other, number))
-        w.line(f'store({zeros}, 0, {piece[last]}, "shared", {address})')
+        w.line(f'store(units({zeros}, 0, {piece[last]}), "shared", {address})')

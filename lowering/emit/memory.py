@@ -58,7 +58,7 @@ def pointer(w: Writer, buffer: Value, offset: str, multiple: int) -> str:
 
 @translates("hopper.shared")
 def _shared(w: Writer, op: Op) -> None:
-    w.names[op.result] = w.assign(op.result.name or "scratch", total("shared", str(op["offset"])))
+    w.assign(op.result, total("shared", str(op["offset"])))
 
 
 @translates("stage.slot")
@@ -72,17 +72,18 @@ def _shared_access(w: Writer, op: Op) -> None:
     tile, buffer, *offsets = op.results + op.operands
     layout, vector = w.layout_of(tile), op["vector"]
     registers = w.allocate(tile) if op.results else w.registers(tile)
-    with w.each_register(layout, vector):
+    with w.each_register(layout, vector) as r:
         address = w.assign("place", _own_address(w, buffer, layout, offsets))
         first = " & ".join(w.is_first_replica(layout)) or "True"
         if op.results:
-            w.line(f'load({registers}, r, {vector}, "shared", {address})')
-            w.names[tile] = registers if tile.tile.shape else f"{registers}[0]"
+            w.line(f'load(units({registers}, {r}, {vector}), "shared", {address})')
         elif "blocks" in op.attributes:
             with w.unrolled(op["blocks"], counter="rank"):
-                w.line(f'store({registers}, r, {vector}, "shared::cluster", in_block({address}, rank), {first})')
+                w.line(
+                    f'store(units({registers}, {r}, {vector}), "shared::cluster", in_block({address}, rank), {first})'
+                )
         else:
-            w.line(f'store({registers}, r, {vector}, "shared", {address}, {first})')
+            w.line(f'store(units({registers}, {r}, {vector}), "shared", {address}, {first})')
 
 
 @translates("hopper.stmatrix")
@@ -118,42 +119,40 @@ def _global_access(w: Writer, op: Op) -> None:
         return _interleaved_access(w, op)
     access, tile, vector = Access.of(op), (op.results + op.operands)[0], op["vector"]
     layout, tensor = op.get("layout") or w.layout_of(tile), w[access.tensor]
-    dims = list(zip(access.indices, access.axes, strict=True))
+    dims, sides = list(zip(access.indices, access.axes, strict=True)), [*layout.shape, *access.counts]
     registers = "" if op.name == "hopper.gather" else w.allocate(tile) if op.results else w.registers(tile)
     mine = [total("" if index.tile.shape else w[index], w.thread_place(layout, axis)) for index, axis in dims]
     mine = [start if start.isidentifier() or start == "0" else w.assign("index", start) for start in mine]
     base = w.assign("base", f"address({', '.join([tensor, *mine])})")
-    with w.each_register(layout, vector):
+    with w.each_register(layout, vector) as r:
         steps = [total(w.element(index) if index.tile.shape else "", w.register_place(axis)) for index, axis in dims]
-        at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in access.counts}
+        at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in sides}
         index = [total(*pair) for pair in zip(mine, steps, strict=True)]
         conditions = bounds_checks(w, access, index, at, op.get("checked", True))
         replica = [] if op.results or op.name == "hopper.gather" else w.is_first_replica(layout)
         enabled = w.assign("enabled", " & ".join(conditions + replica)) if conditions + replica else "True"
         address = f"{base} + offset({', '.join([tensor, *steps])})"
         if op.name == "hopper.gather":
-            at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in layout.shape}
             with w.indented(f"if {' & '.join(first)}:") if (first := w.is_first_replica(layout)) else nullcontext():
                 start_copy(w, op, at, _own_address(w, op.operands[0], layout), address, enabled)
         elif op.results:
-            w.line(f"""load({registers}, r, {vector}, "global", {address}, {enabled})""")
-            w.names[tile] = registers if tile.tile.shape else f"{registers}[0]"
+            w.line(f"""load(units({registers}, {r}, {vector}), "global", {address}, {enabled})""")
         elif access.tensor.tensor.access == "accumulate":
             name = _ATOMIC_TYPES.get(tile.dtype.name, tile.dtype.name)
-            w.line(f'add_atomically({registers}[r], "{name}", {address}, {enabled})')
+            w.line(f'add_atomically({registers}[{r}], "{name}", {address}, {enabled})')
         else:
-            w.line(f'store({registers}, r, {vector}, "global", {address}, {enabled})')
+            w.line(f'store(units({registers}, {r}, {vector}), "global", {address}, {enabled})')
 
 
 def _interleaved_access(w: Writer, op: Op) -> None:
     access, tile, vector = Access.of(op), (op.results + op.operands)[0], op["vector"]
     layout, size = layout_of(tile), tile.dtype.size
-    w.names[tile] = registers = w.allocate(tile) if op.results else w[tile]
+    registers = w.allocate(tile) if op.results else w.registers(tile)
     own = times(digit_of("thread", 1, layout.thread_count, w.threads), vector * size)
     base = w.assign("base", f"address({w[access.tensor]}, {w[access.indices[0]]}) + Int64({own})")
-    with w.each_register(layout, vector):
-        place = f"{base} + Int64({times('r', layout.thread_count * size)})"
-        w.line(f'{"load" if op.results else "store"}({registers}, r, {vector}, "global", {place})')
+    with w.each_register(layout, vector) as r:
+        place = f"{base} + Int64({times(r, layout.thread_count * size)})"
+        w.line(f'{"load" if op.results else "store"}(units({registers}, {r}, {vector}), "global", {place})')
 
 
 def start_copy(w: Writer, op: Op, at: Mapping[str, str], to: str, source: str, enabled: str) -> None:
@@ -174,7 +173,7 @@ def start_copy(w: Writer, op: Op, at: Mapping[str, str], to: str, source: str, e
 def _workspace(w: Writer, op: Op) -> None:
     tensor, axes = op.result.tensor, axes_of(w.kernel)
     shape = "".join(f", {axes[dim].extent}" for dim in tensor.dims if isinstance(dim, str))
-    w.names[op.result] = name = w.fresh(op.result.name)
+    w.names[op.result] = name = w.fresh(w.hints[op.result])
     w.line(f"{name}, needed = carve(workspace, needed, {kind(tensor.dtype)}, {w[op.operands[0]]}{shape})")
 
 
@@ -182,4 +181,4 @@ def _workspace(w: Writer, op: Op) -> None:
 def _count(w: Writer, op: Op) -> None:
     number, slot, parts = (w[operand] for operand in op.operands)
     leads = f"{digit_of('thread', 1, op['threads'], w.threads)} == 0"
-    w.names[op.result] = w.assign("last", f"count_in(workspace, {slot}, {parts}, {leads}, {number}, {op['threads']})")
+    w.assign(op.result, f"count_in(workspace, {slot}, {parts}, {leads}, {number}, {op['threads']})")

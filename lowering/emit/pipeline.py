@@ -7,12 +7,15 @@ import math
 from cutile.grammar.dtypes import F32, DType
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
+from cutile.lowering.analysis.ir import maker
 from cutile.lowering.emit.memory import byte_offset, pointer
 from cutile.lowering.emit.writer import Writer, digit_of, total, translates
 from cutile.lowering.target import HOPPER, WARP, WARPGROUP, alignment
 from cutile.lowering.to_layout.algebra import layout_of
 
+# The lines of the ops that need no more than their attributes put in, by the op and its kind.
 _STATEMENTS = {
+    ("tile.yield", None): [],
     ("hopper.fence", "proxy"): ['cute.arch.fence_proxy("async.shared", space="cta")'],
     ("hopper.fence", "barriers"): ["cute.arch.mbarrier_init_fence()"],
     ("hopper.sync", "warp"): ["cute.arch.sync_warp()"],
@@ -20,25 +23,18 @@ _STATEMENTS = {
     ("hopper.sync", "cluster"): ["cute.arch.cluster_arrive()", "cute.arch.cluster_wait()"],
     ("hopper.sync", "relaxed"): ["cute.arch.cluster_arrive_relaxed()", "cute.arch.cluster_wait()"],
     ("hopper.depend", None): ["cute.arch.griddepcontrol_wait()", "cute.arch.griddepcontrol_launch_dependents()"],
+    ("hopper.registers", "grow"): ["cute.arch.setmaxregister_increase({count})"],
+    ("hopper.registers", "shrink"): ["cute.arch.setmaxregister_decrease({count})"],
     ("hopper.store_commit", None): ["cute.arch.cp_async_bulk_commit_group()"],
+    ("hopper.store_wait", None): ["cute.arch.cp_async_bulk_wait_group({pending}, read=True)"],
 }
 _TMA_OPS = {"load": "G2SOp", "multicast": "G2SMulticastOp", "store": "S2GOp"}
 
 
 @translates(*(name for name, _ in _STATEMENTS))
 def _statement(w: Writer, op: Op) -> None:
-    for line in _STATEMENTS[op.name, "relaxed" if op.get("relaxed") else op.get("of")]:
-        w.line(line)
-
-
-@translates("hopper.store_wait")
-def _store_wait(w: Writer, op: Op) -> None:
-    w.line(f"cute.arch.cp_async_bulk_wait_group({op['pending']}, read=True)")
-
-
-@translates("hopper.registers")
-def _registers(w: Writer, op: Op) -> None:
-    w.line(f"cute.arch.setmaxregister_{'increase' if op['to'] == 'grow' else 'decrease'}({op['count']})")
+    for line in _STATEMENTS[op.name, "relaxed" if op.get("relaxed") else op.get("of", op.get("to"))]:
+        w.line(line.format_map(op.attributes))
 
 
 @translates("hopper.meet")
@@ -49,8 +45,7 @@ def _meet(w: Writer, op: Op) -> None:
 
 @translates("hopper.barriers")
 def _barriers(w: Writer, op: Op) -> None:
-    made = f"barriers(shared + {op['offset']}, {op['count']}, {op['arrivals']}, thread)"
-    w.names[op.result] = w.assign(op.result.name, made)
+    w.assign(op.result, f"barriers(shared + {op['offset']}, {op['count']}, {op['arrivals']}, thread)")
 
 
 @translates("hopper.cursor")
@@ -62,11 +57,10 @@ def _cursor(w: Writer, op: Op) -> None:
 @translates("hopper.advance")
 def _advance(w: Writer, op: Op) -> None:
     cursor, *count = op.operands
-    assert cursor.source is not None
     for result, part in zip(op.results, w[cursor].split(", "), strict=True):
-        if w.uses[result]:
-            w.names[result] = w.assign(result.name, part)
-    arguments = ", ".join([w[cursor], str(cursor.source["depth"]), *(w[n] for n in count)])
+        if w.users[result]:
+            w.assign(result, part)
+    arguments = ", ".join([w[cursor], str(maker(cursor)["depth"]), *(w[n] for n in count)])
     w.line(f"{w[cursor]} = {'skip' if count else 'advance'}({arguments})")
 
 
@@ -81,17 +75,15 @@ def _wait(w: Writer, op: Op) -> None:
 
 @translates("hopper.arrive")
 def _arrive(w: Writer, op: Op) -> None:
-    barrier = _barrier(w, *op.operands)
+    barrier, size = _barrier(w, *op.operands), {"warp": WARP, "warpgroup": WARPGROUP}.get(op["by"], 1)
     if op["by"] == "copies":
         w.line(f"cute.arch.cp_async_mbarrier_arrive_noinc({barrier})")
     elif "bytes" in op.attributes:
         w.line(f"expect({barrier}, {op['bytes']})")
+    elif "blocks" in op.attributes:
+        w.line(f"arrive_in_cluster({barrier}, thread & {size - 1}, {op['blocks']})")
     else:
-        size = {"thread": 1, "warp": WARP, "warpgroup": WARPGROUP}[op["by"]]
-        if "blocks" in op.attributes:
-            w.line(f"arrive_in_cluster({barrier}, thread & {size - 1}, {op['blocks']})")
-        else:
-            w.line(f"arrive({barrier}{f', (thread & {size - 1}) == 0' if size > 1 else ''})")
+        w.line(f"arrive({barrier}{f', (thread & {size - 1}) == 0' if size > 1 else ''})")
 
 
 def _dims(map: Op) -> list[int | None]:
@@ -114,7 +106,7 @@ def _tensor_map(w: Writer, op: Op) -> None:
     w.names[op.result] = f"{w.fresh(op.result.name)}, {w.fresh(op.operands[0].name + '_coordinates')}"
     operation = f"cpasync.CopyBulkTensorTile{_TMA_OPS[op['to']]}()"
     tensor = f"{w[op.operands[0]]}, {_moved_kind(op['box'].dtype)}, {tuple(_dims(op))}"
-    w.line(f"{w[op.result]} = tensor_map({operation}, {tensor}, {_geometry(op['box'])})")
+    w.line(f"{w[op.result]} = tensor_map({operation}, {tensor}, ({_geometry(op['box'])}))")
 
 
 @translates("hopper.prefetch")
@@ -125,17 +117,16 @@ def _prefetch(w: Writer, op: Op) -> None:
 @translates("hopper.tma_load", "hopper.tma_store")
 def _tma(w: Writer, op: Op) -> None:
     map, buffer, *rest = op.operands
-    assert map.source is not None
-    box, rank, type = map.source["box"], len(map.source["axes"]), buffer.buffer
+    box, rank, type = maker(map)["box"], len(maker(map)["axes"]), buffer.buffer
     places = rest[-rank - len(type.shape) :]
     offsets = {axis: w.number(offset) for axis, offset in zip(type.sizes, places[rank:], strict=True)}
     start = pointer(w, buffer, byte_offset(type, offsets), alignment(type))
     tile = w.assign("box", f"shared_tile({start}, {_moved_kind(box.dtype)}, {_geometry(box)})")
-    arguments = [w[map], f"({', '.join('0' if dim is None else w[places[dim]] for dim in _dims(map.source))})", tile]
+    arguments = [w[map], f"({', '.join('0' if dim is None else w[places[dim]] for dim in _dims(maker(map)))})", tile]
     if op.name == "hopper.tma_load":
-        arguments.append(_barrier(w, rest[0], rest[1]))
-        arguments += [f"mcast_mask=Int16({w.number(rest[2])})"] if map.source["to"] == "multicast" else []
-    w.line(f"{op.name.removeprefix('hopper.')}({', '.join(arguments)})")
+        arguments.append(f"tma_bar_ptr={_barrier(w, rest[0], rest[1])}")
+        arguments += [f"mcast_mask=Int16({w.number(rest[2])})"] if maker(map)["to"] == "multicast" else []
+    w.line(f"tma_copy({', '.join(arguments)})")
 
 
 def _operand_kind(dtype: DType) -> str:
@@ -144,24 +135,23 @@ def _operand_kind(dtype: DType) -> str:
 
 def _operand(w: Writer, buffer: Value, over: str) -> str:
     tile = f"shared_tile({w[buffer]}, {_operand_kind(buffer.dtype)}, {_geometry(buffer.buffer)})"
-    return w.assign(f"{buffer.name}_view", tile if buffer.buffer.shape[-1][0] == over else f"transposed({tile})")
+    return w.assign(f"{w.hints[buffer]}_view", tile if buffer.buffer.shape[-1][0] == over else f"transposed({tile})")
 
 
 @translates("hopper.wgmma")
 def _wgmma(w: Writer, op: Op) -> None:
     (a, b, *addend), sizes = op.operands, op.result.tile.sizes
-    result = w.names[op.result] = w.writable(addend[0]) if addend else w.allocate(op.result)
+    result = w.take_over(op.result, addend[0]) if addend else w.allocate(op.result)
     rows, shared = sizes[op["rows"]], isinstance(a.type, BufferType)
     groups = rows // HOPPER.mma_rows * sizes[op["columns"]] // (2 * layout_of(op.result).register_count)
     group = digit_of("warp", 4, groups, None) if groups > 1 else "0"
     left, right = _operand(w, a, op["over"]) if shared else w[a], _operand(w, b, op["over"])
     held = "" if shared else f", a_kind={_operand_kind(a.dtype)}"
-    w.line(f"wgmma({result}, {left}, {right}, {rows}, {group}, {groups}, adds={bool(addend)}{held})")
+    w.line(f"wgmma({result}, {left}, {right}, ({rows}, {group}, {groups}), adds={bool(addend)}{held})")
 
 
 @translates("hopper.wgmma_wait")
 def _wgmma_wait(w: Writer, op: Op) -> None:
     w.line(f"wg.wait_group({op['pending']})")
     for result, product in zip(op.results, op.operands, strict=True):
-        w.names[result] = w.writable(product)
-        w.line(f"settle({w[result]})")
+        w.line(f"settle({w.take_over(result, product)})")

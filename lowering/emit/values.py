@@ -2,49 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+from contextlib import nullcontext
 
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import identity
-from cutile.grammar.layout import Digit, Layout, coordinate, weighted
+from cutile.grammar.layout import weighted
 from cutile.grammar.nodes import Op
 from cutile.lowering.analysis.ir import constant_of
-from cutile.lowering.emit.writer import Writer, grouped, kind, literal, place, total, translates
+from cutile.lowering.emit.writer import Writer, grouped, kind, literal, total, translates
 from cutile.lowering.target import WARP
 from cutile.lowering.to_layout.algebra import by_warp, layout_of, register_sources, regroup_sources
 
-
-def _applied(name: str, *operands: str) -> str:
-    template = POINTWISE[name].cute
-    return template.format(*(operands if template.endswith(")") and "=" not in template else map(grouped, operands)))
+_TEMPLATES = {f"math.{name}": row.cute for name, row in POINTWISE.items()}
+_TEMPLATES |= {"math.where": "where({0}, {1}, {2})", "math.bitcast": "{0}.bitcast({kind})", "tile.broadcast": "{0}"}
 
 
-@translates(*(f"math.{name}" for name in POINTWISE))
+def _applied(name: str, *operands: str, **fields: str) -> str:
+    template = _TEMPLATES.get(name) or _TEMPLATES[f"math.{name}"]
+    is_call = template.endswith(")") and "==" not in template and not template.startswith("{")
+    return template.format(*(operands if is_call else map(grouped, operands)), **fields)
+
+
+@translates(*_TEMPLATES)
 def _pointwise(w: Writer, op: Op) -> None:
-    name, operands = op.name.removeprefix("math."), [w.element(operand) for operand in op.operands]
-    last, infix = op.operands[-1], POINTWISE[name].cute.startswith("{0}")
-    if infix and last.dtype.name == "i32" and constant_of(last) is not None:
+    operands, last = [w.element(operand) for operand in op.operands], op.operands[-1]
+    if _TEMPLATES[op.name].startswith("{0} ") and last.dtype.name == "i32" and constant_of(last) is not None:
         operands[-1] = w.number(last)
-    w.define(op.result, _applied(name, *operands))
+    w.define(op.result, _applied(op.name, *operands, kind=kind(op.result.dtype)))
 
 
-@translates("math.rescale")
-def _rescale(w: Writer, op: Op) -> None:
-    """It seldom changes anything, so a thread skips it if all that it would subtract is zero or NaN."""
-    x, _, minus = op.operands
-    result = w.names[op.result] = w.writable(x)
-    if minus.tile.shape:  # or it would be worked out again on each side of the branch
-        w.line(f"settle({w[minus]})")
-    parts = [f"{w[minus]}[{r}]" for r in range(w.layout_of(minus).register_count)] if minus.tile.shape else [w[minus]]
-    changes = " | ".join(f"({_applied('abs', part)} > 0)" for part in parts)
-    with w.indented(f"if {changes}:"), w.each_register(layout_of(x)):
-        w.line(f"{result}[r] = {_applied('rescale', f'{result}[r]', *map(w.element, op.operands[1:]))}")
-
-
-@translates("math.where")
-def _where(w: Writer, op: Op) -> None:
-    w.define(op.result, f"where({', '.join(map(w.element, op.operands))})")
+@translates("hopper.any")
+def _any(w: Writer, op: Op) -> None:
+    w.assign(op.result, f"any_nonzero({w.registers(op.operands[0])})")
 
 
 @translates("math.cast")
@@ -62,35 +51,15 @@ def _cast(w: Writer, op: Op) -> None:
         w.define(op.result, f"{target.cute}({x})")
 
 
-@translates("math.bitcast")
-def _bitcast(w: Writer, op: Op) -> None:
-    w.define(op.result, f"{grouped(w.element(op.operands[0]))}.bitcast({kind(op.result.dtype)})")
-
-
-@translates("tile.broadcast")
-def _broadcast(w: Writer, op: Op) -> None:
-    w.define(op.result, w.element(op.operands[0]))
-
-
-@translates("tile.full")
-def _full(w: Writer, op: Op) -> None:
-    w.names[op.result] = literal(op["value"], op.result.dtype)
+@translates("tile.full", "tile.extent")
+def _constant(w: Writer, op: Op) -> None:
+    w.names[op.result] = literal(op["value"], op.result.dtype) if op.name == "tile.full" else w.extents[op["axis"]]
 
 
 @translates("tile.iota")
 def _iota(w: Writer, op: Op) -> None:
     (axis,) = op.result.tile.axes
     w.define(op.result, f"Int32({total(w[op.result], w.register_place(axis))})")
-
-
-@translates("tile.extent")
-def _extent(w: Writer, op: Op) -> None:
-    w.names[op.result] = w.extents[op["axis"]]
-
-
-@translates("tile.rename")
-def _rename(w: Writer, op: Op) -> None:
-    w.names[op.result] = w.writable(op.operands[0])
 
 
 @translates("stage.anchor")
@@ -100,109 +69,80 @@ def _anchor(w: Writer, op: Op) -> None:
 
 @translates("hopper.map")
 def _map(w: Writer, op: Op) -> None:
-    if len(op.body.ops) == 2 and op.body.ops[0].name == "tile.full":
-        w.names[op.result] = w.allocate(op.result, op.body.ops[0]["value"])
+    if len(op.body.ops) == 2 and op.body.ops[0].name == "tile.full" and not op.operands and not w.is_scalar(op.result):
+        w.allocate(op.result, op.body.ops[0]["value"])
         return
-    for result in op.results:
-        w.names[result] = w.allocate(result)
+    targets = [w.take_over(op.result, x) for x in op.operands[:1]]
+    targets = targets or ["" if w.is_scalar(result) else w.allocate(result) for result in op.results]
     for iota in (inner.result for inner in op.body.ops if inner.name == "tile.iota"):
         own = w.thread_place(layout_of(iota), iota.tile.axes[0])
-        w.names[iota] = own if own == "0" else w.assign("own", f"pinned({own})")
-    with w.each_register(layout_of(op.result)):
+        w.names[iota] = own if own == "0" else w.assign(f"own_{iota.tile.axes[0]}", f"pinned({own})")
+    guard = w.indented(f"if {w[op.operands[1]]}:") if op.operands[1:] else nullcontext()
+    with guard, w.each_register(layout_of(op.result)):
         w.block(op.body)
-        for result, value in zip(op.results, op.body.yielded, strict=True):
-            w.line(f"{w[result]}[r] = {w[value]}")
+        for target, result, value in zip(targets, op.results, op.body.yielded, strict=True):
+            w.line(f"{w.element(result)} = {w[value]}") if target else w.define(result, w[value])
 
 
 @translates("hopper.pack")
 def _pack(w: Writer, op: Op) -> None:
-    x, dtype = w[op.operands[0]], op.result.dtype
-    with w.producing(op.result) as result:
-        if op.operands[0].dtype.size == 1:
-            with w.each_register(layout_of(op.result), 2):
-                pair = f'viewed({x}, Uint16)[r >> 1], "{op.operands[0].dtype.name}"'
-                return w.line(f"viewed({result}, Uint32)[r >> 1] = from_fp8_pair({pair})")
-        if dtype.size == 2:
-            return w.line(f"move({result}, {x})")
-        with w.each_register(layout_of(op.result), 2):
-            w.line(f'viewed({result}, Uint16)[r >> 1] = to_fp8_pair({x}[r], {x}[r + 1], "{dtype.name}")')
+    x, source, target, result = w[op.operands[0]], op.operands[0].dtype, op.result.dtype, w.allocate(op.result)
+    if source.size > 1 and target.size > 1:
+        return w.line(f"move({result}, {x})")
+    with w.each_register(layout_of(op.result), 2):
+        if source.size == 1:
+            w.line(f'viewed({result}, Uint32)[r >> 1] = from_fp8_pair(viewed({x}, Uint16)[r >> 1], "{source.name}")')
+        else:
+            w.line(f'viewed({result}, Uint16)[r >> 1] = to_fp8_pair({x}[r], {x}[r + 1], "{target.name}")')
 
 
 @translates("hopper.pairs")
 def _pairs(w: Writer, op: Op) -> None:
-    with w.producing(op.result) as result:
-        w.line(f"{result}.store({_applied(op['by'], *(f'{w[x]}.load()' for x in op.operands))})")
+    w.line(f"{w.allocate(op.result)}.store({_applied(op['by'], *(f'{w.registers(x)}.load()' for x in op.operands))})")
 
 
 @translates("hopper.pick")
 def _pick(w: Writer, op: Op) -> None:
-    w.names[op.result] = w.assign("picked", f"cute.arch.shuffle_sync({w[op.operands[0]]}[0], {w[op.operands[1]]})")
+    w.assign(op.result, f"cute.arch.shuffle_sync({w.element(op.operands[0])}, {w[op.operands[1]]})")
 
 
 @translates("hopper.slide")
 def _slide(w: Writer, op: Op) -> None:
     x, layout = op.operands[0], layout_of(op.result)
     lanes = op["offset"] * next(weight for weight, digit in weighted(layout.threads) if digit.axis == op["axis"])
-    with w.producing(op.result) as result, w.each_register(layout):
-        w.line(f"{result}[r] = cute.arch.shuffle_sync({w[x]}[r], (thread + {lanes % WARP}) & 31)")
+    w.compute(op.result, lambda: f"cute.arch.shuffle_sync({w.element(x)}, (thread + {lanes % WARP}) & 31)")
 
 
-@translates("hopper.move", "tile.regroup")
+@translates("hopper.move", "tile.regroup", "tile.rename")
 def _move(w: Writer, op: Op) -> None:
     x, layout = op.operands[0], w.layout_of(op.result)
+    sources: list[int | None] = list(range(layout.register_count))
     if op.name == "tile.regroup":
         sources = regroup_sources(op) if x.tile.shape else [0] * layout.register_count
-    else:
+    elif op.name == "hopper.move":
         sources = register_sources(layout_of(x), layout, op.get("axis"), op.get("offset", 0)) or []
-    if sources == list(range(w.layout_of(x).register_count)) and op.result.tile.shape and x.tile.shape:
-        w.names[op.result] = w.writable(x)
-        return
-    registers, index = w.registers(x), _as_digits(sources)
-    with w.producing(op.result, 0 if index is None else None) as result:
-        if index is not None:
-            with w.each_register(layout):
-                return w.line(f"{result}[r] = {registers}[{index}]")
-        for shift, run in itertools.groupby(
-            range(len(sources)), lambda r: None if (s := sources[r]) is None else s - r
-        ):
-            first, *rest = run
-            if shift is not None:
-                with w.unrolled(first, first + 1 + len(rest)):
-                    w.line(f"{result}[r] = {registers}[{total('r', str(shift))}]")
-
-
-def _as_digits(sources: Sequence[int | None]) -> str | None:
-    """A table of registers as a sum over the digits of `r`, if it is one."""
-    table, digits, weight = [s for s in sources if s is not None], [], 1
-    while len(table) == len(sources) and weight < len(table):
-        size = 2 if len(table) // weight % 2 == 0 else len(table) // weight
-        step = table[weight] - table[0]
-        digits.append(Digit(size, "r" if step else None, step))
-        weight *= size
-    if len(table) < len(sources) or any(s != table[0] + coordinate(digits, r, "r") for r, s in enumerate(table)):
-        return None
-    return total(place(Layout((), tuple(digits)).registers, "r", "r", len(table)), str(table[0]))
+    if sources != list(range(first := sources[0] or 0, first + len(sources))):
+        w.assign(op.result, f"picked({w.registers(x)}, {sources}){'[0]' * w.is_scalar(op.result)}")
+    elif len(sources) == w.layout_of(x).register_count:
+        w.assign(op.result, w[x] if w.is_scalar(x) else f"copy_of({w[x]})")
+    else:  # one by one, as LLVM would sink what follows a part of a vector into each branch that uses it
+        w.compute(op.result, lambda: f"{w[x]}[{total(w.register_for(op.result.tile.axes), str(first))}]")
 
 
 @translates("hopper.fold")
 def _fold(w: Writer, op: Op) -> None:
-    x = op.operands[0]
-    with w.producing(op.result, identity(op["by"], x.dtype)) as result, w.each_register(layout_of(x)):
+    x, result = op.operands[0], w.allocate(op.result, identity(op["by"], op.result.dtype))
+    with w.each_register(layout_of(x)):
         part = f"{result}[{w.register_for(set(x.tile.axes) - {op['over']})}]"
-        w.line(f"{part} = {_applied(op['by'], part, f'{w[x]}[r]')}")
+        w.line(f"{part} = {_applied(op['by'], part, w.element(x))}")
 
 
 @translates("hopper.shuffle")
 def _shuffle(w: Writer, op: Op) -> None:
     x, (lanes, _) = op.operands[0], by_warp(layout_of(op.operands[0]).threads)
-    bits = [
-        weight << bit for weight, d in weighted(lanes) if d.axis == op["over"] for bit in range(d.size.bit_length() - 1)
-    ]
-    with w.producing(op.result) as result, w.each_register(layout_of(x)):
-        part = w.assign("part", f"{w[x]}[r]")
-        with w.indented(f"for lane in {tuple(bits)}:"):
-            w.line(f"{part} = {_applied(op['by'], part, f'cute.arch.shuffle_sync_bfly({part}, lane)')}")
-        w.line(f"{result}[r] = {part}")
+    bits = [unit << i for unit, d in weighted(lanes) if d.axis == op["over"] for i in range(d.size.bit_length() - 1)]
+    combine = f"lambda x, y: {_applied(op['by'], 'x', 'y')}"
+    w.compute(op.result, lambda: f"across_lanes({w.element(x)}, {tuple(bits)}, {combine})")
 
 
 @translates("tile.print")

@@ -8,21 +8,23 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from cutile.grammar.dialects.tiles import constant
 from cutile.grammar.dtypes import F64, DType, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.layout import Digit, Layout, weighted
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.analysis.ir import constant_of, find, within
+from cutile.lowering.analysis.ir import constant_of, find, maker, within
 from cutile.lowering.analysis.teams import teams
+from cutile.lowering.analysis.uses import users
+from cutile.lowering.emit.labels import given_name, headings, hints
 from cutile.lowering.target import WARP
 
 Translation = Callable[["Writer", Op], None]
 TRANSLATIONS: dict[str, Translation] = {}
 
-_LONGEST_INLINED = 60
+_LONGEST_INLINED = 80
 _BRANCH = re.compile(r" *(if |for \w+ in cutlass\.)")
 
 
@@ -84,18 +86,13 @@ def place(digits: Iterable[Digit], index: str, axis: str | None, count: int | No
 
 class Writer:
     def __init__(self, kernel: Op, reserved: Iterable[str]) -> None:
-        self.kernel = kernel
+        self.kernel, self.depth = kernel, 0
         self.lines: list[str] = []
-        self.depth = 0
         self.taken = Counter([*reserved, *keyword.kwlist, *keyword.softkwlist, *dir(builtins)])
         self.names: dict[Value, str] = {}
         self.extents: dict[str, str] = {}
-        self.uses = Counter(operand for op in within(kernel) for operand in op.operands)
-        self.homes: dict[Value, Block] = {}
-        self.users: dict[Value, Block] = {}  # of each value's last use
-        for body in (body for op in within(kernel) for body in op.bodies):
-            self.homes.update(dict.fromkeys([*body.arguments, *(v for op in body.ops for v in op.results)], body))
-            self.users.update(dict.fromkeys((operand for op in body.ops for operand in op.operands), body))
+        self.users, self.hints, self.headings = users(kernel), hints(kernel), headings(kernel)
+        self.homes = {inner: body for op in within(kernel) for body in op.bodies for inner in body.ops}
         self.layout: Layout | None = None  # that the loop over registers now being written runs through
         self.elements = {value for map in find(kernel, "hopper.map") for op in map.body.ops for value in op.results}
         (launch,) = find(kernel, "stage.launch")
@@ -104,10 +101,10 @@ class Writer:
 
     def fresh(self, hint: str) -> str:
         """A new identifier. Of the user's text, only ASCII letters, digits and underscores reach the code."""
-        name = stem = re.sub(r"^[^A-Za-z]+", "", re.sub(r"[^A-Za-z0-9]+", "_", hint))[:40] or "t"
+        name = stem = re.sub(r"^[^A-Za-z]+", "", re.sub(r"[^A-Za-z0-9]+", "_", hint))[:40] or "value"
         while self.taken[name]:
             self.taken[stem] += 1
-            name = f"{stem}{self.taken[stem] - 1}"
+            name = f"{stem}_{self.taken[stem]}"
         self.taken[name] += 1
         return name
 
@@ -124,61 +121,66 @@ class Writer:
 
     @contextmanager
     def indented(self, header: str) -> Iterator[None]:
+        """A body, whose names are free again after it."""
         self.line(header)
-        self.depth, before = self.depth + 1, len(self.lines)
+        self.depth, before, taken = self.depth + 1, len(self.lines), self.taken.copy()
         yield
-        if len(self.lines) == before:
+        if all(line.lstrip().startswith("#") for line in self.lines[before:]):
             self.line("pass")
-        self.depth -= 1
+        self.depth, self.taken = self.depth - 1, taken
 
     def block(self, block: Block) -> None:
         for op in block.ops:
-            if op.name != "tile.yield":
-                if op.name not in TRANSLATIONS:
-                    raise TileError(
-                        f"{op.name} is not an op of the hopper level", "lower the kernel first", op.location
-                    )
-                self.team = self.teams.get(op, 1)
-                TRANSLATIONS[op.name](self, op)
+            if op in self.headings:
+                self.line(self.headings[op])
+            if op.name not in TRANSLATIONS:
+                raise TileError(f"{op.name} is not an op of the hopper level", "lower the kernel first", op.location)
+            self.team = self.teams.get(op, 1)
+            TRANSLATIONS[op.name](self, op)
 
-    def assign(self, hint: str, expression: str) -> str:
-        name = self.fresh(hint)
+    def assign(self, hint: str | Value, expression: str) -> str:
+        """A new variable. If it is called after a value, it stands for that from here on."""
+        name = self.fresh(hint if isinstance(hint, str) else self.hints[hint])
         self.line(f"{name} = {expression}")
+        self.names |= {} if isinstance(hint, str) else {hint: name}
         return name
 
     def define(self, value: Value, expression: str) -> None:
         """Names a pure expression, or keeps it to stand in its one use."""
-        lone = self.uses[value] == 1 and self.users[value] is self.homes[value]
-        lone = lone and (not value.name or (value in self.elements and value in self.homes[value].yielded))
-        self.names[value] = (
-            expression if lone and len(expression) <= _LONGEST_INLINED else self.assign(value.name, expression)
-        )
+        self.names[value], uses = expression, self.users[value]
+        lone = len(uses) == 1 and self.homes[uses[0]] is self.homes[maker(value)]
+        lone = lone and (not given_name(value) or uses[0].name == "tile.yield") and len(expression) <= _LONGEST_INLINED
+        if not lone and not expression.isidentifier():
+            self.assign(value, expression)
 
     def layout_of(self, value: Value) -> Layout:
         return value.tile.layout or Layout((Digit(self.team),), ())
 
-    def allocate(self, value: Value, fill: Number | None = None) -> str:
-        count = self.layout_of(value).register_count
-        if fill is None:
-            return self.assign(value.name, f"registers({count}, {kind(value.dtype)})")
-        return self.assign(value.name, f"filled({count}, {literal(fill, value.dtype)})")
+    def is_scalar(self, value: Value) -> bool:
+        """Whether a thread has only one element of a value, which is then a plain number, and quicker to compile."""
+        return self.layout_of(value).register_count == 1
 
-    @contextmanager
-    def producing(self, value: Value, fill: Number | None = None) -> Iterator[str]:
-        """Registers for an op to fill, which then stand for its result."""
-        registers = self.allocate(value, fill)
-        yield registers
-        self.names[value] = registers if value.tile.shape else f"{registers}[0]"
+    def allocate(self, value: Value, fill: Number | None = None) -> str:
+        """Registers for an op to fill, which stand for its result."""
+        count, dtype = self.layout_of(value).register_count, value.dtype
+        made = f"registers({count}, {kind(dtype)})" if fill is None else f"filled({count}, {literal(fill, dtype)})"
+        name = self.assign(value, made)
+        self.names[value] += "[0]" * self.is_scalar(value)
+        return name
 
     def registers(self, value: Value) -> str:
         """A tile's registers, or one that holds a scalar."""
-        return self[value] if value.tile.shape else self.assign(value.name, f"filled(1, {self[value]})")
+        return self.assign(self.hints[value], f"filled(1, {self[value]})") if self.is_scalar(value) else self[value]
 
-    def writable(self, value: Value) -> str:
-        """A tile's registers to overwrite: its own if this is their last use."""
-        if self.uses[value] == 1 and self.users[value] is self.homes[value]:
-            return self[value]
-        return self.assign(value.name, f"copy_of({self[value]})")
+    def take_over(self, value: Value, tied: Value) -> str:
+        """The variable of a result that starts as an operand. `reuse_registers` has made sure that a tile is dead."""
+        return self.assign(value, self[tied]) if self.is_scalar(value) else self.names.setdefault(value, self[tied])
+
+    def compute(self, value: Value, element: Callable[[], str]) -> None:
+        """Gives each element of a value by an expression."""
+        result = "" if self.is_scalar(value) else self.allocate(value)
+        with self.each_register(self.layout_of(value)):
+            self.line(f"{result}[r] = {element()}") if result else self.assign(value, element())
 
     @contextmanager
     def unrolled(self, *bounds: int, counter: str = "r") -> Iterator[None]:
@@ -190,10 +192,11 @@ class Writer:
             self.lines[start : start + 1] = f"{margin}@unrolled({steps})", f"{margin}def _({counter}):"
 
     @contextmanager
-    def each_register(self, layout: Layout, step: int = 1) -> Iterator[None]:
+    def each_register(self, layout: Layout, step: int = 1) -> Iterator[str]:
+        """Gives the register's number. A single register needs no loop."""
         count, self.layout = layout.register_count, layout
-        with self.unrolled(count) if step == 1 else self.unrolled(0, count, step):
-            yield
+        with nullcontext() if count == 1 else self.unrolled(count) if step == 1 else self.unrolled(0, count, step):
+            yield "0" if count == 1 else "r"
         self.layout = None
 
     def register_for(self, axes: Iterable[str]) -> str:
@@ -207,7 +210,7 @@ class Writer:
 
     def element(self, value: Value) -> str:
         """A scalar, or a tile's element within a loop over registers."""
-        if value in self.elements or not value.tile.shape:
+        if value in self.elements or self.is_scalar(value):
             return self[value]
         return f"{self[value]}[{self.register_for(value.tile.axes)}]"
 

@@ -38,13 +38,15 @@ def fast_math(kernel: Op) -> Op:
         for x, scale in (product.operands, product.operands[::-1]) if product and value.dtype is F32 else ():
             known = scale in positive or 2**-60 <= (constant_of(scale) or 0) <= 2**60
             if known and not scale.tile.shape and x.tile.shape:
+                x.name = x.name or value.name  # which will stand in its place
                 return x, scale
         return None
 
-    def where(b: Rewriter, condition: Value, x: Value, y: Value) -> Value:
+    def where(b: Rewriter, condition: Value, x: Value, y: Value, *, name: str = "") -> Value:
         for kept, other, order in ((x, y, 1), (y, x, -1)):
             if (fill := constant_of(other)) is None or kept.tile.count < other.tile.count:
                 continue
+            kept.name = kept.name or name
             if math.isinf(fill) and (pair := scaled(kept)):
                 shared.add(product := b.math("mul", where(b, condition, *(pair[0], other)[::order]), pair[1]))
                 return product
@@ -61,7 +63,7 @@ def fast_math(kernel: Op) -> Op:
             inside = b.iota(op["axis"], x.tile.sizes[op["axis"]]) < op.operands[1]
             return where(b, inside.named("inside").value, x, b.constant(op.get("fill", 0), x.dtype))
         if op.name == "math.where":
-            return where(b, *op.operands)
+            return where(b, *op.operands, name=op.result.name)
         if op.name == "tile.reduce" and op["by"] in ("max", "min") and (pair := scaled(x)):
             return b.math("mul_rn", b.value("tile.reduce", pair[0], **op.attributes), pair[1])
         if op.name in ("math.exp", "math.exp2") and x.dtype is F32:
@@ -113,5 +115,7 @@ def _is_product(value: Value) -> bool:
 def _fused_exponent(b: Rewriter, scores: Value, scale: Value, top: Value, base: float) -> Value:
     """The fused form errs in proportion to `top`, so rows where that is not modest subtract it first."""
     fused = b.math("where", b.math("lt", _MODEST, b.math("abs", top)), 0.0, top)
-    shifted = b.math("rescale", scores, scale, b.math("sub", top, fused))
-    return b.math("exp2", b.math("fma", shifted, b.math("mul", scale, base), b.math("mul", fused, -base)))
+    shifted = b.math("rescale", scores, scale, excess := b.math("sub", top, fused))
+    slope, bias = b.math("mul", scale, base), b.math("mul", fused, -base)
+    fused.name, excess.name, slope.name, bias.name = "modest_top", "excess", "scale_log2", "bias_log2"
+    return b.math("exp2", b.math("fma", shifted, slope, bias))

@@ -63,7 +63,7 @@ class Fill:
                 "hopper.tma_load", map, self.buffer, barriers, slot, mask, *places, *scratch.offsets(b, self.buffer, at)
             )
 
-        b.loop(0, boxes, [], copy_box, unroll=min(boxes, 4))
+        b.loop(0, boxes, [], lambda number: copy_box(number.named("box")), unroll=min(boxes, 4))
 
     def _sharing(self, b: Rewriter, cluster: dict[str, int]) -> tuple[int, Index, Value]:
         """How many blocks share the source, this one's number among them, and a bit for the rank of each."""

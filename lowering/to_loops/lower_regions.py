@@ -253,12 +253,12 @@ class _Windows:
 
         def step(counter: Index, *carried: Value) -> None:
             region = dict(self.regions[op.operands[0]])
-            for axis, position in digits(counter, counts).items():
+            for axis, position in digits(counter.named(f"{'_'.join(tiles)}_step"), counts).items():
                 window = self.window(op.operands[0], axis).cut(position, tiles[axis])
                 region[axis] = _named(replace(window, steps=(*window.steps, counter.value)), axis)
             self.regions[op.body.arguments[0]] = region
-            for old, new in zip(op.body.arguments[1:], carried, strict=True):
-                self.values[old], new.name = new, old.name
+            for old, new, result in zip(op.body.arguments[1:], carried, op.results, strict=True):
+                self.values[old], new.name = new, result.name or old.name
             self.walked += [(axis, counter.value) for axis in tiles]
             self.block(op.body)
             del self.walked[-len(tiles) :]

@@ -37,9 +37,9 @@ def _deal(b: Rewriter, spread: str, total: Index, workers: Index, me: Index, run
             run(me)
     elif spread == "contiguous":
         each = total.ceil_divide(workers)
-        b.loop(me * each, (me * each + each).min(total), [], run)
+        b.loop(me * each, (me * each + each).min(total), [], lambda tile: run(tile.named("tile")))
     else:
-        b.loop(0, (total - me).max(0).ceil_divide(workers), [], lambda lap: run(lap * workers + me))
+        b.loop(0, (total - me).max(0).ceil_divide(workers), [], lambda wave: run(wave.named("wave") * workers + me))
 
 
 def _run_at(b: Rewriter, level: Op, places: Places) -> None:
@@ -68,7 +68,7 @@ def _deal_inner_levels(kernel: Op) -> None:
         total, me = product(b, counts), b.position(scope) % workers
 
         def run(tile: Index) -> None:
-            _run_at(b, level, digits(tile, counts))
+            _run_at(b, level, digits(tile.named("tile"), counts))
 
         with b.inside(Block()) as body:
             if scope in kernel.get("sequential", ()):
@@ -155,9 +155,9 @@ class _Blocks:
             if not self.resolved.persistent:
                 run(me)
             elif self.order.has_trend and self.resolved.spread == "interleaved":
-                waves = total // clusters
+                waves = (total // clusters).named("waves")
                 share = waves + (to_and_fro(waves, me, clusters) < total - waves * clusters).where(1, 0)
-                b.loop(0, share, [], lambda wave: run(wave * clusters + to_and_fro(wave, me, clusters)))
+                b.loop(0, share, [], lambda wave: run(wave.named("wave") * clusters + to_and_fro(wave, me, clusters)))
             else:
                 _deal(b, self.resolved.spread, total, clusters, me, run)
         return clusters, (ways > 1).where(total, 0)

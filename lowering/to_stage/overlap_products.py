@@ -153,6 +153,8 @@ class _Rotation:
 
     def enter(self, counter: Index, state: tuple[Value, ...]) -> dict[Value, Value]:
         places = [*self.plan.loop.body.arguments, self.plan.head.wait.result]
+        for old, new in zip(places, (counter.value, *state), strict=True):
+            new.name = old.name or new.name
         return dict(zip(places, (counter.value, *state), strict=True))
 
     def carried(self, mapping: dict[Value, Value]) -> list[Value]:

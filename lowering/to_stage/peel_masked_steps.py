@@ -31,6 +31,8 @@ def peel_masked_steps(kernel: Op) -> Op:
             values = [argument.value if isinstance(argument, Index) else argument for argument in arguments]
             known = steady.denied(b) if masked else steady.assumed(b)
             mapping = dict(zip(loop.body.arguments, values, strict=True)) | known
+            for old in loop.body.arguments:
+                mapping[old].name = old.name
             b.copy(loop.body.ops, mapping)
             return [mapping.get(value, value) for value in loop.body.yielded]
 

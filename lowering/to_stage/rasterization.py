@@ -56,9 +56,9 @@ def _strips(b: Rewriter, resolved: ResolvedSchedule, counts: Places) -> _Strips 
     if resolved.heavy:
         column, grows = resolved.heavy
         rows = {axis: count for axis, count in counts.items() if axis != column}
-        height = product(b, rows)
+        height = product(b, rows).named("rows")
         count = (height // ((_WAVES_IN_STRIP * HOPPER.processors) // counts[column].max(1)).max(1)).max(1)
-        return _Strips(tuple(rows), column, height.ceil_divide(count), trend=1 if grows else -1)
+        return _Strips(tuple(rows), column, height.ceil_divide(count).named("strip_rows"), trend=1 if grows else -1)
     axes = tuple(counts)
     return _Strips(axes[-2:-1], axes[-1], b.index(resolved.strip)) if resolved.strip > 1 else None
 
@@ -69,10 +69,10 @@ def _in_strips(tile: Index, counts: Places, strips: _Strips) -> Places:
     height = product(tile.builder, rows)
     places = digits(tile // (height * columns), outer)
     tile = tile % (height * columns) if outer else tile
-    width = strips.width.min(height)
+    width = strips.width.min(height).named("width")
     strip = (tile // (width * columns)).named("strip")
-    tile, narrowed = tile - strip * (width * columns), width.min(height - strip * width)
-    column = tile // narrowed
-    row = strip * width + to_and_fro(column, tile - column * narrowed, narrowed)
+    tile, narrowed = (tile - strip * (width * columns)).named("in_strip"), width.min(height - strip * width)
+    column = (tile // narrowed.named("own_width")).named("column")
+    row = (strip * width + to_and_fro(column, tile - column * narrowed, narrowed)).named("row")
     lap = height.ceil_divide(width) - strip + int(strips.trend < 0) if strips.trend else strip
     return places | digits(row, rows) | {strips.column: to_and_fro(lap, column, columns)}

@@ -127,7 +127,7 @@ def _may_wrap(b: Rewriter, tests: list[Value], loop: Op, inside: set[Value]) -> 
     risk = b.index(b.constant(False, BOOL))
     for value, bound in sums.items():
         risk |= bound > 0.99 * value.dtype.limits[1]
-    return risk
+    return risk.named("may_wrap")
 
 
 def _excess(test: Value, outcome: bool, inside: set[Value]) -> list[Form]:

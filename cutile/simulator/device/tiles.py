@@ -26,7 +26,9 @@ from cutile.simulator.interpreter import Interpreter, Results
 
 
 @on_device("hopper.map")
-def _map(warp: Warp, op: Op) -> Results:
+def _map(warp: Warp, op: Op, into: Array | None = None, enabled: Array | bool = True) -> Results:
+    if not enabled:
+        return [into]
     names: list[Value] = part_of(warp.cluster, op, lambda: list(inputs(op)))
     values = {name: warp.finished(warp.values[name]) for name in names}
 

@@ -42,19 +42,8 @@ def minimum(x: Numeric, y: Numeric) -> Numeric:
 
 
 def multiply_rounded(x: Numeric, y: Numeric) -> Numeric:
-    return ptx("mul.rn.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
-
-
-def and_xor(x: Numeric, y: Numeric, z: Numeric) -> Numeric:
-    return ptx("lop3.b32 {$w0}, {$r0}, {$r1}, {$r2}, 0x6a;", type(x), x, y, z)
-
-
-def divide_fast(x: Numeric, y: Numeric) -> Numeric:
-    return ptx("div.full.f32 {$w0}, {$r0}, {$r1};", Float32, x, y)
-
-
-def reciprocal(x: Numeric) -> Numeric:
-    return ptx("rcp.approx.ftz.f32 {$w0}, {$r0};", Float32, x)
+    """Never fused into an addition."""
+    return cute.math.mul(x, y, rounding=cute.math.RoundingMode.NEAREST_EVEN)
 
 
 def exp2(x: Numeric) -> Numeric:
@@ -62,7 +51,7 @@ def exp2(x: Numeric) -> Numeric:
 
 
 def square_root(x: Numeric) -> Numeric:
-    return ptx("sqrt.approx.f32 {$w0}, {$r0};", Float32, x) if isinstance(x, Float32) else cute.math.sqrt(x)
+    return cute.math.sqrt(x, approx=isinstance(x, Float32))
 
 
 def unsigned(x: Numeric) -> Numeric:
@@ -106,15 +95,17 @@ def shift_right(x: Numeric, count: Numeric) -> Numeric:
 
 
 def to_integer(x: Numeric, kind: type[Numeric], least: int, greatest: int) -> Numeric:
-    """Truncates and saturates. NaN gives 0."""
+    """Truncates and saturates. NaN gives 0. It is PTX, as the DSL's conversion is undefined beyond the range."""
     wide = kind if kind.width >= 32 else Int32
     whole = ptx(f"cvt.rzi.{'s' if wide.signed else 'u'}{wide.width}.f{x.width} {{$w0}}, {{$r0}};", wide, x)
     return kind(minimum(maximum(where(x == x, whole, wide(0)), wide(least)), wide(greatest)))
 
 
 def to_fp8_pair(x: Numeric, y: Numeric, format: str) -> Numeric:
+    """It is PTX, as CuTe holds fp8 only in whole 32-bit vectors."""
     return ptx(f"cvt.rn.satfinite.{format}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};", Uint16, x, y)
 
 
 def from_fp8_pair(bytes: Uint16, format: str) -> Numeric:
+    """It is PTX, as CuTe holds fp8 only in whole 32-bit vectors."""
     return ptx(f"cvt.rn.f16x2.{format}x2 {{$w0}}, {{$r0}};", Uint32, bytes)

@@ -27,6 +27,7 @@ def skip(slot: Int32, parity: Int32, depth: int, count: Int32) -> tuple[Int32, I
 
 
 def arrive(barrier: cute.Pointer, enabled: Boolean | bool = True) -> None:
+    """It is PTX for the predicate: a branch around CuTe's arrival adds instructions to a walk's loop."""
     execute("mbarrier.arrive.shared::cta.b64 _, [{$r0}];", [barrier.toint()], enabled)
 
 
@@ -36,6 +37,6 @@ def expect(barrier: cute.Pointer, bytes: int) -> None:
 
 
 def arrive_in_cluster(barrier: cute.Pointer, thread: Int32, blocks: int) -> None:
-    """The first threads each arrive in one block."""
+    """The first threads each arrive in one block. It is PTX for the predicate."""
     place = in_block(barrier.toint(), minimum(thread, Int32(blocks - 1)))
     execute("mbarrier.arrive.shared::cluster.b64 _, [{$r0}];", [place], thread < blocks)

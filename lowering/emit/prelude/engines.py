@@ -1,5 +1,7 @@
 """TMA and the tensor cores, through CuTe's atoms."""
 
+from typing import Any
+
 from cutlass import Float32, Int32, Int64, Numeric, Uint32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync
 from cutlass.cute.nvgpu import warpgroup as wg
@@ -23,67 +25,35 @@ def transposed(tile: cute.Tensor) -> cute.Tensor:
     return cute.make_tensor(tile.iterator, cute.select(tile.layout, [1, 0]))
 
 
-def tensor_map(
-    op: cute.atom.CopyOp,
-    tensor: cute.Tensor,
-    kind: type[Numeric],
-    dims: tuple[int | None, ...],
-    rows: int,
-    columns: int,
-    span: int,
-) -> tuple[cute.CopyAtom, cute.Tensor]:
-    """A TMA atom for boxes of the first two `dims`, and its tensor of coordinates. An extent of 1 has any stride."""
+def tensor_map(op: cute.atom.CopyOp, tensor: cute.Tensor, kind: type[Numeric], dims: Any, box: Any) -> Any:
+    """A TMA atom for boxes of the first two `dims`, and its tensor of coordinates.
+
+    `box` is their rows, their columns and their swizzle's span. An extent of 1 has any stride.
+    """
     shape = [Int32(1 if dim is None else tensor.shape[dim]) for dim in dims]
     strides = [where(n == 1, Int64(16), Int64(tensor.stride[dim or 0])) for dim, n in zip(dims, shape, strict=True)]
     layout = cute.make_layout(tuple(shape), stride=(strides[0], 1, *strides[2:]))
     view = cute.make_tensor(cute.recast_ptr(tensor.iterator, dtype=kind), layout)
-    box = cute.make_composed_layout(swizzle_of(span), 0, cute.make_layout((rows, columns), stride=(columns, 1)))
-    atom, coordinates = cpasync.make_tiled_tma_atom(op, view, box, (rows, columns))
-    return atom, coordinates
+    in_shared = cute.make_composed_layout(swizzle_of(box[2]), 0, cute.make_layout(box[:2], stride=(box[1], 1)))
+    return tuple(cpasync.make_tiled_tma_atom(op, view, in_shared, box[:2]))
 
 
-def tma_operands(
-    atom: cute.CopyAtom, coordinates: cute.Tensor, origin: tuple[Int32, ...], box: cute.Tensor
-) -> tuple[cute.Tensor, cute.Tensor]:
+def tma_copy(atom: cute.CopyAtom, coordinates: cute.Tensor, origin: Any, box: cute.Tensor, **load: object) -> None:
+    """Starts to store a box of shared memory at `origin`, or to load it if an mbarrier is given as `tma_bar_ptr`."""
     shape = tuple(cute.size(box, [mode]) for mode in range(2))
     window = cute.local_tile(cute.domain_offset(origin, coordinates), shape, (0,) * len(origin))
-    modes = cute.group_modes(box, 0, 2), cute.group_modes(window, 0, 2)
-    shared, in_tensor = cpasync.tma_partition(atom, 0, cute.make_layout(1), *modes)
-    return shared, in_tensor
-
-
-def tma_load(
-    atom: cute.CopyAtom,
-    coordinates: cute.Tensor,
-    origin: tuple[Int32, ...],
-    box: cute.Tensor,
-    barrier: cute.Pointer,
-    **multicast: Numeric,
-) -> None:
-    shared, source = tma_operands(atom, coordinates, origin, box)
-    cute.copy(atom, source, shared, tma_bar_ptr=barrier, **multicast)
-
-
-def tma_store(atom: cute.CopyAtom, coordinates: cute.Tensor, origin: tuple[Int32, ...], box: cute.Tensor) -> None:
-    shared, target = tma_operands(atom, coordinates, origin, box)
-    cute.copy(atom, shared, target)
+    ends = cpasync.tma_partition(atom, 0, cute.make_layout(1), *(cute.group_modes(x, 0, 2) for x in (box, window)))
+    cute.copy(atom, *(reversed(ends) if load else ends), **load)
 
 
 def wgmma(
-    result: cute.Tensor,
-    a: cute.Tensor,
-    b: cute.Tensor,
-    rows: int,
-    group: Int32,
-    groups: int,
-    adds: bool,
-    a_kind: type[Numeric] | None = None,
+    result: cute.Tensor, a: cute.Tensor, b: cute.Tensor, share: tuple[int, Int32, int], adds: bool, a_kind: Any = None
 ) -> None:
-    """Starts result (+)= a @ b.T, in which `groups` warpgroups take 64 of the rows each in turn.
+    """Starts result (+)= a @ b.T. `share` is the rows, this warpgroup's number, and how many take 64 rows in turn.
 
     `b` is a shared tile, and so is `a` unless `a_kind` gives the type that its registers hold.
     """
-    columns, depth = cute.size(b, [0]), cute.size(b, [1])
+    (rows, group, groups), columns, depth = share, cute.size(b, [0]), cute.size(b, [1])
     source = wg.OperandSource.RMEM if a_kind else wg.OperandSource.SMEM
     majors = [OperandMajorMode.MN if cute.rank(x) > 1 and cute.rank(x, [0]) > 1 else OperandMajorMode.K for x in (a, b)]
     kinds, shape = (a_kind or a.element_type, b.element_type), (64, columns, 256 // b.element_type.width)

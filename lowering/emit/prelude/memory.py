@@ -5,7 +5,7 @@ import math
 import cutlass
 from cutlass import Boolean, Int32, Int64, Numeric, Uint8, Uint16, Uint32, cute
 
-from cutile.lowering.emit.prelude.arithmetic import execute, ptx, quotient
+from cutile.lowering.emit.prelude.arithmetic import execute, quotient
 from cutile.lowering.emit.prelude.tiles import registers, viewed
 
 
@@ -21,8 +21,7 @@ def address(tensor: cute.Tensor, *index: Numeric) -> Int64:
 
 def shared_memory() -> cute.Pointer:
     """The detour through a register keeps ptxas from working the address out again at each use."""
-    start = cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(Uint8, 1024).toint())
-    return cute.make_ptr(Uint8, start, cutlass.AddressSpace.smem, assumed_align=1024)
+    return pointer("shared", cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(Uint8, 1024).toint()), align=1024)
 
 
 def aligned(start: cute.Pointer, offset: Int32, multiple: int) -> cute.Pointer:
@@ -40,69 +39,76 @@ def swizzle_sum(x: Numeric, y: Numeric, span: int) -> Numeric:
     return (swizzle(x, span) ^ (moved & (span - 16))) + (moved & ~(span - 16))
 
 
-def units(tile: cute.Tensor, first: Int32, count: int) -> tuple[cute.Tensor, Int32, int, str]:
-    """Some registers of a tile as the units that one access moves: a view, the first unit, how many, and their type."""
+def pointer(space: str, place: Numeric, kind: type[Numeric] = Uint8, align: int = 1) -> cute.Pointer:
+    return cute.make_ptr(
+        kind, place, cutlass.AddressSpace["gmem" if space == "global" else "smem"], assumed_align=align
+    )
+
+
+def units(tile: cute.Tensor, first: Int32, count: int) -> cute.Tensor:
+    """Some registers of a tile, as the units of up to 32 bits that one access moves."""
     size = tile.element_type.width // 8
     unit = min(size * count, 4)
     view = viewed(tile, {1: Uint8, 2: Uint16, 4: Uint32}[unit])
-    return view, first * size // unit, size * count // unit, f"u{8 * unit}"
+    return cute.make_tensor(view.iterator + first * size // unit, size * count // unit)
 
 
-def load(
-    tile: cute.Tensor, first: Int32, count: int, space: str, place: Numeric, enabled: Boolean | bool = True
-) -> None:
-    """Fills `count` registers with one access, or with zeros if it is not enabled.
+def load(to: cute.Tensor, space: str, place: Numeric, enabled: Boolean | bool = True) -> None:
+    """Fills some units with one access, or with zeros if it is not enabled.
 
+    It is PTX: `cute.arch.load` takes no predicate, and even without one it can lengthen a loop short of registers.
     Global loads are not `.nc`: the kernel before this one may still be writing when this one starts.
     """
-    view, start, n, unit = units(tile, first, count)
-    kind, names = Uint32 if unit == "u32" else Uint16, [f"{{$w{i}}}" for i in range(n)]
-    code = f"ld.{space}{f'.v{n}' if n > 1 else ''}.{unit} {{ {', '.join(names)} }}, [{{$r0}}];"
-    arguments = [place]
+    n, unit = cute.size(to), to.element_type
+    kind, names, arguments = Uint32 if unit.width == 32 else Uint16, [f"{{$w{i}}}" for i in range(n)], [place]
+    code = f"ld.{space}{f'.v{n}' * (n > 1)}.u{unit.width} {{ {', '.join(names)} }}, [{{$r0}}];"
     if enabled is not True:
         zeros = " ".join(f"mov.b{kind.width} {name}, 0;" for name in names)
         guard = f".reg .pred p; .reg .b64 a; setp.ne.u32 p, {{$r1}}, 0; mov.b64 a, {{$r0}}; {zeros}"
-        code = f"{{ {guard} @p {code.replace('{$r0}', 'a')} }}"
-        arguments.append(Uint32(enabled))
+        code, arguments = f"{{ {guard} @p {code.replace('{$r0}', 'a')} }}", [place, Uint32(enabled)]
     values = cute.arch.inline_ptx(code, write_only_types=[kind] * n, read_only_args=arguments)
     for i, value in enumerate(values if n > 1 else [values]):
-        view[start + i] = view.element_type(value)
+        to[i] = unit(value)
 
 
-def store(
-    tile: cute.Tensor, first: Int32, count: int, space: str, place: Numeric, enabled: Boolean | bool = True
-) -> None:
-    view, start, n, unit = units(tile, first, count)
-    values = [(Uint32 if unit == "u32" else Uint16)(view[start + i]) for i in range(n)]
+def store(held: cute.Tensor, space: str, place: Numeric, enabled: Boolean | bool = True) -> None:
+    """CuTe's stores take no predicate and reach no other block, so those cases are PTX."""
+    n, unit = cute.size(held), held.element_type
+    if enabled is True and space != "shared::cluster":
+        return cute.arch.store(pointer(space, place), held.load() if n > 1 else held[0])  # type: ignore[no-any-return]
+    values = [(Uint32 if unit.width == 32 else Uint16)(held[i]) for i in range(n)]
     names = ", ".join(f"{{$r{i + 1}}}" for i in range(n))
-    execute(f"st.{space}{f'.v{n}' if n > 1 else ''}.{unit} [{{$r0}}], {{ {names} }};", [place, *values], enabled)
+    execute(f"st.{space}{f'.v{n}' * (n > 1)}.u{unit.width} [{{$r0}}], {{ {names} }};", [place, *values], enabled)
 
 
 def add_atomically(value: Numeric, kind: str, place: Numeric, enabled: Boolean | bool) -> None:
+    """It is PTX for the predicate: a branch around each `cute.arch.red` lengthens a loop, and can make it spill."""
     bits = value.bitcast(Uint16) if value.width == 16 else value
     execute(f"red.relaxed.gpu.global.add.{kind} [{{$r0}}], {{$r1}};", [place, bits], enabled)
 
 
 def in_block(place: Numeric, rank: Int32) -> Numeric:
     """Where a place in this block's shared memory is in another block of the cluster."""
-    return ptx("mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};", Int32, place, Int32(rank))
+    return cute.arch.map_dsmem_ptr(pointer("shared", place), rank).toint()
 
 
 def store_matrices(tile: cute.Tensor, first: Int32, place: Numeric, turned: bool) -> None:
-    words = viewed(tile, Uint32)
-    code = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16" + " [{$r0}], { {$r1}, {$r2}, {$r3}, {$r4} };"
-    execute(code, [place, *(words[first // 2 + i] for i in range(4))])
+    """A warp writes four 8 by 8 matrices, from eight registers of each lane. Each lane gives the place of one row."""
+    atom = cute.make_copy_atom(cute.nvgpu.warp.StMatrix8x8x16bOp(turned, 4), tile.element_type)
+    ends = tile.iterator + cute.assume(first, 8), pointer("shared", place, tile.element_type, 16)
+    cute.copy(atom, *(cute.make_tensor(end, (8,)) for end in ends))
 
 
 def copy_async(to: Int32, source: Int64, size: int, valid: Int32) -> None:
-    """Copies the first `valid` of `size` bytes, and zeros the rest."""
+    """Copies the first `valid` of `size` bytes, and zeros the rest. It is PTX, as CuTe's atom copies all or nothing."""
     cache = "cg" if size == 16 else "ca"
     execute(f"cp.async.{cache}.shared.global [{{$r0}}], [{{$r1}}], {size}, {{$r2}};", [to, source, Int32(valid)])
 
 
 def copy_bulk(to: Int32, source: Int64, size: int, barrier: cute.Pointer) -> None:
-    code = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{$r0}], [{$r1}], {$r2}, [{$r3}];"
-    execute(code, [to, source, Int32(size), barrier.toint()])
+    atom = cute.make_copy_atom(cute.nvgpu.cpasync.CopyBulkG2SOp(), Uint8, num_bits_per_copy=8 * size)
+    ends = pointer("global", source, align=16), pointer("shared", to, align=16)
+    cute.copy(atom, *(cute.make_tensor(end, (size,)) for end in ends), mbar_ptr=barrier)
 
 
 def carve(
@@ -113,7 +119,7 @@ def carve(
     start = workspace.iterator.toint() + quotient(Int64(workspace.shape[0]), Int64(64)) + used
     layout = cute.make_layout((slots, *shape), stride=tuple(strides))
     size = -(-strides[0] * kind.width // 2048) * 256
-    return cute.make_tensor(cute.make_ptr(kind, start, cutlass.AddressSpace.gmem), layout), used + Int64(slots) * size
+    return cute.make_tensor(pointer("global", start, kind, kind.width // 8), layout), used + Int64(slots) * size
 
 
 def count_in(
@@ -134,8 +140,8 @@ def count_in(
 def column_of_bytes(rows: cute.Tensor, column: Int32) -> cute.Tensor:
     """One byte of each of 16 words, as four words."""
     words, line = viewed(rows, Uint32), registers(4, Uint32)
-    pick, code = Uint32(column * 0x11 + 0x40), "prmt.b32 {$w0}, {$r0}, {$r1}, {$r2};"
+    pick = Uint32(column * 0x11 + 0x40)
     for i in range(4):
-        low, high = (ptx(code, Uint32, words[4 * i + j], words[4 * i + j + 1], pick) for j in (0, 2))
-        line[i] = ptx(code, Uint32, low, high, Uint32(0x5410))
+        low, high = (cute.arch.prmt(words[4 * i + j], words[4 * i + j + 1], pick) for j in (0, 2))
+        line[i] = cute.arch.prmt(low, high, 0x5410)
     return line

@@ -1,10 +1,11 @@
 """Tiles in registers."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import cutlass
-from cutlass import Float32, Int32, Numeric, Uint32, cute
-from cutlass._mlir.dialects import llvm
+from cutlass import Boolean, Float32, Int32, Numeric, Uint32, cute
+from cutlass._mlir.dialects import llvm, vector
 
 from cutile.lowering.emit.prelude.arithmetic import execute
 
@@ -50,9 +51,28 @@ def viewed(tile: cute.Tensor, kind: type[Numeric]) -> cute.Tensor:
 
 
 def copy_of(tile: cute.Tensor) -> cute.Tensor:
-    copy = registers(cute.size(tile), tile.element_type)
-    move(copy, tile)
+    return picked(tile, range(cute.size(tile)))
+
+
+def picked(tile: cute.Tensor, sources: Sequence[int | None]) -> cute.Tensor:
+    """Some of a tile's registers, in a new order. None stands for a zero."""
+    values, copy = tile.load(), registers(len(sources), tile.element_type)
+    chosen = vector.shuffle(values, cute.zeros_like(values), [cute.size(tile) if r is None else r for r in sources])
+    copy.store(cute.TensorSSA(chosen, len(sources), tile.element_type))
     return copy
+
+
+def across_lanes(x: Numeric, distances: tuple[int, ...], combine: Callable[[Numeric, Numeric], Numeric]) -> Numeric:
+    """A butterfly reduction, which leaves its result in every lane."""
+    for distance in distances:
+        x = combine(x, cute.arch.shuffle_sync_bfly(x, distance))
+    return x
+
+
+def any_nonzero(tile: cute.Tensor) -> Boolean:
+    """NaN does not count. The tile is settled, or it would be worked out again on each side of the branch."""
+    settle(tile)
+    return functools.reduce(Boolean.__or__, (cute.math.abs(tile[r]) > 0 for r in range(cute.size(tile))))
 
 
 def settle(tile: cute.Tensor) -> None:
@@ -61,11 +81,6 @@ def settle(tile: cute.Tensor) -> None:
     @unrolled(cute.size(tile))
     def _(r: Int32) -> None:
         tile[r] = pinned(tile[r])
-
-
-def uniform(x: Numeric) -> Numeric:
-    """Tells ptxas that a warp's lanes agree on a number, so that it need not allow for them to branch apart."""
-    return cute.arch.shuffle_sync(x, 0)
 
 
 def anchor(tile: cute.Tensor) -> None:
