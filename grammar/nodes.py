@@ -14,6 +14,10 @@ from cutile.grammar.types import Axis, BufferType, RegionType, TensorType, Type,
 FORMAT_VERSION = 2
 
 
+class LocalName(str):
+    """A name from a helper function. Like a location, it is left out of the text by which tunings are stored."""
+
+
 @dataclass(eq=False, slots=True)
 class Value:
     """An SSA value: a result of the op that is its `source`, or else a block's argument. The name is only a hint."""

@@ -8,7 +8,7 @@ from typing import Any
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.errors import Location
 from cutile.grammar.literals import Aliases, quote, spell, spell_items, spell_name, spell_type
-from cutile.grammar.nodes import FORMAT_VERSION, Block, Op, Value
+from cutile.grammar.nodes import FORMAT_VERSION, Block, LocalName, Op, Value
 from cutile.grammar.phases import is_lowered
 
 _WIDTH = 120
@@ -56,10 +56,10 @@ class _Printer:
 
     def name(self, value: Value) -> str:
         if value not in self.names:
-            name = value.name
+            name = stem = "" if isinstance(value.name, LocalName) and not self.locations else value.name
             while not name or name in self.suffixes:
-                number = self.suffixes[value.name] = self.suffixes.get(value.name, 0) + 1
-                name = f"{value.name}_{number}" if value.name else f"v{number}"
+                number = self.suffixes[stem] = self.suffixes.get(stem, 0) + 1
+                name = f"{stem}_{number}" if stem else f"v{number}"
             self.suffixes[name] = 0
             self.names[value] = spell_name(name)
         return self.names[value]

@@ -16,6 +16,7 @@ import cutile as ct
 from cutile.grammar.printer import to_text
 from cutile.lowering.analysis.ir import find, within
 from cutile.lowering.pipeline import lower
+from cutile.runtime import cache
 
 GOLDEN = Path(__file__).parent / "golden"
 M, N = ct.axes("M N")
@@ -123,3 +124,25 @@ def test_a_map_writes_only_into_a_tile_of_its_results_type():
     text = (GOLDEN / "guard_rescale.out.tile").read_text()
     with pytest.raises(ct.TileError, match="cannot write its results"):
         ct.parse(text.replace("hopper.map (scores,", "hopper.map (scale,"))
+
+
+def test_a_kernel_that_has_moved_keeps_its_cache_entry():
+    module = stored("matmul")
+    keys = {cache.entry_name("matmul", moved(module, file, by).emit()) for by, file in enumerate(FILES)}
+    assert keys == {cache.entry_name("matmul", module.emit())}
+    assert cache.entry_name("k", "printf('# a')") != cache.entry_name("k", "printf('# b')")
+
+
+def test_a_helpers_variables_are_named_but_not_in_the_text_by_which_tunings_are_stored():
+    def normalised(row):
+        centred = row - row.max(N)
+        return centred / centred.sum(N)
+
+    @ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
+    def rows(x, y):
+        for block in ct.blocks({M: 1}):
+            y[block] = normalised(x[block])
+
+    module = rows.trace(np.ones((4, 1024), np.float32), np.ones((4, 1024), np.float32))
+    assert "centred[r] = row[r] - " in module.emit() and "centred[r] = " in ct.parse(str(module)).emit()
+    assert "centred" not in to_text(module.ir, locations=False)

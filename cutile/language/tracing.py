@@ -47,7 +47,10 @@ def trace(
         for spec in specs.values():
             if isinstance(spec, Procedural):
                 note_entry(accesses, spec.function)
-        result = Watcher(accesses).call(function, _arguments(function, scope.block, specs, constants), constants)
+        watcher = Watcher(accesses)
+        result = watcher.call(function, _arguments(function, scope.block, specs, constants), constants)
+        for value, name in watcher.local_names.items():
+            value.name = value.name or name
         state.require_innermost(scope)
         if result is not None:
             raise TileError("a kernel returns nothing", "store its results into ct.write operands")

@@ -61,7 +61,8 @@ def most_bytes() -> int:
 
 
 def entry_name(name: str, source: str) -> str:
-    key = hashlib.sha256(f"{compiler.TARGET}\n{source}".encode()).hexdigest()[:32]
+    """Lines that are only a comment count as blank, so a kernel that has moved, or is on another machine, is found."""
+    key = hashlib.sha256(f"{compiler.TARGET}\n{re.sub('(?m)^ *#.*', '', source)}".encode()).hexdigest()[:32]
     return f"{re.sub('[^A-Za-z0-9]', '_', name)[:48]}-{key}"
 
 

@@ -92,15 +92,22 @@ class _Survey:
         self.size = product(builder, {axis: n for axis, n in order.counts.items() if axis not in self.counts})
 
     def over_groups(self, state: list[Index], add: Callable[..., list[Index]]) -> list[Index]:
-        """Folds `add(steps, *state)` over tiles of the groups' steps. The first lies outside the loop, to be shared."""
+        """Folds `add(steps, *state)` over tiles of the groups' steps.
+
+        Each lap loads the next one's, so that all folds share the first load and `add` is compiled only once.
+        """
         b = self.b
 
-        def step(lap: Index, *state: Value | Index) -> list[Value]:
-            number = lap * _AT_ONCE + b.iota(_SURVEYED, _AT_ONCE)
+        def steps_in(lap: Index) -> Value:
+            number = (lap * _AT_ONCE + b.iota(_SURVEYED, _AT_ONCE)).named("group")
             steps = self.steps.at(b, self.order.places(number, self.counts)).max(1) + TILE_STEPS
-            return [x.value for x in add((number < self.groups).where(steps, 0), *map(b.index, state))]
+            return (number < self.groups).where(steps, 0).named("group_steps").value
 
-        return [*map(b.index, b.loop(1, self.groups.ceil_divide(_AT_ONCE), step(b.index(0), *state), step))]
+        def step(lap: Index, *state: Value) -> list[Value]:
+            return [steps_in(lap.named("groups_lap") + 1), *(x.value for x in add(*map(b.index, state)))]
+
+        first = [steps_in(b.index(0)), *(x.value for x in state)]
+        return [*map(b.index, b.loop(0, self.groups.ceil_divide(_AT_ONCE), first, step)[1:])]
 
     def sum(self, x: Index) -> Index:
         return self.b.index(self.b.value("tile.reduce", x.value, over=_SURVEYED, by="add"))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CellType, FrameType
 from typing import Any, TypeVar
 
+from cutile.grammar.nodes import LocalName, Value
 from cutile.language.python_state import hooks, natives, places
 from cutile.language.python_state.accesses import Accesses, Step
 from cutile.language.python_state.attributes import note_attribute
@@ -53,6 +54,7 @@ class Watcher:
         self._running: dict[FrameType, Step] = {}  # the instruction that each frame is in the middle of
         self._ignored: set[FrameType] = set()
         self._paused = False
+        self.local_names: dict[Value, str] = {}  # of the tiles that functions held as they returned
 
     def call(self, function: Callable[..., T], arguments: Sequence[object], constants: Mapping[str, object]) -> T:
         for name, value in constants.items():
@@ -88,6 +90,9 @@ class Watcher:
             previous.finish(slots(frame, instruction.top)[0] if previous.origin and instruction.top else MISSING)
         if not instruction.action:
             return
+        if instruction.action == "return" and not frame.f_code.co_name.endswith("comp>"):  # 3.12 has no such frames
+            held = zip(slots(frame, range(len(names := variables(frame.f_code)))), names, strict=True)
+            self.local_names |= {x.raw: LocalName(name) for x, name in held if type(x) is Tile}
         operands = slots(frame, instruction.operands)
         if operands and instruction.action != "return" and all(map(_is_stateless, operands)):  # as most are
             return
