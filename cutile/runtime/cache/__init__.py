@@ -62,7 +62,9 @@ def most_bytes() -> int:
 
 
 def path_of(name: str, source: str) -> Path:
-    key = hashlib.sha256(f"{compiler.TARGET}\n{source}".encode()).hexdigest()[:32]
+    """Lines that are only a comment count as blank, so a kernel that has moved, or is on another machine, is found."""
+    code = re.sub("(?m)^ *#.*", "", source)
+    key = hashlib.sha256(f"{compiler.TARGET}\n{code}".encode()).hexdigest()[:32]
     return directory() / f"{re.sub('[^A-Za-z0-9]', '_', name)[:48]}-{key}.so"
 
 
