@@ -32,16 +32,33 @@ _ON_OTHER_RINGS = ("stage.take", "stage.read", "stage.lookup", "stage.release")
 
 @dataclass
 class _Product:
-    """A product with the ops that bracket it."""
+    """Products that add into one sum, with the ops that bracket them. Only the last one's wait is needed."""
 
     takes: list[Op]
-    mma: Op
-    wait: Op
+    mmas: list[Op]
+    waits: list[Op]
     releases: list[Op]
 
     @property
+    def mma(self) -> Op:
+        return self.mmas[-1]
+
+    @property
+    def wait(self) -> Op:
+        return self.waits[-1]
+
+    @property
+    def operands(self) -> list[Value]:
+        return [*self.mmas[0].operands, *(x for mma in self.mmas[1:] for x in mma.operands[:2])]
+
+    @property
     def ops(self) -> list[Op]:
-        return [*self.takes, self.mma, self.wait, *self.releases]
+        return [*self.takes, *(op for pair in zip(self.mmas, self.waits, strict=True) for op in pair), *self.releases]
+
+    def issue(self, b: Rewriter, mapping: dict[Value, Value]) -> None:
+        for mma, wait in zip(self.mmas, self.waits, strict=True):
+            b.copy([mma], mapping)
+            mapping[wait.result] = mapping[mma.result]
 
 
 @dataclass
@@ -81,25 +98,37 @@ def overlap_products(kernel: Op) -> Op:
     return kernel
 
 
-def _product(mma: Op, loop: Op) -> _Product | None:
-    ops = loop.body.ops
-    takes = [op for op in ops if op.name == "stage.take" and not set(op.results).isdisjoint(mma.operands)]
+def _sums(loop: Op) -> list[list[Op]]:
+    """The loop's products, with each that only adds into the one before it in the same list as that."""
+    uses, sums = users(loop), list[list[Op]]()
+    for mma in (op for op in loop.body.ops if op.name == "stage.mma"):
+        before = wait_for(sums[-1][-1], loop.body.ops).result if sums else None
+        if before and mma.operands[2:] == [before] and uses[before] == [mma] and mma["rows"] == sums[-1][-1]["rows"]:
+            sums[-1].append(mma)
+        else:
+            sums.append([mma])
+    return sums
+
+
+def _product(mmas: list[Op], loop: Op) -> _Product | None:
+    ops, operands = loop.body.ops, {operand for mma in mmas for operand in mma.operands}
+    takes = [op for op in ops if op.name == "stage.take" and not operands.isdisjoint(op.results)]
     rings = [take.operands[0] for take in takes]
     if any(least_depth(ring_of(take)) < 2 for take in takes):
         return None
     releases = [op for op in ops if op.name == "stage.release" and op.operands[0] in rings]
-    return _Product(takes, mma, wait_for(mma, ops), releases)
+    return _Product(takes, mmas, [wait_for(mma, ops) for mma in mmas], releases)
 
 
 def _plan(loop: Op) -> _Plan | None:
     ops, yielded = loop.body.ops, loop.body.yielded
-    products = [_product(op, loop) for op in ops if op.name == "stage.mma"]
-    if len(products) != 2 or products[0] is None or products[1] is None:
+    products = [_product(mmas, loop) for mmas in _sums(loop)]
+    if len(products) != 2 or products[0] is None or products[1] is None or products[1].mmas[1:]:
         return None
     head, tail = products[0], products[1]
     rest = [op for op in ops if op not in head.ops + tail.ops and op.name != "tile.yield"]
-    fed, total = ancestry(head.mma.operands), tail.wait.result
-    feed, beside = leading_to(head.mma.operands, rest), {op for op in rest if op.name in _ON_OTHER_RINGS}
+    fed, total = ancestry(head.operands), tail.wait.result
+    feed, beside = leading_to(head.operands, rest), {op for op in rest if op.name in _ON_OTHER_RINGS}
     readers = following_from((buffer for take in head.takes + tail.takes for buffer in take.results), rest)
     if not beside.isdisjoint(feed + readers) or not all(is_movable(op) or op in beside for op in rest):
         return None
@@ -184,7 +213,7 @@ class _Rotation:
         if tail.mma.operands[0].source in plan.operand:  # or the old result of the head would live on beside the new
             b.op("stage.anchor", now[tail.mma.operands[0]])
         self.turn("take")
-        b.copy([head.mma], ahead)
+        head.issue(b, ahead)
         b.copy([*plan.rescale, *tail.takes, tail.mma], now)
         self.turn("pass")
         now[tail.wait.result] = now[tail.mma.result]

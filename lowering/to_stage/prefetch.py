@@ -5,7 +5,8 @@
         for i: if i + L is a step: stage.put (ring, source(i + L)) else: stage.publish (ring);  x = stage.acquire (ring)
 
 L is the depth less one, or less two where a slot is released a step late. To prefetch in registers, a step loads the
-next one's tiles first and puts them last. A load that is staged in "lanes" is just carried from the step before.
+next one's tiles first and puts them last. A load that is staged in "lanes" is just carried from the step before,
+and so is a product's scale, with or without a producer.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ def prefetch(kernel: Op) -> Op:
             return b.op("stage.acquire", op.operands[0]).results
         if op.name != "stage.for":
             return None
-        loads = [inner for inner in op.body.ops if _is_in_lanes(inner) and is_known_early(inner.operands, (op,))]
+        loads = [x for x in op.body.ops if _stays_in_registers(x, op) and is_known_early(x.operands, (op,))]
         ahead = ancestry(
             x for inner in op.body.ops if inner in loads or inner.name == "stage.take" for x in inner.operands
         )
@@ -55,8 +56,12 @@ def prefetch(kernel: Op) -> Op:
     return rewrite(kernel, rule)
 
 
-def _is_in_lanes(op: Op) -> bool:
-    return op.name == "stage.load" and op.operands[0].tensor.staging == "lanes" and is_movable(op)
+def _stays_in_registers(op: Op, loop: Op) -> bool:
+    """Whether an op is a load that asks to, or that gives a product's rows a value each, which takes few registers."""
+    if op.name != "stage.load" or not is_movable(op):
+        return False
+    rows = [((), (mma["rows"],)) for mma in loop.body.ops if mma.name == "stage.mma"]
+    return op.operands[0].tensor.staging == "lanes" or any(op.result.tile.axes in shapes for shapes in rows)
 
 
 def _at_step(b: Rewriter, ops: list[Op], loop: Op, values: list[Value], counter: Index) -> list[Value]:
