@@ -12,11 +12,13 @@ from cutile.grammar.phases import phase_of
 from cutile.lowering.to_buffers.dot_to_fma import dot_to_fma
 from cutile.lowering.to_buffers.dot_to_mma import dot_to_mma
 from cutile.lowering.to_buffers.fast_math import fast_math
+from cutile.lowering.to_buffers.fold_scales import fold_scales
 from cutile.lowering.to_buffers.insert_syncs import insert_syncs
 from cutile.lowering.to_buffers.lower_unpack import lower_unpack
 from cutile.lowering.to_buffers.multibuffer import multibuffer
 from cutile.lowering.to_buffers.promote_to_shared import promote_to_shared
 from cutile.lowering.to_buffers.stage_halos import stage_halos
+from cutile.lowering.to_buffers.unroll_taps import unroll_taps
 from cutile.lowering.to_buffers.widen_arithmetic import widen_arithmetic
 from cutile.lowering.to_hopper.allocate_shared import allocate_shared
 from cutile.lowering.to_hopper.batch_copies import batch_copies
@@ -35,6 +37,7 @@ from cutile.lowering.to_loops.legalize_dot import legalize_dot
 from cutile.lowering.to_loops.lower_regions import lower_regions
 from cutile.lowering.to_loops.lower_slices import lower_slices
 from cutile.lowering.to_loops.narrow_indices import narrow_indices, saturate_indices
+from cutile.lowering.to_loops.order_reductions import order_reductions
 from cutile.lowering.to_loops.pad_tiles import pad_tiles
 from cutile.lowering.to_loops.simplify_gathers import dedupe_loads, gathers_to_boxes
 from cutile.lowering.to_loops.split_reduction import split_reduction
@@ -78,6 +81,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(split_reduction),
         Pass(legalize_dot),
         Pass(lower_slices),
+        Pass(order_reductions, optional=True),
         Pass(pad_tiles),
         Pass(dedupe_loads, _TIDY, optional=True),
         Pass(eliminate_masks, (licm,), optional=True),
@@ -86,10 +90,12 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(dot_to_mma),
         Pass(dot_to_fma),
         Pass(stage_halos, optional=True),
+        Pass(unroll_taps, _TIDY, optional=True),
         Pass(promote_to_shared, _TIDY_LOOPS),
         Pass(multibuffer),
         Pass(lower_unpack),
         Pass(widen_arithmetic),
+        Pass(fold_scales, optional=True),
         Pass(fast_math),
         Pass(insert_syncs, _TIDY_LOOPS),
     ],

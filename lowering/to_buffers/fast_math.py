@@ -16,6 +16,7 @@ import math
 from cutile.grammar.dialects.tiles import constant
 from cutile.grammar.dtypes import BF16, F16, F32
 from cutile.grammar.nodes import Op, Value
+from cutile.lowering.analysis.floats import is_product, is_scale
 from cutile.lowering.analysis.ir import constant_of, find, made_by, maker
 from cutile.lowering.analysis.uses import users
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
@@ -25,7 +26,6 @@ _MODEST = 256.0
 
 
 def fast_math(kernel: Op) -> Op:
-    positive = {kernel.body.arguments[position] for position in kernel.get("positive", ())}
     uses = users(kernel)
     shared = {op.result for op in find(kernel, "math.mul") if op.result.dtype is F32 and len(uses[op.result]) > 1}
     rough = {
@@ -36,8 +36,7 @@ def fast_math(kernel: Op) -> Op:
         """`value` as a tile and a positive scalar."""
         product = made_by(value, "math.mul")
         for x, scale in (product.operands, product.operands[::-1]) if product and value.dtype is F32 else ():
-            known = scale in positive or 2**-60 <= (constant_of(scale) or 0) <= 2**60
-            if known and not scale.tile.shape and x.tile.shape:
+            if x.tile.shape and is_scale(scale, kernel):
                 x.name = x.name or value.name  # which will stand in its place
                 return x, scale
         return None
@@ -71,7 +70,7 @@ def fast_math(kernel: Op) -> Op:
             difference = made_by(x, "math.sub")
             if difference and difference.operands[1].tile.count < x.tile.count:
                 scores, scale = scaled(difference.operands[0]) or (difference.operands[0], b.constant(1, F32))
-                if _is_product(scores) and scores.tile.shape == x.tile.shape:
+                if is_product(scores) and scores.tile.shape == x.tile.shape:
                     return _fused_exponent(b, scores, scale, difference.operands[1], base)
             return b.math("exp2", b.math("mul", x, base))
         if op.name == "math.div" and x.dtype is F32 and 1 <= abs(constant_of(x) or 0) <= 2 and not x.tile.shape:
@@ -103,13 +102,6 @@ def _quick_quotient(b: Rewriter, x: Value, y: Value) -> Value:
     large = b.math("where", b.math("lt", 2.0**100, size), b.constant(2.0**-32, F32), 1.0)
     scale = b.math("where", b.math("lt", size, 2.0**-100), 2.0**64, large)
     return b.math("mul", b.math("mul", x, scale), b.math("rcp", b.math("mul", y, scale)))
-
-
-def _is_product(value: Value) -> bool:
-    """Whether each element is a contraction's result, or infinite."""
-    if select := made_by(value, "math.where"):
-        return all(_is_product(arm) for arm in select.operands[1:])
-    return made_by(value, "stage.wait") is not None or math.isinf(constant_of(value) or 0)
 
 
 def _fused_exponent(b: Rewriter, scores: Value, scale: Value, top: Value, base: float) -> Value:

@@ -29,15 +29,16 @@ def stage_halos(kernel: Op) -> Op:
         if op.name != "stage.load" or op.result in filled or not is_movable(op) or Access.of(op).is_box:
             return None
         tensor, path = op.operands[0].tensor, paths[op]
-        wanted = tensor.staging or tensor.delivery or path[-1].name == "stage.for"
-        if not wanted or tensor.staging == "lanes" or inner_scope(path) == "thread":
+        if tensor.staging == "lanes" or inner_scope(path) == "thread":
             return None
-        return _through_window(b, op) if is_known_early(op.operands, path) else None
+        asked = bool(tensor.staging or tensor.delivery) or path[-1].name == "stage.for"
+        return _through_window(b, op, asked) if is_known_early(op.operands, path) else None
 
     return rewrite(kernel, rule)
 
 
-def _through_window(b: Rewriter, load: Op) -> Value | None:
+def _through_window(b: Rewriter, load: Op, asked: bool) -> Value | None:
+    """Unless it is `asked` for, or arrives early in a walk, a window must save at least half of the loads."""
     access, tile = Access.of(load), load.result.tile
     sizes = tile.sizes | load.get("sizes", {})
     found = [strides(index) for index in access.indices]
@@ -51,6 +52,8 @@ def _through_window(b: Rewriter, load: Op) -> Value | None:
     if not all(len(steps) < 2 or _cells(steps, sizes) <= math.prod(sizes[axis] for axis in steps) for steps in dims):
         return None
     if all(len(steps) < 2 for steps in dims) or any(a in (s or {}) for s, a in zip(found, access.axes, strict=True)):
+        return None
+    if not asked and 2 * math.prod(_cells(steps, sizes) for steps in dims if steps) > math.prod(sizes.values()):
         return None
     indices, axes = list(access.indices), list(access.axes)
     shape: dict[str, int] = {}

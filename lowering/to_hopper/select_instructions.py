@@ -3,7 +3,7 @@
     x = stage.load (t, i) [axes: [N]]      ->      x = hopper.load (t, i) [axes: [N], vector: 8]
 
 A vector is the leading run of registers, up to 16 bytes that are proved aligned. If the array's edge or a limit could
-cut one, only tiles that lie wholly inside use vectors.
+cut one, vectors are used only for tiles that lie wholly inside, or where the rows turn out to be whole vectors.
 """
 
 from __future__ import annotations
@@ -102,11 +102,11 @@ def _global(b: Rewriter, op: Op) -> list[Value]:
             op.name.replace("stage", "hopper"), *op.operands, types=types, vector=vector, **op.attributes
         ).results
 
-    dim = None if tensor.unit is None else tensor.dims[tensor.unit]
-    if uncut == vector or unit is None or tensor.unit is None or not isinstance(dim, str):
+    if uncut == vector or unit is None or tensor.unit is None:
         return issue(uncut)
-    start, size = b.index(access.indices[tensor.unit]), tile.tile.sizes[unit]
-    if start.value.tile.shape:
-        return issue(uncut)
-    inside = (start >= 0) & (start <= b.extent(dim) - size)
+    start, size, dim = b.index(access.indices[tensor.unit]), tile.tile.sizes[unit], tensor.dims[tensor.unit]
+    if isinstance(dim, str) and not start.value.tile.shape:
+        inside = (start >= 0) & (start <= b.extent(dim) - size)
+    else:
+        inside = (b.index(b.value("stage.dimension", access.tensor, number=tensor.unit)) % vector).equals(0)
     return b.branch(inside & (b.index(count) >= size) if count else inside, lambda: issue(vector), lambda: issue(uncut))

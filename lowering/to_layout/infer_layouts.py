@@ -171,8 +171,12 @@ class _Inference:
         accesses = [Access.of(op) for member in tied for op in self.accesses.get(member, ())]
         hints = [*(access.unit_axis for access in accesses), *map(self.units.get, tied), value.tile.axes[-1]]
         unit = next(axis for axis in hints if axis)
-        runs = [aligned_elements(access, self.axes) for access in accesses if access.unit_axis == unit]
-        run = max(runs, default=min(HOPPER.vector_bytes // value.dtype.size, 8) if value in self.units else 4)
+        runs = [(aligned_elements(x, self.axes), x.tensor.dtype.size) for x in accesses if x.unit_axis == unit]
+        whole = [run for run, size in runs if run * size == HOPPER.vector_bytes]  # longer runs would split sectors
+        usual = min(HOPPER.vector_bytes // value.dtype.size, 8) if value in self.units else 4
+        run = min(whole) if whole else max((run for run, _ in runs), default=usual)
+        if any((op := made_by(x, "stage.lookup")) and unit in op.operands[-1].tile.axes for x in tied):
+            run = 1  # as each element is read alone, neighbours in a thread would meet bank conflicts
         layout = coalesced(value.tile.sizes, unit, run, self.team_of[value])
         for axis in sorted({op["over"] for x in tied if (op := made_by(x, "tile.cumsum"))} - {unit}):
             layout = in_runs(layout, axis)

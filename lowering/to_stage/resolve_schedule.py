@@ -42,7 +42,8 @@ def resolve_schedule(kernel: Op) -> Op:
     cluster = _choose_cluster(kernel, grid)
     spread = spread or _choose_spread(kernel, grid, producer, pingpong)
     heavy = _heavy_axis(kernel, grid)
-    strip, resident = 1 if heavy else _choose_strip(kernel, grid, cluster), _resident(kernel, warpgroups, span)
+    strip = 1 if heavy else _choose_strip(kernel, grid, cluster)
+    resident = _resident(kernel, producer, warpgroups, span)
     kernel.attributes["resolved"] = ResolvedSchedule(
         warpgroups, producer, pingpong, tuple(cluster.items()), spread, strip, heavy, span, resident
     )
@@ -123,10 +124,11 @@ def _blocks_per_tile(kernel: Op, spread: Spread | None) -> int:
     return min(HOPPER.cluster_blocks, _power_of_two(largest_tile(kernel) / _ONE_BLOCK_TILE))
 
 
-def _resident(kernel: Op, warpgroups: int, span: int) -> int:
+def _resident(kernel: Op, producer: bool, warpgroups: int, span: int) -> int:
     """How many blocks to leave room for on a multiprocessor, at 128 registers a thread if their tiles are small."""
     threads = warpgroups * WARPGROUP
-    if find(kernel, "stage.mma", "stage.ring") or largest_tile(kernel) > 64 * threads * span:
+    walked = any(find(loop, "stage.take") for loop in find(kernel, "stage.for"))
+    if walked or producer or find(kernel, "stage.mma") or largest_tile(kernel) > 64 * threads * span:
         return 1
     return max(HOPPER.processor_registers // 128 // threads, 1)
 
