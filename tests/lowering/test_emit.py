@@ -99,7 +99,7 @@ def test_the_finishing_passes_change_nothing_the_second_time(name):
 
 
 def test_a_file_stored_without_the_finishing_passes_gets_them():
-    source = ct.parse((GOLDEN.parent / "format1" / "attention.hopper.tile").read_text()).emit()
+    source = ct.parse((GOLDEN.parents[1] / "grammar/format1/attention.hopper.tile").read_text()).emit()
     assert re.search(r"(\w+) = any_nonzero\(.*\n *if \1:", source)
 
 
@@ -128,9 +128,9 @@ def test_a_map_writes_only_into_a_tile_of_its_results_type():
 
 def test_a_kernel_that_has_moved_keeps_its_cache_entry():
     module = stored("matmul")
-    keys = {cache.entry_name("matmul", moved(module, file, by).emit()) for by, file in enumerate(FILES)}
-    assert keys == {cache.entry_name("matmul", module.emit())}
-    assert cache.entry_name("k", "printf('# a')") != cache.entry_name("k", "printf('# b')")
+    keys = {cache.path_of("matmul", moved(module, file, by).emit()) for by, file in enumerate(FILES)}
+    assert keys == {cache.path_of("matmul", module.emit())}
+    assert cache.path_of("k", "printf('# a')") != cache.path_of("k", "printf('# b')")
 
 
 def test_a_helpers_variables_are_named_but_not_in_the_text_by_which_tunings_are_stored():
