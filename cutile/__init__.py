@@ -10,50 +10,12 @@ from cutile.grammar.schedule import Schedule as Schedule
 from cutile.kernels import Kernel as Kernel, Module as Module, kernel as kernel, load as load, parse as parse
 from cutile.language.control import print as print, when as when
 from cutile.language.declaring import accumulate as accumulate, read as read, update as update, write as write
-from cutile.language.functions import (
-    abs as abs,
-    ceil as ceil,
-    clip as clip,
-    cos as cos,
-    erf as erf,
-    exp as exp,
-    exp2 as exp2,
-    expm1 as expm1,
-    floor as floor,
-    fma as fma,
-    gelu as gelu,
-    isfinite as isfinite,
-    isinf as isinf,
-    isnan as isnan,
-    log as log,
-    log1p as log1p,
-    log2 as log2,
-    maximum as maximum,
-    minimum as minimum,
-    relu as relu,
-    round as round,
-    rsqrt as rsqrt,
-    sigmoid as sigmoid,
-    silu as silu,
-    sin as sin,
-    softplus as softplus,
-    sqrt as sqrt,
-    tanh as tanh,
-)
+from cutile.language.functions import *  # noqa: F403
 from cutile.language.merging import State as State
 from cutile.language.operands import Operand as Operand
 from cutile.language.procedural import procedural as procedural
 from cutile.language.ranking import argmax as argmax, argmin as argmin, topk as topk
-from cutile.language.reductions import (
-    all as all,
-    any as any,
-    cumsum as cumsum,
-    dot as dot,
-    max as max,
-    min as min,
-    prod as prod,
-    sum as sum,
-)
+from cutile.language.reductions import *  # noqa: F403
 from cutile.language.regions import Region as Region, blocks as blocks, extent as extent
 from cutile.language.repacking import repack as repack
 from cutile.language.shaping import concat as concat, full as full, stack as stack, staged as staged, zeros as zeros

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from cutile.grammar.declare import PHASES, Declaration, Phase
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.errors import TileError
@@ -20,6 +23,22 @@ def phase_of(kernel: Op) -> Phase:
 def is_lowered(kernel: Op) -> bool:
     """Whether passes have run, which may have built the kernel's stated facts into its ops."""
     return phase_of(kernel) != "tile" or "after" in kernel.attributes
+
+
+@contextmanager
+def blaming_edits(kernel: Op, doing: str) -> Iterator[None]:
+    """Any crash on a traced kernel is our fault. A lowered one may have been edited to break an unverified rule."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, TileError | OSError) or not is_lowered(kernel):
+            raise
+        raise misfit(kernel, doing, error) from error
+
+
+def misfit(op: Op, doing: str, error: Exception) -> TileError:
+    message = f"{op.name} cannot be {doing} as it stands ({type(error).__name__}: {error})"
+    return TileError(message, "undo any edit to the lowered kernel; if there is none, report this", op.location)
 
 
 def is_legal(op: Declaration, phase: Phase, partway: bool = False) -> bool:

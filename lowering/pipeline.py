@@ -8,7 +8,9 @@ from typing import NamedTuple
 from cutile.grammar.declare import PHASES, Phase
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
-from cutile.grammar.phases import phase_of
+from cutile.grammar.phases import blaming_edits, is_lowered, phase_of
+from cutile.grammar.verifier import verify
+from cutile.lowering.target import HOPPER
 from cutile.lowering.to_buffers.dot_to_fma import dot_to_fma
 from cutile.lowering.to_buffers.dot_to_mma import dot_to_mma
 from cutile.lowering.to_buffers.fast_math import fast_math
@@ -130,11 +132,20 @@ def lower(
     after: Callable[[str, Op], None] | None = None,
 ) -> Op:
     """A copy of `kernel`, taken from where it stands `to` a phase, or through just the named `passes`."""
-    kernel = kernel.clone()
+    given, kernel = kernel, kernel.clone()
+    if PHASES.index(to) < PHASES.index(phase_of(kernel)):
+        raise TileError(f"this kernel is already past the phase {to}", "start from an earlier phase")
     for name in [step.name for step in _remaining(kernel, to)] if passes is None else passes:
-        kernel = CLEANUPS[name](kernel) if name in CLEANUPS else _run(_checked(name, kernel), kernel)
+        with blaming_edits(given, f"taken through {name}"):
+            kernel = CLEANUPS[name](kernel) if name in CLEANUPS else _run(_checked(name, kernel), kernel)
         if after:
             after(name, kernel)
+    if is_lowered(given):
+        verify(kernel)
+        if (shared := kernel.body.ops[-1].get("shared", 0)) > HOPPER.shared_bytes:
+            raise TileError(
+                f"this kernel takes {shared:,} bytes of shared memory", f"fit it in {HOPPER.shared_bytes:,}"
+            )
     return kernel
 
 
@@ -158,7 +169,8 @@ def _checked(name: str, kernel: Op) -> Pass:
         raise TileError(f"there is no pass {name}", f"use some of {', '.join([*PASSES, *CLEANUPS])}")
     if PASSES[name] not in (remaining := _remaining(kernel)):
         raise TileError(f"this kernel is already past {name}", "start from an earlier phase")
-    if skipped := [step.name for step in remaining[: remaining.index(PASSES[name])] if not step.optional]:
+    skipped = [step.name for step in remaining[: remaining.index(PASSES[name])] if not step.optional]
+    if skipped and remaining is not _FINISHING:
         raise TileError(f"{name} needs {skipped[-1]} to have run", f"first run {', '.join(skipped)}")
     return PASSES[name]
 
@@ -168,7 +180,7 @@ def _run(step: Pass, kernel: Op) -> Op:
         kernel = transform(kernel)
     goal = next(phase for phase, steps in PASSES_TO.items() if step in steps)
     kernel.attributes.pop("after", None)
-    if step is PASSES_TO[goal][-1]:
+    if step is PASSES_TO[goal][-1] or phase_of(kernel) == goal:
         kernel.attributes["phase"] = goal
     else:
         kernel.attributes |= {"phase": PHASES[PHASES.index(goal) - 1], "after": step.name}

@@ -8,6 +8,7 @@ import click
 
 from cutile.cli import cache, check, demo, explain, run, stages
 from cutile.grammar.errors import TileError
+from cutile.runtime.driver import DriverError
 
 
 class _Group(click.Group):
@@ -16,7 +17,7 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly when a reader such as `head` has gone
-        except (TileError, OSError, MemoryError) as error:
+        except (TileError, DriverError, OSError, MemoryError) as error:
             click.echo(f"{click.style('error:', fg='red', bold=True)} {error}", err=True)
             ctx.exit(1)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from cutile.cli.files import TILE_FILE, module_argument
+from cutile.cli.files import TILE_FILE, module_argument, words_argument
 from cutile.kernels import Module
 
 _TILES, _STEPS = 3.4, 9.4  # ragged, and more steps than the deepest ring that lowering chooses
@@ -12,7 +12,7 @@ _TILES, _STEPS = 3.4, 9.4  # ragged, and more steps than the deepest ring that l
 
 @click.command()
 @module_argument
-@click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
+@words_argument
 @click.option("--against", type=TILE_FILE, metavar="FILE.tile", help="The first level of a file that is lowered.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Seeds the inputs and the order.")
 @click.option("--processors", type=click.IntRange(1, 2**20), default=2, show_default=True, help="Of the device.")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import click
 
-from cutile.cli.files import module_argument
+from cutile.cli.files import module_argument, words_argument
 from cutile.kernels import Module
 
 
 @click.command()
 @module_argument
-@click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
+@words_argument
 @click.option("--svg", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also draw the pipeline.")
 @click.option("--no-compile", is_flag=True, help="Leave out registers and spills, which take a compile.")
 def explain(module: Module, words: tuple[str, ...], svg: Path | None, no_compile: bool) -> None:

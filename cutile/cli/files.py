@@ -1,4 +1,4 @@
-"""The `.tile` file argument that commands share."""
+"""The arguments that commands share."""
 
 from __future__ import annotations
 
@@ -24,3 +24,4 @@ class _TileFile(click.File):
 
 TILE_FILE = _TileFile("rb")  # gives a Module; `-` is standard input
 module_argument = click.argument("module", type=TILE_FILE, metavar="FILE.tile")
+words_argument = click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from cutile.cli.files import module_argument
+from cutile.cli.files import module_argument, words_argument
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.kernels import Module
@@ -20,7 +20,7 @@ _TILES = 2
 
 @click.command()
 @module_argument
-@click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
+@words_argument
 @click.option("--on", type=click.Choice(["gpu", "simulator"]), help="[default: the GPU if there is one]")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Seeds the random inputs.")
 @click.option(

@@ -16,12 +16,10 @@ _LATENCY = 600
 _FROM_GLOBAL = ("hopper.load", "hopper.copy", "hopper.gather", "hopper.bulk", "hopper.tma_load")  # these have it
 _BYTES_IN_CYCLE = 96
 _BYTE_PRODUCTS_IN_CYCLE = 4096  # multiply-adds of one-byte operands; wider ones take longer in proportion
+_SPECIAL_FUNCTIONS = "exp exp2 expm1 log log2 log1p pow div rcp sqrt rsqrt tanh erf sin cos"
 _CYCLES_FOR_REGISTER = {  # of the ops that do not take 1
     **dict.fromkeys(("hopper.move", "tile.rename", "tile.full", "tile.iota", "tile.yield"), 0),
-    **{
-        f"math.{name}": 8
-        for name in ("exp", "exp2", "log", "log2", "div", "sqrt", "rsqrt", "tanh", "erf", "sin", "cos")
-    },
+    **{f"math.{name}": 8 for name in _SPECIAL_FUNCTIONS.split()},
 }
 
 

@@ -9,6 +9,10 @@ from collections.abc import Callable
 from cutile.grammar.dtypes import F32
 from cutile.language.tiles import Tile, TileLike, as_tile, pointwise
 
+__all__ = ["ceil", "cos", "erf", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "round", "sin", "tanh"]
+__all__ += ["abs", "clip", "fma", "isfinite", "isinf", "isnan", "maximum", "minimum", "rsqrt", "sqrt"]
+__all__ += ["gelu", "relu", "sigmoid", "silu", "softplus"]
+
 # Below this, silu and gelu are zero in every float type. Clamping there keeps -inf × 0 out of them.
 _FAR_NEGATIVE = -1024.0
 

@@ -13,6 +13,8 @@ from cutile.language.overhang import join_spans, masked, reduced
 from cutile.language.specs import AxisLike, name_of, names_of
 from cutile.language.tiles import Tile, add_methods, as_tile
 
+__all__ = ["all", "any", "cumsum", "dot", "max", "min", "prod", "sum"]
+
 Over = AxisLike | Sequence[AxisLike]
 
 _SEMIRINGS = {None: "add", "min_plus": "min", "max_plus": "max"}

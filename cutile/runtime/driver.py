@@ -59,10 +59,14 @@ def call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+class DriverError(RuntimeError):
+    """A call of the CUDA driver, or a launch, has failed."""
+
+
 def _failure(what: str, status: str) -> Exception:
     if status == "CUDA_ERROR_OUT_OF_MEMORY":
         return MemoryError(f"{what} failed with {status}")
-    return RuntimeError(f"{what} failed with {status}{_AFTER_A_FAULT if status in _FAULTS else ''}")
+    return DriverError(f"{what} failed with {status}{_AFTER_A_FAULT if status in _FAULTS else ''}")
 
 
 def explain_launch(kernel: str, error: Exception) -> None:

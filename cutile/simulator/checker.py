@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,9 +16,9 @@ from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError, counted
 from cutile.grammar.nodes import Op, Value, axes_of
-from cutile.grammar.phases import is_lowered, phase_of
+from cutile.grammar.phases import blaming_edits, is_lowered, phase_of
 from cutile.grammar.types import ValueType
-from cutile.simulator.faults import MISFITS, Fault, misfit
+from cutile.simulator.faults import Fault
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.races import check_races
 from cutile.simulator.running import simulate
@@ -43,7 +43,7 @@ class CheckableModule(Checkable, Protocol):
 
 @dataclass(frozen=True)
 class Report:
-    """A check that found no fault. `errors` has each output's greatest relative difference from the first level.
+    """A check that found no fault. `errors` has each output's greatest relative difference from the `reference`.
 
     The check says nothing of the `unreached` ops: those with effects that no warp ran, given these arguments.
     """
@@ -52,9 +52,10 @@ class Report:
     outputs: dict[str, Array]
     errors: dict[str, float]
     unreached: tuple[Op, ...]
+    reference: str
 
     def __repr__(self) -> str:
-        lines = [f"{name} matches the first level (greatest error {error:.1e})" for name, error in self.errors.items()]
+        lines = [f"{name} matches {self.reference} (greatest error {error:.1e})" for name, error in self.errors.items()]
         if self.unreached:
             places = ", ".join(dict.fromkeys(str(op.location) for op in self.unreached))
             lines.append(f"not checked: {counted(len(self.unreached), 'op')} that these inputs never reach ({places})")
@@ -97,9 +98,9 @@ def check(
             errors[tensor.name] = _compare(hopper, tensor, result, expected[position], _tolerance(first, tensor))
     named = {hopper.body.arguments[position].name: result for position, result in outputs.items()}
     effects = (op for op in hopper.body.ops[-1].body.walk() if DECLARATIONS[op.name].effect == "write")
-    return Report(
-        hopper, named, errors, tuple(op for op in effects if op not in machine.reached and op.name != "tile.yield")
-    )
+    unreached = tuple(op for op in effects if op not in machine.reached and op.name != "tile.yield")
+    reference = "only the partly lowered kernel, not its original" if is_lowered(first) else "the first level"
+    return Report(hopper, named, errors, unreached, reference)
 
 
 def bound(kernel: Checkable, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Bound:
@@ -109,24 +110,10 @@ def bound(kernel: Checkable, arguments: Sequence[Any], keywords: Mapping[str, An
 
 
 def lowered(kernel: Op) -> Op:
-    """The kernel at the hopper level."""
+    """The kernel in the last phase."""
     from cutile.lowering.pipeline import lower
 
-    if phase_of(kernel) == "hopper":
-        return kernel
-    with blaming_edits(kernel, "lowered"):
-        return lower(kernel)
-
-
-@contextmanager
-def blaming_edits(kernel: Op, doing: str) -> Iterator[None]:
-    """What goes wrong with a first-level kernel is our fault, but a lowered one may have been edited."""
-    try:
-        yield
-    except MISFITS as error:
-        if not is_lowered(kernel):
-            raise
-        raise misfit(kernel, doing, error) from error
+    return kernel if phase_of(kernel) == "hopper" else lower(kernel)
 
 
 def results_of(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int], machine: Machine) -> dict[int, Array]:

@@ -18,19 +18,6 @@ Kind = Literal[
     "wrong result",
 ]
 
-# What the ops of a file that was edited by hand can raise, if they break a rule that the verifier does not know.
-MISFITS = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    LookupError,
-    MemoryError,
-    RuntimeError,
-    StopIteration,
-    TypeError,
-    ValueError,
-)
-
 
 class Fault(TileError):
     """A fault in a kernel. Its message starts with its `kind`."""
@@ -38,11 +25,6 @@ class Fault(TileError):
     def __init__(self, kind: Kind, message: str, fix: str, location: Location | None = None) -> None:
         super().__init__(f"{kind}: {message}", fix, location)
         self.kind, self.args = kind, (kind, message, fix, location)
-
-
-def misfit(op: Op, doing: str, error: Exception) -> TileError:
-    message = f"{op.name} cannot be {doing} as it stands ({type(error).__name__}: {error})"
-    return TileError(message, "undo any edit to the lowered kernel; if there is none, report this", op.location)
 
 
 def cited(op: Op) -> str:

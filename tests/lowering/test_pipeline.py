@@ -78,6 +78,46 @@ def test_a_kernel_is_valid_only_in_its_own_phase(phase):
             parse(text.replace(f"phase: {phase}", f"phase: {other}"))
 
 
+@pytest.mark.parametrize(
+    ("step", "old", "new", "message"),
+    [
+        ("bound_depths", "cluster: [M", "cluster: [K", "cannot be taken through distribute_tiles"),
+        ("bound_depths", ", meeting: barrier", "", "cannot be taken through"),
+        ("bound_depths", "after: bound_depths", "after: distribute_tiles", "cannot be taken through"),
+        ("allocate_shared", "depth: 4", "depth: 5", "bytes of shared memory"),
+        ("warp_specialize", "stage.put", "// stage.put", "stage.ring is gone"),
+    ],
+)
+def test_an_edit_that_breaks_a_dump_is_an_error_of_the_file(step, old, new, message):
+    edited = ct.parse(dumps(ct.parse(MATMUL.read_text()).ir)[step].replace(old, new))
+    for command in (edited.emit, lambda: lower(edited.ir)):
+        with pytest.raises(ct.TileError, match=message):
+            command()
+
+
+def test_an_edit_that_cannot_be_compiled_is_an_error_of_the_file():
+    text = dumps(ct.parse(MATMUL.read_text()).ir)["eliminate_masks"].replace("N: 256", "N: 512")
+    with pytest.raises(ct.TileError, match="cannot be compiled"):
+        ct.parse(text).compile()
+
+
+def test_a_check_says_that_it_has_no_original_to_compare_with():
+    text = dumps(ct.parse(MATMUL.read_text()).ir)["bound_depths"]
+    assert "not its original" in cutile("check", "-", "M=256", "N=256", "K=128", input=text)
+
+
+def test_a_kernel_never_goes_back_a_phase():
+    kernel = lower(ct.parse(MATMUL.read_text()).ir)
+    assert lower(kernel, passes=["guard_rescale"])["phase"] == "hopper"
+    with pytest.raises(ct.TileError, match="already past the phase loops"):
+        lower(kernel, "loops")
+
+
+def test_every_pass_is_in_the_manual():
+    manual = (MATMUL.parents[1] / "docs/compiler.md").read_text()
+    assert [name for name in PASSES if f"`{name}`" not in manual] == []
+
+
 def test_a_dump_that_names_a_pass_of_another_phase_is_refused():
     text = dumps(pipelines.case("cluster").bound()[0])["multibuffer"].replace("after: multibuffer", "after: prefetch")
     with pytest.raises(ct.TileError, match="none of those that lead to buffers"):

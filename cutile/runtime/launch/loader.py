@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cutile.common.shelter import imported
 from cutile.grammar.nodes import Op
+from cutile.grammar.phases import blaming_edits
 from cutile.grammar.printer import to_text
 from cutile.runtime import cache
 from cutile.runtime.cache.binary import Binary
@@ -20,12 +21,14 @@ _runtime: list[ctypes.CDLL] = []
 
 
 def source_for(kernel: Op) -> str:
-    source: str = imported("cutile.lowering.emit").emit(imported("cutile.lowering.pipeline").lower(kernel))
+    with blaming_edits(kernel, "emitted"):
+        source: str = imported("cutile.lowering.emit").emit(imported("cutile.lowering.pipeline").lower(kernel))
     return source
 
 
 def fetch(kernel: Op) -> tuple[Path, Binary]:
-    return cache.fetch(kernel.symbol or "kernel", source_for(kernel))
+    with blaming_edits(kernel, "compiled"):
+        return cache.fetch(kernel.symbol or "kernel", source_for(kernel))
 
 
 def load(path: Path) -> Callable[..., None]:

@@ -6,9 +6,10 @@ import functools
 import itertools
 
 from cutile.grammar.errors import TileError
+from cutile.grammar.phases import misfit
 from cutile.simulator.device import clocks
 from cutile.simulator.device.warps import Block, Cluster, Wait, Warp
-from cutile.simulator.faults import MISFITS, Fault, cited, misfit
+from cutile.simulator.faults import Fault, cited
 from cutile.simulator.interpreter import Running
 
 _CHANCE_TO_RUN, _CHANCE_TO_LAND = 0.75, 0.1  # in each round
@@ -39,7 +40,7 @@ def _step(warp: Warp, task: Running, waits: dict[Warp, Wait | None]) -> None:
         del waits[warp]
         if waits.keys().isdisjoint(warp.block.warps):
             _leave(warp.block)
-    except MISFITS as error:
+    except Exception as error:
         raise misfit(warp.op, "simulated", error) from error
 
 
