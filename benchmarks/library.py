@@ -67,6 +67,7 @@ LIBRARY = {
     "matmul bias gelu 4096x3072x768": Call(bias_gelu, product(4096, 3072, 768, bias=True)),
     "gated_matmul 2048x2048x1024": Call(op("gated_matmul"), product(2048, 2048, 1024, weights=2)),
     "attention 8x4096x64": _attention(8, 64),
+    "attention causal 12x4096x64": _attention(12, 64, True, 35 / 64),
     "attention 8x4096x128": _attention(8, 128),
     "attention 4x4096x256": _attention(4, 256),
     "attention causal 16x4096x128": _attention(16, 128, True, 33 / 64),

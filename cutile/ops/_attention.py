@@ -98,7 +98,7 @@ def choose(
         return math.ceil(heads * math.ceil(queries / rows) / room) * rows
 
     if width <= 64 and bq == 128 and _THREE_WARPGROUPS * rows_in_turn(192) < rows_in_turn(128):
-        return 192, 128 if causal else 176, splits
+        return 192, 128 if causal else 160, splits  # too many to overlap steps, and the most that do not spill
     return bq, 128, splits
 
 

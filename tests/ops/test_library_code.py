@@ -8,7 +8,7 @@ import pytest
 
 import cutile as ct
 from benchmarks import sass, static
-from benchmarks.library import LIBRARY
+from benchmarks.library import LIBRARY, _attention
 from cutile.runtime.launch import loader
 from tests.support import ROOT
 
@@ -19,6 +19,12 @@ def test_rules_and_baseline(name):
     assert not broken
     before = json.loads(static.BASELINE.read_text()).get(name, {})
     assert not static.regressions(figures, before), "if that is meant, run: make static ARGS=--refresh"
+
+
+def test_attention_on_three_warpgroups_does_not_spill():
+    """Its loop is not software-pipelined, as the rules for attention ask: the other two warpgroups hide its softmax."""
+    used = loader.fetch(_attention(12, 64).simulated()[0])[1].resources
+    assert used.registers == 128 and not (used.spills or used.stack_bytes or used.serialised_wgmma)
 
 
 @pytest.mark.gpu
