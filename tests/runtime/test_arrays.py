@@ -200,7 +200,7 @@ for _ in range(1000):  # a real driver reports the fault at a later launch
 """
     double(x := ct.to_device(numbers()), x)  # so that the script finds it in the cache
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert "RuntimeError: launching double failed with CUDA_ERROR_" in done.stderr
+    assert "DriverError: launching double failed with CUDA_ERROR_" in done.stderr
     assert "Dialect" not in done.stderr and "fix: set CUDA_LAUNCH_BLOCKING=1" in done.stderr
 
 
