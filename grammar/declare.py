@@ -57,7 +57,7 @@ class Declaration:
     effect: Effect
     typed: bool
     bodies: tuple[str, ...]
-    arguments: Rule | None
+    arguments: Rule
     rule: Rule
     doc: str
     traits: frozenset[str]
@@ -78,27 +78,30 @@ def declare(
     operands: str = "",
     attributes: Mapping[str, Any] | None = None,
     *,
-    effect: Effect = "pure",
+    effect: Effect | None = None,
     typed: bool = False,
     bodies: str = "",
-    arguments: Rule | None = None,
+    arguments: Rule = lambda op, axes: [],
     traits: str = "",
     since: Phase | None = None,
     until: Phase | None = None,
-) -> Callable[[Rule], Declaration]:
-    """Declares the op whose rule is the decorated function, and whose documentation is that function's."""
+) -> Callable[[Callable[[Op, Axes], Sequence[Type] | None]], Declaration]:
+    """Declares the op whose rule is the decorated function, and whose documentation is that function's.
+
+    The rule of an op with no results returns nothing. Unless given, the effect is that of its bodies, if it has any.
+    """
     assert TRAITS.keys() >= set(traits.split()), traits
 
-    def register(rule: Rule) -> Declaration:
+    def register(rule: Callable[[Op, Axes], Sequence[Type] | None]) -> Declaration:
         DECLARATIONS[name] = Declaration(
             name,
             tuple(operands.split()),
             attributes or {},
-            effect,
+            effect or ("body" if bodies else "pure"),
             typed,
             tuple(bodies.split()),
             arguments,
-            rule,
+            lambda op, axes: rule(op, axes) or [],
             rule.__doc__ or "",
             frozenset(traits.split()),
             since or _FIRST_PHASES[name.partition(".")[0]],

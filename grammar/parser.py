@@ -96,10 +96,9 @@ class _Parser:
             self.scope.popitem()
 
     def arguments(self, op: Op, nodes: list[Node]) -> list[Value]:
-        rule = verifier.declaration_of(op.name).arguments
         implied: Sequence[Type | None] = [None] * len(nodes)
-        if rule is not None:
-            implied = types = rule(op, self.axes)
+        if op.name != "tile.kernel":
+            implied = types = verifier.declaration_of(op.name).arguments(op, self.axes)
             verifier.require_count(len(nodes), types, f"the body of {op.name} takes")
         values = []
         for (name, *stated), fallback in zip(nodes, implied, strict=True):

@@ -132,11 +132,10 @@ def check_body_count(op: Op, count: int) -> None:
 def check_arguments(op: Op, body: Block, axes: Axes) -> None:
     """Checks a body's arguments. Those of a kernel are checked with its axes, on which all its ops rely."""
     check_types(body.arguments)
-    rule = DECLARATIONS[op.name].arguments
     if op.name == "tile.kernel":
         _check_signature(op)
-    elif rule is not None:
-        _require_types(body.arguments, rule(op, axes), f"the body of {op.name} takes")
+    else:
+        _require_types(body.arguments, DECLARATIONS[op.name].arguments(op, axes), f"the body of {op.name} takes")
 
 
 def check_types(values: Iterable[Value]) -> None:

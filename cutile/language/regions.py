@@ -236,9 +236,8 @@ def blocks(tiles: Mapping[Any, int], *, runs: Mapping[Any, Ends] | None = None, 
 
 def _loop(op: Op, parent: Region | None, merge: Merge | None = None) -> Iterator[Region]:
     """Traces the body of a level or a walk, and appends the op."""
-    trace, arguments = current(), DECLARATIONS[op.name].arguments
-    assert arguments
-    type = arguments(op, trace.axes)[0]
+    trace = current()
+    type = DECLARATIONS[op.name].arguments(op, trace.axes)[0]
     loop = Loop(op, merge)
     for scope in loop.rounds():
         value = Value(type)

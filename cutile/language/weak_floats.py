@@ -14,6 +14,7 @@ from cutile.grammar.dtypes import F32, F64, DType
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import RegionType
 from cutile.lowering.analysis.ir import within
+from cutile.lowering.analysis.uses import reachable
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 # Their results have the type that they are given, or that the kernel asked for.
@@ -95,9 +96,4 @@ def _reached(starts: Iterable[Value], flows: Iterable[Flow]) -> set[Value]:
     onward: Mapping[Value, list[Value]] = defaultdict(list)
     for source, target in flows:
         onward[source].append(target)
-    seen, pending = set(), list(starts)
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += onward[value]
-    return seen
+    return reachable(starts, onward.__getitem__)

@@ -33,7 +33,7 @@ def _from_registers(op: Op, axis: str | None = None) -> list[Type]:
     return [result]
 
 
-@declare("hopper.map", "into? enabled?", effect="body", bodies="element", arguments=lambda op, axes: [])
+@declare("hopper.map", "into? enabled?", bodies="element")
 def map_(op: Op, axes: Axes) -> list[Type]:
     """Runs its body, which is pointwise, for one register after another. All that it yields has one layout.
 
@@ -163,11 +163,10 @@ def write(op: Op, axes: Axes) -> list[Type]:
 
 
 @declare("hopper.stmatrix", "value buffer", effect="write")
-def stmatrix(op: Op, axes: Axes) -> list[Type]:
+def stmatrix(op: Op, axes: Axes) -> None:
     """Writes a 16-bit tile in the tensor cores' layout to the start of a buffer, 16 by 16 elements a warp at a time."""
     if op.operands[0].tile.dtype is not op.operands[1].buffer.dtype:
         raise TileError(f"cannot write {op.operands[0].tile} to a buffer of {op.operands[1].dtype}", "cast it first")
-    return []
 
 
 @declare("hopper.wgmma", "a b addend?", stage.MMA_ATTRIBUTES, effect="write", typed=True)
@@ -202,62 +201,56 @@ def advance(op: Op, axes: Axes) -> list[Type]:
     return [INDEX, INDEX]
 
 
-def _on_barriers(op: Op) -> list[Type]:
+def _require_barriers(op: Op) -> None:
     require_handle(op.operands[0], "barriers")
     _require_indices(op, 1)
-    return []
 
 
 @declare("hopper.wait", "barriers slot parity", effect="write")
-def wait(op: Op, axes: Axes) -> list[Type]:
+def wait(op: Op, axes: Axes) -> None:
     """Waits until an mbarrier has completed its phase of that parity."""
-    return _on_barriers(op)
+    _require_barriers(op)
 
 
 _ARRIVE_ATTRIBUTES = {"by": Literal["thread", "copies", "warp", "warpgroup"], "bytes?": int, "blocks?": int}
 
 
 @declare("hopper.arrive", "barriers slot", _ARRIVE_ATTRIBUTES, effect="write")
-def arrive(op: Op, axes: Axes) -> list[Type]:
+def arrive(op: Op, axes: Axes) -> None:
     """One arrival for each thread, warp or warpgroup, or for each thread once its cp.async `copies` have landed.
 
     A warp may also announce `bytes` that TMA will bring. An arrival may go to all the `blocks` of the cluster.
     """
-    return _on_barriers(op)
+    _require_barriers(op)
 
 
 @declare("hopper.fence", attributes={"of": Literal["proxy", "barriers"]}, effect="write")
-def fence(op: Op, axes: Axes) -> list[Type]:
+def fence(op: Op, axes: Axes) -> None:
     """Orders this thread's accesses to shared memory before TMA's and wgmma's, or its new mbarriers before any use."""
-    return []
 
 
 @declare("hopper.sync", attributes={"of": Literal["warp", "block", "cluster"], "relaxed?": bool}, effect="write")
-def sync(op: Op, axes: Axes) -> list[Type]:
+def sync(op: Op, axes: Axes) -> None:
     """All the threads of a warp, a block or a cluster meet.
 
     A cluster's `relaxed` sync saves a fence over the whole GPU. It orders no accesses but those that set up mbarriers.
     """
-    return []
 
 
 @declare("hopper.meet", "number", {"threads": int, "wait": bool}, effect="write")
-def meet(op: Op, axes: Axes) -> list[Type]:
+def meet(op: Op, axes: Axes) -> None:
     """Arrives at one of the block's numbered barriers, and may `wait` until so many threads have."""
     _require_indices(op, 0)
-    return []
 
 
 @declare("hopper.registers", attributes={"count": int, "to": Literal["grow", "shrink"]}, effect="write")
-def registers(op: Op, axes: Axes) -> list[Type]:
+def registers(op: Op, axes: Axes) -> None:
     """`setmaxnreg`: each thread of this warpgroup takes registers from the block's pool, or gives them to it."""
-    return []
 
 
 @declare("hopper.depend", effect="write")
-def depend(op: Op, axes: Axes) -> list[Type]:
+def depend(op: Op, axes: Axes) -> None:
     """Waits for the stream's previous kernel to finish, and lets the next one set itself up."""
-    return []
 
 
 _MAP_ATTRIBUTES = {"axes": tuple[str | None, ...], "box": BufferType, "to": Literal["load", "multicast", "store"]}
@@ -271,47 +264,43 @@ def tensor_map(op: Op, axes: Axes) -> list[Type]:
 
 
 @declare("hopper.prefetch", "map", effect="write")
-def prefetch(op: Op, axes: Axes) -> list[Type]:
+def prefetch(op: Op, axes: Axes) -> None:
     """Brings a descriptor into TMA's cache."""
     require_handle(op.operands[0], "map")
-    return []
 
 
-def _on_box(op: Op, first_place: int) -> list[Type]:
+def _require_box(op: Op, first_place: int) -> None:
     wanted = len(require_handle(op.operands[0], "map")["axes"]) + len(op.operands[1].buffer.shape)
     if len(op.operands) - first_place != wanted:
         raise TileError(f"{op.name} needs {wanted} places", "give an index for each dimension, then the offsets")
     _require_indices(op, min(first_place, 3))
-    return []
 
 
 @declare("hopper.tma_load", "map buffer barriers slot blocks places*", effect="write")
-def tma_load(op: Op, axes: Axes) -> list[Type]:
+def tma_load(op: Op, axes: Axes) -> None:
     """One thread of the warp starts to copy a box into a buffer; the bytes count toward an mbarrier as they land.
 
     `places` are an index for each of the tensor's dimensions, then an offset along each of the buffer's axes. Under
     a multicast map, `blocks` has a bit for each block of the cluster that gets the box and the count.
     """
     require_handle(op.operands[2], "barriers")
-    return _on_box(op, 5)
+    _require_box(op, 5)
 
 
 @declare("hopper.tma_store", "map buffer places*", effect="write")
-def tma_store(op: Op, axes: Axes) -> list[Type]:
+def tma_store(op: Op, axes: Axes) -> None:
     """One thread of the warp starts to copy a box out of a buffer. `places` are as for `hopper.tma_load`."""
-    return _on_box(op, 2)
+    _require_box(op, 2)
 
 
 @declare("hopper.store_commit", effect="write")
-def store_commit(op: Op, axes: Axes) -> list[Type]:
+def store_commit(op: Op, axes: Axes) -> None:
     """Makes a group of the warp's TMA stores since the last commit."""
-    return []
 
 
 @declare("hopper.store_wait", attributes={"pending": int}, effect="write")
-def store_wait(op: Op, axes: Axes) -> list[Type]:
+def store_wait(op: Op, axes: Axes) -> None:
     """Waits until only the warp's latest `pending` groups of TMA stores may still be reading their buffers."""
-    return []
 
 
 _COPY_ATTRIBUTES = {**_VECTOR_ACCESS, "by": Literal["async", "sync", "transpose"], "threads": int, "batch?": int}
@@ -346,6 +335,5 @@ def count(op: Op, axes: Axes) -> list[Type]:
 
 
 @declare("hopper.clear", "buffer count", {"axis": str, "threads": int}, effect="write")
-def clear(op: Op, axes: Axes) -> list[Type]:
+def clear(op: Op, axes: Axes) -> None:
     """So many threads write zeros to a buffer's places from `count` on along an axis."""
-    return []

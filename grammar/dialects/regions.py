@@ -32,7 +32,7 @@ _KERNEL_ATTRIBUTES = {
 
 
 @declare("tile.kernel", attributes=_KERNEL_ATTRIBUTES, effect="write", bodies="entry")
-def kernel(op: Op, axes: Axes) -> list[Type]:
+def kernel(op: Op, axes: Axes) -> None:
     """A kernel over tensors and scalars, with the fields of its schedule as attributes.
 
     `positive` lists, by position, the float arguments known to lie between 2^-60 and 2^60. A lowered kernel gives the
@@ -49,7 +49,6 @@ def kernel(op: Op, axes: Axes) -> list[Type]:
                     raise TileError(f"{dim.length} is a projection's length, but is not huge", "leave length out")
         elif argument.tile.shape:
             raise TileError(f"the argument {argument.name} is a tile", "pass a tensor or a scalar")
-    return []
 
 
 def _axis(name: str, axes: Axes) -> Axis:
@@ -87,12 +86,11 @@ def _level_arguments(op: Op, axes: Axes) -> list[Type]:
     "tile.level",
     "over?",
     {"scope": Scope, "tiles": dict[str, int], "runs?": str, "rest?": bool, "spread?": Spread},
-    effect="body",
     bodies="each",
     arguments=_level_arguments,
     until="loops",
 )
-def level(op: Op, axes: Axes) -> list[Type]:
+def level(op: Op, axes: Axes) -> None:
     """Runs its body for each tile, in parallel and in no order.
 
     A kernel has one level over blocks, and all its effects lie within. If that is `over` a tensor of cumulative ends
@@ -106,7 +104,7 @@ def level(op: Op, axes: Axes) -> list[Type]:
     if op.get("rest") and "runs" not in op.attributes:
         raise TileError("only a level over runs has a rest", "give it runs, or leave rest out")
     if op["scope"] != "block" and "runs" not in op.attributes:
-        return []
+        return
     if "spread" in op.attributes:
         raise TileError("the spread of blocks belongs to the schedule", "move it to the kernel's attributes")
     if bool(op.operands) != ("runs" in op.attributes):
@@ -122,7 +120,6 @@ def level(op: Op, axes: Axes) -> list[Type]:
             raise TileError("the ends of runs must be a read operand of integers over one axis", "declare ct.read(G)")
         if op["runs"] not in op["tiles"] or ends.dims[0] in op["tiles"]:
             raise TileError(f"a level over runs tiles {op['runs']} and not {ends.dims[0]}", "change its tiles so")
-    return []
 
 
 def require_yields(body: Block, types: Sequence[Type]) -> None:
@@ -142,7 +139,6 @@ def _walk_arguments(op: Op, axes: Axes) -> list[Type]:
     "tile.walk",
     "region carried*",
     {"tiles": dict[str, int], "unroll?": bool, **{f"{name}?": object for name in WALK_FIELDS}},
-    effect="body",
     bodies="step",
     arguments=_walk_arguments,
     until="loops",
@@ -163,7 +159,6 @@ def walk(op: Op, axes: Axes) -> list[Type]:
 @declare(
     "tile.merge",
     "state*",
-    effect="body",
     bodies="pair",
     arguments=lambda op, axes: [value.tile for value in op.operands] * 2,
     traits="linear",
@@ -187,7 +182,7 @@ def steps(op: Op, axes: Axes) -> list[Type]:
     return [op.operands[0].region]
 
 
-@declare("tile.if", "condition", effect="body", bodies="then else", arguments=lambda op, axes: [])
+@declare("tile.if", "condition", bodies="then else")
 def if_(op: Op, axes: Axes) -> list[Type]:
     """Runs the first body if a scalar holds and the second if not, and gives what that body yields."""
     if op.operands[0].tile != ValueType(BOOL):
@@ -198,9 +193,8 @@ def if_(op: Op, axes: Axes) -> list[Type]:
 
 
 @declare("tile.yield", "values*", effect="write")
-def yield_(op: Op, axes: Axes) -> list[Type]:
+def yield_(op: Op, axes: Axes) -> None:
     """Ends a body with its results."""
-    return []
 
 
 @declare("tile.range", "region start stop", {"axis": str}, until="loops")
@@ -279,7 +273,7 @@ def load(op: Op, axes: Axes) -> list[Type]:
 
 
 @declare("tile.store", "tensor region value", effect="write", traits="observable", until="loops")
-def store(op: Op, axes: Axes) -> list[Type]:
+def store(op: Op, axes: Axes) -> None:
     """Casts and broadcasts a value into the region's tile, skipping what overhangs or lies outside the array.
 
     An `accumulate` tensor has the value added to it atomically.
@@ -295,14 +289,12 @@ def store(op: Op, axes: Axes) -> list[Type]:
         raise TileError(
             f"cannot store {value.tile} into a tile {target} of {tensor.name}", "reduce the extra axes first"
         )
-    return []
 
 
 @declare("tile.print", "value", {"label": str, "sizes?": dict[str, int]}, effect="write", traits="observable")
-def print_(op: Op, axes: Axes) -> list[Type]:
+def print_(op: Op, axes: Axes) -> None:
     """Prints each element of a value on a line of its own, as `label[M=0, N=1] = 2.5`, in no fixed order.
 
     `sizes` limits it to the first places along some axes.
     """
     _ = op.operands[0].tile
-    return []

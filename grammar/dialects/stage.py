@@ -89,7 +89,7 @@ def _for_arguments(op: Op, axes: Axes) -> list[Type]:
 _FOR_ATTRIBUTES = {"unroll?": int, "edge?": bool, **{f"{name}?": object for name in WALK_FIELDS}}
 
 
-@declare("stage.for", "start stop carried*", _FOR_ATTRIBUTES, effect="body", bodies="step", arguments=_for_arguments)
+@declare("stage.for", "start stop carried*", _FOR_ATTRIBUTES, bodies="step", arguments=_for_arguments)
 def for_(op: Op, axes: Axes) -> list[Type]:
     """Counts from `start` up to `stop`, carrying values from step to step.
 
@@ -111,19 +111,11 @@ def for_(op: Op, axes: Axes) -> list[Type]:
     arguments=lambda op, axes: [count.tile for count in op.operands],
     until="stage",
 )
-def level(op: Op, axes: Axes) -> list[Type]:
+def level(op: Op, axes: Axes) -> None:
     """Runs its body for each position in a grid of tiles, in parallel. The grid has at `most` so many."""
-    return []
 
 
-@declare(
-    "stage.team",
-    attributes={"threads": int},
-    effect="body",
-    bodies="each",
-    arguments=lambda op, axes: [],
-    since="stage",
-)
+@declare("stage.team", attributes={"threads": int}, bodies="each", since="stage")
 def team(op: Op, axes: Axes) -> list[Type]:
     """Each run of so many threads does the body as a team of its own, with its own tiles, buffers and rings.
 
@@ -162,22 +154,13 @@ def arrive(op: Op, axes: Axes) -> list[Type]:
 _LAUNCH_ATTRIBUTES = {"warps": int, "cluster": int, "team": int, "resident?": int, "shared?": int}
 
 
-@declare(
-    "stage.launch",
-    "clusters",
-    _LAUNCH_ATTRIBUTES,
-    effect="write",
-    bodies="device",
-    arguments=lambda op, axes: [],
-    since="stage",
-)
-def launch(op: Op, axes: Axes) -> list[Type]:
+@declare("stage.launch", "clusters", _LAUNCH_ATTRIBUTES, effect="write", bodies="device", since="stage")
+def launch(op: Op, axes: Axes) -> None:
     """Runs its body on the device, in clusters of blocks of `warps` warps. The ops before it run on the host.
 
     A `team` of that many threads holds each tile. It is some or all of a block's threads, or else all of a cluster's.
     Registers are budgeted so that `resident` blocks can share a multiprocessor.
     """
-    return []
 
 
 @declare("stage.position", attributes={"of": Literal["cluster", "block", "warpgroup", "warp", "thread"]}, since="stage")
@@ -200,17 +183,9 @@ def processors(op: Op, axes: Axes) -> list[Type]:
     return [INDEX]
 
 
-@declare(
-    "stage.roles",
-    attributes={"consumers": int, "producers": int},
-    effect="body",
-    bodies="consumer producer",
-    arguments=lambda op, axes: [],
-    since="stage",
-)
-def roles(op: Op, axes: Axes) -> list[Type]:
+@declare("stage.roles", attributes={"consumers": int, "producers": int}, bodies="consumer producer", since="stage")
+def roles(op: Op, axes: Axes) -> None:
     """The block's first `consumers` warps run one body while the next `producers` warps run the other."""
-    return []
 
 
 def access_result(op: Op, axes: Axes) -> list[Type]:
@@ -338,17 +313,15 @@ def take(op: Op, axes: Axes) -> list[Type]:
 
 
 @declare("stage.put", "ring sources*", {"free?": bool}, effect="write", since="stage", until="hopper")
-def put(op: Op, axes: Axes) -> list[Type]:
+def put(op: Op, axes: Axes) -> None:
     """Waits for the ring's next slot, unless it is known to be `free`, and fills its buffers from the sources."""
     _buffers(op)
-    return []
 
 
 @declare("stage.publish", "ring", effect="write", since="stage", until="hopper")
-def publish(op: Op, axes: Axes) -> list[Type]:
+def publish(op: Op, axes: Axes) -> None:
     """Makes the puts so far visible to the ring's readers. Where they meet at mbarriers, each put has done so."""
     _buffers(op)
-    return []
 
 
 @declare("stage.acquire", "ring", effect="write", since="stage", until="hopper")
@@ -358,30 +331,26 @@ def acquire(op: Op, axes: Axes) -> list[Type]:
 
 
 @declare("stage.release", "ring", effect="write", since="buffers", until="hopper")
-def release(op: Op, axes: Axes) -> list[Type]:
+def release(op: Op, axes: Axes) -> None:
     """Frees the oldest slot that this reader holds."""
     _buffers(op)
-    return []
 
 
 @declare("stage.skip", "ring count", effect="write", since="stage", until="hopper")
-def skip(op: Op, axes: Axes) -> list[Type]:
+def skip(op: Op, axes: Axes) -> None:
     """Passes over slots that another warpgroup reads."""
     _buffers(op)
-    return []
 
 
 @declare("stage.anchor", "x", effect="write", since="stage")
-def anchor(op: Op, axes: Axes) -> list[Type]:
+def anchor(op: Op, axes: Axes) -> None:
     """Does nothing, but needs all of `x` to do it, so that no later compiler can put off computing that."""
     _ = op.operands[0].tile
-    return []
 
 
 @declare("stage.turn", attributes={"to": Literal["take", "pass"]}, effect="write", since="stage", until="hopper")
-def turn(op: Op, axes: Axes) -> list[Type]:
+def turn(op: Op, axes: Axes) -> None:
     """Waits for this warpgroup's turn at the tensor cores, or passes it to the next. The first warpgroup starts."""
-    return []
 
 
 @declare(
@@ -433,12 +402,11 @@ def shared_result(op: Op, place: list[Value]) -> list[Type]:
 
 
 @declare("stage.sync", "reused*", {"publish?": bool}, effect="write", since="buffers", until="hopper")
-def sync(op: Op, axes: Axes) -> list[Type]:
+def sync(op: Op, axes: Axes) -> None:
     """The team meets. With `publish`, what it wrote to shared memory becomes visible to the tensor cores too.
 
     A sync that names `reused` scratch buffers is there only to wait for the earlier readers of their memory.
     """
-    return []
 
 
 MMA_ATTRIBUTES = {"rows": str, "columns": str, "over": str}

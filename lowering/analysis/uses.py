@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.analysis.ir import within
+
+Node = TypeVar("Node")
+
+
+def reachable(starts: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    seen, pending = set(), list(starts)
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += onward(node)
+    return seen
 
 
 def users(root: Op) -> defaultdict[Value, list[Op]]:
@@ -29,12 +41,7 @@ def inputs(op: Op) -> list[Value]:
 
 def ancestry(values: Iterable[Value], back_to: str = "") -> set[Value]:
     """The given values and all that they come from, as far back as blocks' arguments, or the ops of one name."""
-    seen, pending = set(), list(values)
-    while pending:
-        if (value := pending.pop()) not in seen:
-            seen.add(value)
-            pending += inputs(value.source) if value.source and value.source.name != back_to else []
-    return seen
+    return reachable(values, lambda x: inputs(x.source) if x.source and x.source.name != back_to else ())
 
 
 def leading_to(values: Iterable[Value], ops: Iterable[Op]) -> list[Op]:

@@ -12,7 +12,7 @@ from cutile.grammar.nodes import Block, Op, Value, axes_of, launch_extents
 from cutile.grammar.phases import phase_of
 from cutile.grammar.types import TensorType
 from cutile.lowering.analysis.ir import constant_of, find, together
-from cutile.lowering.analysis.uses import inputs
+from cutile.lowering.analysis.uses import inputs, reachable
 from cutile.lowering.emit import control, fills, memory, pipeline, values  # noqa: F401  (they fill the table of translations)
 from cutile.lowering.emit.labels import comment
 from cutile.lowering.emit.writer import Writer, kind, literal, times
@@ -87,11 +87,10 @@ def _host(w: Writer, launch: Op) -> str:
 
 
 def _used_helpers(code: str) -> list[str]:
-    used, pending = set[str](), [code]
-    while pending:
-        called = set(re.findall(r"(?<![\w.])(\w+)\(", pending.pop())) & _helpers().keys() - used
-        used |= called
-        pending += [_helpers()[name] for name in called]
+    def called(text: str) -> set[str]:
+        return _helpers().keys() & re.findall(r"(?<![\w.])(\w+)\(", text)
+
+    used = reachable(called(code), lambda name: called(_helpers()[name]))
     return [text for name, text in _helpers().items() if name in used]
 
 

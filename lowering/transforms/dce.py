@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.nodes import Block, Op, Value
+from cutile.lowering.analysis.uses import reachable
 
 
 def dce(kernel: Op) -> Op:
     parents: dict[Op, Op] = {}
     needs: dict[Value, list[Value]] = {}
-    roots: list[Op] = []
+    roots: list[Op | Value] = []
 
     def survey(parent: Op) -> None:
         for body in parent.bodies:
@@ -21,22 +22,13 @@ def dce(kernel: Op) -> Op:
                 if DECLARATIONS[op.name].effect == "write" and op.name != "tile.yield":
                     roots.append(op)
 
+    def needed_by(item: Op | Value) -> list[Op | Value]:
+        if isinstance(item, Value):
+            return [*needs.get(item, ()), item.source or kernel]
+        return [parents.get(item, kernel), *item.operands[: 0 if item.name == "tile.merge" else _first_carried(item)]]
+
     survey(kernel)
-    live: set[Op | Value] = {kernel}
-    pending: list[Op | Value] = list(roots)
-    while pending:
-        if (item := pending.pop()) in live:
-            continue
-        live.add(item)
-        if isinstance(item, Op):
-            pending += [
-                parents[item],
-                *item.operands[: 0 if item.name == "tile.merge" else _first_carried(item)],
-            ]
-        else:
-            pending += needs.get(item, ())
-            pending += [item.source] if item.source else ()
-    _sweep(kernel.body, live)
+    _sweep(kernel.body, reachable(roots, needed_by))
     return kernel
 
 
