@@ -65,9 +65,15 @@ class Declaration:
     until: Phase | None
     meaning: Meaning | None = None
 
-    def means(self, meaning: Meaning) -> Meaning:
+    def means(self, meaning: Callable[..., Any]) -> Meaning:
         self.meaning = meaning
         return meaning
+
+    def evaluate(self, op: Op, *arrays: Array) -> Sequence[Array]:
+        """All of a pure op's results. The meaning of one with several gives a tuple of them."""
+        assert self.meaning is not None
+        found: Any = self.meaning(op, *arrays)
+        return list(found) if len(op.results) > 1 else [found]
 
 
 DECLARATIONS: dict[str, Declaration] = {}

@@ -21,6 +21,7 @@ from cutile.lowering.to_buffers.multibuffer import multibuffer
 from cutile.lowering.to_buffers.promote_to_shared import promote_to_shared
 from cutile.lowering.to_buffers.stage_halos import stage_halos
 from cutile.lowering.to_buffers.unroll_taps import unroll_taps
+from cutile.lowering.to_buffers.unroll_topk import unroll_topk
 from cutile.lowering.to_buffers.widen_arithmetic import widen_arithmetic
 from cutile.lowering.to_hopper.allocate_shared import allocate_shared
 from cutile.lowering.to_hopper.batch_copies import batch_copies
@@ -33,6 +34,7 @@ from cutile.lowering.to_hopper.tma_store import tma_store
 from cutile.lowering.to_layout.infer_layouts import infer_layouts
 from cutile.lowering.to_layout.lower_cross_thread import lower_cross_thread
 from cutile.lowering.to_layout.lower_scan import lower_scan
+from cutile.lowering.to_layout.lower_topk import lower_topk
 from cutile.lowering.to_layout.sink_reductions import sink_reductions
 from cutile.lowering.to_loops.eliminate_masks import eliminate_masks
 from cutile.lowering.to_loops.legalize_dot import legalize_dot
@@ -93,6 +95,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(dot_to_fma),
         Pass(stage_halos, optional=True),
         Pass(unroll_taps, _TIDY, optional=True),
+        Pass(unroll_topk, optional=True),
         Pass(promote_to_shared, _TIDY_LOOPS),
         Pass(multibuffer),
         Pass(lower_unpack),
@@ -111,7 +114,13 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(distribute_tiles),
         Pass(warp_specialize, _TIDY),
     ],
-    "layout": [Pass(infer_layouts), Pass(sink_reductions, optional=True), Pass(lower_scan), Pass(lower_cross_thread)],
+    "layout": [
+        Pass(lower_topk),
+        Pass(infer_layouts),
+        Pass(sink_reductions, optional=True),
+        Pass(lower_scan),
+        Pass(lower_cross_thread),
+    ],
     "hopper": [
         Pass(tma_store, optional=True),
         Pass(allocate_shared),

@@ -135,15 +135,17 @@ def all_inside(axis: str, span: Span) -> Value:
 def masked(value: Value, spans: Spans, axes: Collection[str], fill: Number) -> Value:
     """`value`, with `fill` in the places that overhang along any of `axes`."""
     b = build()
-    for axis, span in spans.items():
-        for limit in span.limits:
-            if axis not in axes and not _varies(limit, axes):
-                continue
-            if isinstance(limit, Count) and not limit.single and axis in value.tile.sizes:
-                value = b.value("tile.mask", value, limit.count(), axis=axis, fill=fill or None)
-            else:
-                value = b.value("math.where", limit.inside(axis, span.size), value, b.constant(fill, value.dtype))
+    for axis, limit in limits_along(spans, axes):
+        if isinstance(limit, Count) and not limit.single and axis in value.tile.sizes:
+            value = b.value("tile.mask", value, limit.count(), axis=axis, fill=fill or None)
+        else:
+            value = b.value("math.where", limit.inside(axis, spans[axis].size), value, b.constant(fill, value.dtype))
     return value
+
+
+def limits_along(spans: Spans, axes: Collection[str]) -> list[tuple[str, Limit]]:
+    """The limits that say which places overhang along any of `axes`, each with its own axis."""
+    return [(axis, x) for axis, span in spans.items() for x in span.limits if axis in axes or _varies(x, axes)]
 
 
 def _varies(limit: Limit, axes: Collection[str]) -> bool:

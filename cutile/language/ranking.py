@@ -1,12 +1,13 @@
-"""Argmax, argmin and top-k, composed from reductions. NaN ranks first, then the value, then the lower index."""
+"""Argmax, argmin and top-k. NaN ranks first, then the value, then the lower index."""
 
 from __future__ import annotations
 
 from cutile.grammar.dialects.tiles import identity
-from cutile.grammar.dtypes import I32
+from cutile.grammar.dtypes import BOOL, I32
 from cutile.grammar.errors import TileError
 from cutile.language import reductions, shaping
-from cutile.language.overhang import absolute_index
+from cutile.language.context import build
+from cutile.language.overhang import Span, absolute_index, join_spans, limits_along, reduced, sizes_of
 from cutile.language.promotion import promote
 from cutile.language.specs import AxisLike, name_of
 from cutile.language.tiles import Tile, add_methods, as_tile, where
@@ -14,12 +15,12 @@ from cutile.language.tiles import Tile, add_methods, as_tile, where
 
 def argmax(x: Tile, over: AxisLike, *, indices: Tile | None = None) -> Tile:
     """The absolute index of the greatest element, or its entry in `indices`; -1 if there is no element."""
-    return _rank(x, name_of(over), indices, "max", 1)[0][1]
+    return _best(x, name_of(over), indices, "max")[1]
 
 
 def argmin(x: Tile, over: AxisLike, *, indices: Tile | None = None) -> Tile:
     """The absolute index of the least element, or its entry in `indices`; -1 if there is no element."""
-    return _rank(x, name_of(over), indices, "min", 1)[0][1]
+    return _best(x, name_of(over), indices, "min")[1]
 
 
 def topk(x: Tile, k: int, over: AxisLike, into: AxisLike, *, indices: Tile | None = None) -> tuple[Tile, Tile]:
@@ -27,26 +28,35 @@ def topk(x: Tile, k: int, over: AxisLike, into: AxisLike, *, indices: Tile | Non
 
     `indices` gives each element a distinct index in place of its absolute one. A negative index marks padding.
     """
-    values, positions = zip(*_rank(x, name_of(over), indices, "max", shaping.as_size(k, "k")), strict=True)
-    return shaping.stack(values, into), shaping.stack(positions, into)
+    axis, k = name_of(over), shaping.as_size(k, "k")
+    if k == 1:
+        best, first = _best(x, axis, indices, "max")
+        return shaping.stack([best], into), shaping.stack([first], into)
+    x, index = _ranked(x, axis, indices)
+    spans = join_spans([x.spans, index.spans])
+    present = build().constant(True, BOOL) if indices is None else (index >= 0).value
+    for name, limit in limits_along(spans, [axis]):
+        present = build().value("math.and", present, limit.inside(name, spans[name].size))
+    operands = (shaping.broadcast(value, sizes_of(spans)) for value in (x.value, index.value, present))
+    values, positions = build().op("tile.topk", *operands, over=axis, into=name_of(into), k=k).results
+    spans = reduced(spans, [axis]) | {name_of(into): Span(k)}
+    return Tile(values, spans), Tile(positions, spans)
 
 
-def _rank(x: Tile, axis: str, indices: Tile | None, by: str, count: int) -> list[tuple[Tile, Tile]]:
+def _ranked(x: Tile, axis: str, indices: Tile | None) -> tuple[Tile, Tile]:
+    """The elements in the type that they are compared in, and the index of each."""
     x = reductions.widened(x)
     reductions.require_axes(x, [axis], "rank")
-    index = _own_index(x, axis) if indices is None else _given_index(indices, axis)
-    left = None if indices is None else index >= 0
-    nowhere = identity("min", index.dtype)
-    ranks: list[tuple[Tile, Tile]] = []
-    for _ in range(count):
-        if ranks:
-            others = index != ranks[-1][1]
-            left = others if left is None else left & others
-        best = reductions.reduce(x if left is None else where(left, x, identity(by, x.dtype)), axis, by)
-        hits = (x == best) | (x != x) if x.dtype.is_float else x == best
-        first = where(hits if left is None else hits & left, index, nowhere).min(axis)
-        ranks.append((best, where(first == nowhere, -1, first)))
-    return ranks
+    return x, _own_index(x, axis) if indices is None else _given_index(indices, axis)
+
+
+def _best(x: Tile, axis: str, indices: Tile | None, by: str) -> tuple[Tile, Tile]:
+    x, index = _ranked(x, axis, indices)
+    present, nowhere = None if indices is None else index >= 0, identity("min", index.dtype)
+    best = reductions.reduce(x if present is None else where(present, x, identity(by, x.dtype)), axis, by)
+    hits = (x == best) | (x != x) if x.dtype.is_float else x == best
+    first = where(hits if present is None else hits & present, index, nowhere).min(axis)
+    return best, where(first == nowhere, -1, first)
 
 
 def _own_index(x: Tile, axis: str) -> Tile:

@@ -83,7 +83,7 @@ class Interpreter:
 
 
 def by_meaning(interpreter: Interpreter, op: Op, *operands: Any) -> Results:
-    meaning = DECLARATIONS[op.name].meaning
-    if meaning is None:
+    declaration = DECLARATIONS[op.name]
+    if declaration.meaning is None:
         raise TileError(f"the simulator cannot run {op.name} here", "move it into the stage.launch", op.location)
-    return [meaning(op, *operands)]
+    return declaration.evaluate(op, *operands)

@@ -416,9 +416,12 @@ def read(op: Op, axes: Axes) -> list[Type]:
     return shared_result(op, op.operands)
 
 
-@declare("stage.lookup", "buffer offsets*", {"vector?": int}, effect="read", typed=True, since="buffers")
+@declare("stage.lookup", "buffer offsets*", {"vector?": int, "lanes?": str}, effect="read", typed=True, since="buffers")
 def lookup(op: Op, axes: Axes) -> list[Type]:
-    """A `stage.read` whose offsets may be tiles. Along an axis that the result lacks, they are the places read."""
+    """A `stage.read` whose offsets may be tiles. Along an axis that the result lacks, they are the places read.
+
+    It may name the axis along which a warp's `lanes` had best lie.
+    """
     if len(op.operands) != 1 + len(op.operands[0].buffer.shape) or not all(x.dtype.is_integer for x in op.operands[1:]):
         raise TileError("stage.lookup needs an integer offset for each axis of its buffer", "check the operands")
     return [op.result.type]

@@ -230,9 +230,12 @@ def _reduce(op: Op, x: Array) -> Array:
     return np.asarray(POINTWISE[op["by"]].numpy.reduce(x, axis=position, dtype=x.dtype))  # type: ignore[attr-defined]
 
 
-@declare("tile.cumsum", "x", {"over": str}, traits="crosses_threads", until="layout")
+@declare("tile.cumsum", "x", {"over": str, "any_order?": bool}, traits="crosses_threads", until="layout")
 def cumsum(op: Op, axes: Axes) -> list[Type]:
-    """The sum of each element and all before it along one axis."""
+    """The sum of each element and all before it along one axis.
+
+    With `any_order`, lowering may take the places in whichever order has the fewest sums cross threads.
+    """
     _require_axes(op.operands[0].tile, [op["over"]], "sum")
     _require_arithmetic(op.operands[0].tile, "sum")
     return [op.operands[0].type]

@@ -120,8 +120,8 @@ class Merging:
         def value_of(value: Value, scale: float | None) -> Array:
             if value not in values:
                 op = value.source if _is_constant(value) else made_by(value, "tile.broadcast")
-                values[value] = (
-                    _meaning(op, [value_of(x, scale) for x in op.operands]) if op else self._draw(value, scale)
+                values.update(
+                    _meaning(op, [value_of(x, scale) for x in op.operands]) if op else {value: self._draw(value, scale)}
                 )
             return values[value]
 
@@ -150,10 +150,8 @@ def _is_constant(value: Value) -> bool:
     return all(x.source and DECLARATIONS[x.source.name].meaning for x in ancestry([value]))
 
 
-def _meaning(op: Op, operands: State) -> Array:
-    meaning = DECLARATIONS[op.name].meaning
-    assert meaning is not None
-    return np.asarray(meaning(op, *operands))
+def _meaning(op: Op, operands: State) -> dict[Value, Array]:
+    return dict(zip(op.results, map(np.asarray, DECLARATIONS[op.name].evaluate(op, *operands)), strict=True))
 
 
 def _run(block: Block, values: dict[Value, Array]) -> State:
@@ -161,7 +159,7 @@ def _run(block: Block, values: dict[Value, Array]) -> State:
         if op.name == "tile.if":
             values.update(zip(op.results, _run(op.bodies[not values[op.operands[0]]], values), strict=True))
         elif op.name not in ("tile.yield", "tile.extent"):
-            values[op.result] = _meaning(op, [values[operand] for operand in op.operands])
+            values |= _meaning(op, [values[operand] for operand in op.operands])
     return [values[value] for value in block.yielded]
 
 

@@ -67,6 +67,7 @@ def _slot(w: Writer, op: Op) -> None:
     w.define(op.result, pointer(w, buffer, times(w.number(index), footprint(type)), alignment(type)))
 
 
+@translates("stage.scatter")
 @translates("hopper.read", "hopper.write", "stage.lookup")
 def _shared_access(w: Writer, op: Op) -> None:
     tile, buffer, *offsets = op.results + op.operands
@@ -75,6 +76,8 @@ def _shared_access(w: Writer, op: Op) -> None:
     with w.each_register(layout, vector) as r:
         address = w.assign("place", _own_address(w, buffer, layout, offsets))
         first = " & ".join(w.is_first_replica(layout)) or "True"
+        if op.name == "stage.scatter":
+            first = f"below({w.element(offsets[-1])}, {buffer.buffer.shape[-1][1]}) & {first}".removesuffix(" & True")
         if op.results:
             w.line(f'load(units({registers}, {r}, {vector}), "shared", {address})')
         elif "blocks" in op.attributes:

@@ -107,9 +107,11 @@ class _Inference:
             for part in tiles:
                 self.cover(whole, part)
         elif op.name == "stage.lookup":
-            self.units[op.result] = next(
+            self.units[op.result] = op.get("lanes") or next(
                 a for a in (*reversed(op.operands[0].buffer.sizes), *op.result.tile.axes) if a in op.result.tile.axes
             )
+        elif op.name == "stage.scatter":
+            self.cover(op.operands[0], op.operands[-1])
         elif op.name in ("stage.read", "stage.write", "stage.computed"):
             buffer = op.get("buffer") or op.operands[op.name == "stage.write"].buffer
             tile = op.result if op.name == "stage.read" else op.operands[0]
@@ -178,7 +180,9 @@ class _Inference:
         if any((op := made_by(x, "stage.lookup")) and unit in op.operands[-1].tile.axes for x in tied):
             run = 1  # as each element is read alone, neighbours in a thread would meet bank conflicts
         layout = coalesced(value.tile.sizes, unit, run, self.team_of[value])
-        for axis in sorted({op["over"] for x in tied if (op := made_by(x, "tile.cumsum"))} - {unit}):
+        for axis in sorted(
+            {op["over"] for x in tied if (op := made_by(x, "tile.cumsum")) and not op.get("any_order")} - {unit}
+        ):
             layout = in_runs(layout, axis)
         return layout
 
@@ -256,6 +260,8 @@ class _Assignment:
             adapt(op.operands, [regrouped(self.own[op.result], *regrouping(op)[::-1])])
         elif op.name == "stage.source":
             adapt(op.operands, [op.get("layout")] * len(op.operands))
+        elif op.name == "stage.scatter":
+            adapt(op.operands, [self.natural(op.operands[0])] * len(op.operands))
         elif op.name == "stage.wait":
             adapt(op.operands, results)
         elif op.name == "stage.mma":

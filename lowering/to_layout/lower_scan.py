@@ -25,7 +25,7 @@ def _rule(b: Rewriter, op: Op) -> Replacement:
         return None
     x, axis, layout = op.operands[0], op["over"], layout_of(op.operands[0])
     digits = [digit for part in (layout.registers, *by_warp(layout.threads)) for digit in part if digit.axis == axis]
-    whole = tuple(sorted(digits, key=lambda digit: digit.stride))
+    whole = tuple(digits if op.get("any_order") else sorted(digits, key=lambda digit: digit.stride))
     names = [f"{axis}.{place}" for place in range(len(whole))]
     apart = tuple(Digit(digit.size, name, 1) for digit, name in zip(whole, names, strict=True))
     x = b.value("tile.regroup", x, type=laid_out(x, regrouped(layout, whole, apart)), source=whole, target=apart)

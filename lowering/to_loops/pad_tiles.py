@@ -24,6 +24,7 @@ from cutile.lowering.analysis.uses import inputs
 from cutile.lowering.diagnostics import note
 from cutile.lowering.rewrite import Rewriter, check_bounds, rewrite
 from cutile.lowering.target import HOPPER
+from cutile.lowering.to_buffers.unroll_topk import unrolls, width_of
 
 Side = tuple[str, int]  # an axis at one tile size
 
@@ -76,6 +77,8 @@ def _pad(kernel: Op, root: Block, padded: dict[Side, int]) -> None:
             fill = identity(op["semiring"].removesuffix("_plus"), op.operands[0].dtype)
             op.operands[0] = _masked(b, op.operands[0], op["over"], fill, padded)
             op.operands[1] = _masked(b, op.operands[1], op["over"], 0, padded)
+        elif op.name == "tile.topk":
+            _limit_topk(b, op, padded)
         elif op.name == "tile.print":
             op.attributes["sizes"] = op.operands[0].tile.sizes | op.get("sizes", {})
         elif op.name == "stage.load" and not Access.of(op).is_box:
@@ -105,6 +108,8 @@ def _padded_sides(kernel: Op) -> dict[Side, int]:
             (over, HOPPER.mma_depth_bytes // dtype.size),
         ):
             multiples[axis, sizes[axis]] = math.lcm(multiple, multiples.get((axis, sizes[axis]), 1))
+    for topk in (topk for topk in find(kernel, "tile.topk") if not unrolls(topk)):  # to be dealt out to groups
+        multiples.setdefault((topk["over"], width_of(topk)), 1 << (width_of(topk) - 1).bit_length())
     twins = [
         ((old, op.operands[0].tile.sizes[old]), (new, op.result.tile.sizes[new]))
         for op in find(kernel, "tile.rename")
@@ -128,6 +133,14 @@ def _masked(b: Rewriter, value: Value, axes: list[str], fill: Number, padded: di
         if axis in axes and (axis, size) in padded:
             value = b.value("tile.mask", value, b.index(size).value, axis=axis, fill=fill)
     return value
+
+
+def _limit_topk(b: Rewriter, op: Op, padded: dict[Side, int]) -> None:
+    axis, width = op["over"], width_of(op)
+    if (axis, width) in padded:
+        op.operands[2] = b.math("and", op.operands[2], b.iota(axis, width) < width)
+    if size := padded.get((op["into"], op.result.tile.sizes[op["into"]])):
+        op.attributes["size"] = size
 
 
 def _stretch(regroup: Op, padded: dict[Side, int]) -> None:

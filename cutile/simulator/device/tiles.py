@@ -173,12 +173,29 @@ def _write(warp: Warp, op: Op, value: Array, buffer: Buffer, *offsets: Array) ->
     tile, at = op.operands[0].tile, tuple(map(int, offsets)) or (0,) * len(buffer.type.shape)
     part = places.share(buffer.type, tile, at, warp.in_team, warp.team_size, True)
     mine = np.ravel(value)[places.held(tile, warp.in_team, warp.team_size, True)]
-    blocks = len(warp.cluster.blocks) if op.name == "stage.write" and warp.spans_blocks else op.get("blocks")
-    for block in [warp.visit(rank) for rank in range(blocks)] if blocks else [warp.block]:
-        if part.mask:
-            warp.write(buffer, part, mine, block)
+    _write_to_blocks(warp, op, buffer, part, mine)
     if buffer.name.endswith(RING_SUFFIX):
         warp.note("fill", None, (buffer,), buffer.type.bytes)
     else:
         warp.note("work")
     return ()
+
+
+@on_device("stage.scatter")
+def _scatter(warp: Warp, op: Op, value: Array, buffer: Buffer, *offsets: Array) -> Results:
+    tile, (*leading, targets) = op.operands[0].tile, offsets
+    mine = places.held(tile, warp.in_team, warp.team_size, True)
+    mine = mine[np.ravel((targets >= 0) & (targets < buffer.type.shape[-1][1]))[mine]]
+    own = dict(zip(tile.axes, np.unravel_index(mine, tile.dimensions), strict=True))
+    rows = [own.get(axis, 0) + offset for axis, offset in zip(buffer.type.sizes, leading, strict=False)]
+    elements = places.whole(buffer.type).elements[(*rows, np.ravel(targets)[mine])]
+    _write_to_blocks(warp, op, buffer, places.Part.of(elements, tile.dtype.size), np.ravel(value)[mine])
+    warp.note("work")
+    return ()
+
+
+def _write_to_blocks(warp: Warp, op: Op, buffer: Buffer, part: places.Part, values: Array) -> None:
+    blocks = len(warp.cluster.blocks) if op.name == "stage.write" and warp.spans_blocks else op.get("blocks")
+    for block in [warp.visit(rank) for rank in range(blocks)] if blocks else [warp.block]:
+        if part.mask:
+            warp.write(buffer, part, values, block)

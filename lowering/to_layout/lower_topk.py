@@ -1,0 +1,127 @@
+"""Takes a top-k by the cheapest of three methods. Each is made of loops, so that its code does not grow with k.
+
+    v, i = tile.topk (x, indices, present) [over: N, into: J, k: 50]
+    ->  sort:       all of x is sorted in shared memory
+        threshold:  the best of each of 2k groups or more are sorted. The k-th of those is a threshold that few
+                    elements of x pass, and those few are packed into shared memory and sorted.
+        rounds:     stage.for (0, k) { the best of what is left, by two reductions }
+
+Rounds are all that is open to a single thread, or where shared memory is short.
+"""
+
+from __future__ import annotations
+
+import math
+
+from cutile.grammar.dialects.tiles import identity
+from cutile.grammar.dtypes import BOOL
+from cutile.grammar.layout import Digit
+from cutile.grammar.nodes import Op, Value
+from cutile.lowering.analysis.ir import find
+from cutile.lowering.analysis.liveness import registers_of
+from cutile.lowering.analysis.shared_memory import spare_bytes, team_count
+from cutile.lowering.analysis.teams import teams
+from cutile.lowering.diagnostics import note
+from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
+from cutile.lowering.target import HOPPER, WARP
+from cutile.lowering.to_buffers.unroll_topk import by_rounds, reduced, width_of
+from cutile.lowering.to_layout.shared_sort import SharedList, sort_cost
+from cutile.lowering.to_layout.sort_keys import Key, exceeds, from_key, key_bytes, to_key, yielding
+from cutile.lowering.transforms.canonicalize import canonicalize
+
+_NEIGHBOURS = 4  # that go into one group, as a thread loads them together
+_SPARE_REGISTERS = 88  # that a thread needs beside its keys, mostly for their places
+
+
+def lower_topk(kernel: Op) -> Op:
+    if not find(kernel, "tile.topk"):
+        return kernel
+    (launch,), sizes = find(kernel, "stage.launch"), teams(kernel)
+    counts = {op: team_count(kernel, sizes[op]) for op in find(kernel, "tile.topk")}
+    spare = spare_bytes(kernel) * 3 // 4  # the rest is for reductions and conversions
+
+    def rule(b: Rewriter, op: Op) -> Replacement:
+        if op.name != "tile.topk":
+            return None
+        room = spare // counts[op] // (len(counts) if counts[op] > 1 else 1)  # teams cannot reuse one another's buffers
+        length, subject = _list_length(op, sizes[op], room), f"the top {op['k']} of {op.operands[0].tile}"
+        if length is None:
+            note(kernel, f"{subject} are found one by one, by reductions")
+            return by_rounds(b, op)
+        note(
+            kernel,
+            f"{subject} are found by {'a threshold and ' * (length < width_of(op))}sorting {length} in shared memory",
+        )
+        return _by_sorting(b, op, length, launch, sizes[op])
+
+    return canonicalize(rewrite(kernel, rule))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _list_length(op: Op, team: int, room: int) -> int | None:
+    """How many keys of each row to sort, or None if rounds are cheaper. Costs are roughly a thread's instructions."""
+    width, size = width_of(op), op.result.tile.sizes[op["into"]]
+    rows = op.result.tile.count // size
+    held, whole, few = math.ceil(rows * width / team), _power_of_two(width), _power_of_two(max(2 * op["k"], WARP))
+    longest = room // rows // key_bytes(*(result.dtype for result in op.results))
+    costs: dict[int | None, int] = {None: min(op["k"], width) * (9 * held + 100)}
+    if team >= WARP and width > 1 and max(whole, size) <= longest:
+        costs[whole] = sort_cost(rows, whole, team)
+    partials = few * min(_NEIGHBOURS, math.ceil(rows / 8))  # if lanes lie along the rows, neighbours are in other warps
+    if team >= WARP and few < whole == width and partials <= longest:
+        costs[few] = 2 * sort_cost(rows, few, team) + 25 * held + 400
+    return min(costs, key=costs.__getitem__)
+
+
+def _by_sorting(b: Rewriter, op: Op, length: int, launch: Op, team: int) -> list[Value]:
+    (x, indices, present), threads = op.operands, launch["warps"] * WARP
+    least, nowhere = (b.constant(identity(by, y.dtype), y.dtype) for by, y in (("max", x), ("min", indices)))
+    padding, by_threshold = to_key(b, least, nowhere), length < width_of(op)
+    keys = [b.math("where", present, *pair) for pair in zip(to_key(b, x, indices), padding, strict=True)]
+    first = _greatest_of_groups(b, keys, op["over"], length) if by_threshold else keys
+    shared = SharedList(b, op, padding, length, team, team // threads)
+    shared.assign(first, op["over"])
+    shared.sort()
+    if by_threshold:
+        _sort_passing(b, op, keys, shared)
+    registers = _SPARE_REGISTERS + shared.registers + registers_of(keys, team) * by_threshold
+    launch.attributes["resident"] = max(
+        min(launch.get("resident", 1), HOPPER.processor_registers // threads // registers), 1
+    )
+    values, found = from_key(b, shared.read(op.result.tile.sizes), x.dtype, indices.dtype)
+    return [values, b.math("where", b.math("eq", found, nowhere), -1, found)]
+
+
+def _greatest_of_groups(b: Rewriter, keys: Key, axis: str, groups: int) -> Key:
+    """Deals the keys along an axis out to so many groups, a few neighbours at a time."""
+    members = keys[0].tile.sizes[axis] // groups
+    run, within = min(_NEIGHBOURS, members), f"{axis}.member"
+    source = Digit(run, axis, 1), Digit(groups, axis, run), Digit(members // run, axis, groups * run)
+    target = Digit(run, within, 1), Digit(groups, axis, 1), Digit(members // run, within, run)
+    digits = {"source": source, "target": target} if members > run else {"source": source[:2], "target": target[:2]}
+    high, *lows = (b.value("tile.regroup", word, **digits) for word in keys)
+    greatest = reduced(b, high, [within], "max")
+    tied = [b.math("where", b.math("eq", high, greatest), low, low.dtype.limits[0]) for low in lows]
+    return [greatest, *(reduced(b, low, [within], "max") for low in tied)]
+
+
+def _sort_passing(b: Rewriter, op: Op, keys: Key, shared: SharedList) -> None:
+    """The list's k-th key is the threshold. If more pass than it has room for, those that fit give the next one."""
+    k, over, length = op["k"], op["over"], shared.length
+
+    def attempt() -> list[Value]:
+        threshold = shared.read(shared.rows, k - 1)
+        passes = exceeds(b, keys, yielding(b, threshold, exceeds(b, threshold, shared.padding)))
+        ones = b.math("where", passes, 1, 0)
+        numbers, count = b.value("tile.cumsum", ones, over=over, any_order=True), reduced(b, ones, [over], "add")
+        shared.clear()
+        shared.scatter(keys, b.math("where", passes, b.index(numbers) - 1, -1), {})
+        shared.sort()
+        return [b.math("lt", length, reduced(b, count, list(shared.rows), "max"))]
+
+    most = k * width_of(op) // length  # that can pass at first, as they lie in k groups
+    attempts = math.ceil((most - k) / (length - k))
+    b.loop(0, attempts, [b.constant(True, BOOL)], lambda _, again: b.branch(again, attempt, lambda: [again]))
