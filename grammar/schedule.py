@@ -27,7 +27,8 @@ class Schedule:
     producer: a warpgroup of its own fills the rings. Without one, the threads that compute fill them, some steps ahead.
     prefetch: with no producer, whether the next steps' tiles wait in "slots" or in "registers".
     pingpong: two warpgroups take alternate tiles, so that one's epilogue runs under the other's products.
-    overlap: in a walk whose first product feeds its second, issue the next step's first product early.
+    overlap: in a walk whose first product feeds its second, issue the next step's first product early. False also
+        keeps a step's several products in the order written.
     cluster: how many neighbouring blocks along each axis share their loads by multicast; `{}` for none.
     persistent: launch only as many blocks as the device holds at once, and loop over the tiles.
     blocks: launch that many persistent blocks instead.

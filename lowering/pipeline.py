@@ -26,16 +26,19 @@ from cutile.lowering.to_hopper.fuse_pointwise import fuse_pointwise
 from cutile.lowering.to_hopper.guard_rescale import guard_rescale
 from cutile.lowering.to_hopper.lower_barriers import lower_barriers
 from cutile.lowering.to_hopper.reuse_registers import reuse_registers
+from cutile.lowering.to_hopper.schedule_products import schedule_products
 from cutile.lowering.to_hopper.select_instructions import select_instructions
 from cutile.lowering.to_hopper.tma_store import tma_store
 from cutile.lowering.to_layout.infer_layouts import infer_layouts
 from cutile.lowering.to_layout.lower_cross_thread import lower_cross_thread
 from cutile.lowering.to_layout.lower_scan import lower_scan
+from cutile.lowering.to_layout.share_operands import share_operands
 from cutile.lowering.to_layout.sink_reductions import sink_reductions
 from cutile.lowering.to_loops.eliminate_masks import eliminate_masks
 from cutile.lowering.to_loops.legalize_dot import legalize_dot
 from cutile.lowering.to_loops.lower_regions import lower_regions
 from cutile.lowering.to_loops.lower_slices import lower_slices
+from cutile.lowering.to_loops.merge_masks import merge_masks
 from cutile.lowering.to_loops.narrow_indices import narrow_indices, saturate_indices
 from cutile.lowering.to_loops.order_reductions import order_reductions
 from cutile.lowering.to_loops.pad_tiles import pad_tiles
@@ -44,6 +47,7 @@ from cutile.lowering.to_loops.split_reduction import split_reduction
 from cutile.lowering.to_stage.async_accumulate import async_accumulate
 from cutile.lowering.to_stage.bound_depths import bound_depths
 from cutile.lowering.to_stage.distribute_tiles import distribute_tiles
+from cutile.lowering.to_stage.guard_masks import guard_masks
 from cutile.lowering.to_stage.overlap_products import overlap_products
 from cutile.lowering.to_stage.peel_masked_steps import peel_masked_steps
 from cutile.lowering.to_stage.prefetch import prefetch
@@ -85,6 +89,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(pad_tiles),
         Pass(dedupe_loads, _TIDY, optional=True),
         Pass(eliminate_masks, (licm,), optional=True),
+        Pass(merge_masks, optional=True),
     ],
     "buffers": [
         Pass(dot_to_mma),
@@ -106,11 +111,19 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(async_accumulate, optional=True),
         Pass(prefetch),
         Pass(peel_masked_steps, optional=True),
+        Pass(guard_masks, optional=True),
         Pass(distribute_tiles),
         Pass(warp_specialize, _TIDY),
     ],
-    "layout": [Pass(infer_layouts), Pass(sink_reductions, optional=True), Pass(lower_scan), Pass(lower_cross_thread)],
+    "layout": [
+        Pass(infer_layouts),
+        Pass(share_operands, optional=True),
+        Pass(sink_reductions, optional=True),
+        Pass(lower_scan),
+        Pass(lower_cross_thread),
+    ],
     "hopper": [
+        Pass(schedule_products, optional=True),
         Pass(tma_store, optional=True),
         Pass(allocate_shared),
         Pass(lower_barriers, _TIDY),

@@ -115,9 +115,10 @@ class Reach:
             loaded.reshape(-1)[inside] = array[indices]
         return loaded
 
-    def store(self, value: Array, places: Array | None = None) -> None:
-        """Stores or adds a tile, or only some of its flat places."""
-        array, adds = self.tensor.array.view(value.dtype), self.tensor.type.access == "accumulate"
+    def store(self, value: Array, places: Array | None = None, adds: bool | None = None) -> None:
+        """Stores a tile, or only some of its flat places. Unless told, it `adds` if the tensor is accumulated into."""
+        array = self.tensor.array.view(value.dtype)
+        adds = self.tensor.type.access == "accumulate" if adds is None else adds
         if places is None and (box := self._box(array)):
             box[1][...] = box[1] + value[box[0]] if adds else value[box[0]]
             return

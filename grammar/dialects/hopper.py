@@ -156,9 +156,13 @@ def read(op: Op, axes: Axes) -> list[Type]:
     return shared_result(op, op.operands)
 
 
-@declare("hopper.write", "value buffer offsets*", {"vector": int, "blocks?": int}, effect="write")
+@declare("hopper.write", "value buffer offsets*", {"vector": int, "blocks?": int, "staggered?": bool}, effect="write")
 def write(op: Op, axes: Axes) -> list[Type]:
-    """A `stage.write`, `vector` registers at a time. A team of several `blocks` writes to each one's buffer."""
+    """A `stage.write`, `vector` registers at a time. A team of several `blocks` writes to each one's buffer.
+
+    If it is `staggered`, the lanes that hold the odd rows of a product take the halves of each 128 bytes of their rows
+    in the other order, so that they do not meet the even rows' lanes in the banks.
+    """
     return shared_result(op, op.operands[1:])
 
 
@@ -260,7 +264,11 @@ def depend(op: Op, axes: Axes) -> list[Type]:
     return []
 
 
-_MAP_ATTRIBUTES = {"axes": tuple[str | None, ...], "box": BufferType, "to": Literal["load", "multicast", "store"]}
+_MAP_ATTRIBUTES = {
+    "axes": tuple[str | None, ...],
+    "box": BufferType,
+    "to": Literal["load", "multicast", "store", "add"],
+}
 
 
 @declare("hopper.tensor_map", "tensor", _MAP_ATTRIBUTES)
@@ -298,7 +306,10 @@ def tma_load(op: Op, axes: Axes) -> list[Type]:
 
 @declare("hopper.tma_store", "map buffer places*", effect="write")
 def tma_store(op: Op, axes: Axes) -> list[Type]:
-    """One thread of the warp starts to copy a box out of a buffer. `places` are as for `hopper.tma_load`."""
+    """One thread of the warp starts to copy a box out of a buffer. `places` are as for `hopper.tma_load`.
+
+    Under a map that is made to `add`, each element is added to the tensor's atomically.
+    """
     return _on_box(op, 2)
 
 

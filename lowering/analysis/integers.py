@@ -18,12 +18,11 @@ from cutile.grammar.dtypes import I32, I64, DType
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import Projection
 from cutile.lowering.analysis.ir import constant_of, is_movable, is_pointwise, made_by
-from cutile.lowering.analysis.uses import ancestry
 
 _DEEPEST = 12
 _MOST_FORMS = 16
 # For the ops that are not affine but tend to grow with their first operands, how many of those.
-_RISING = {"math.min": 2, **{f"math.{name}": 1 for name in ("max", "mul", "quot", "floordiv", "cast")}}
+_RISING = {"math.min": 2, "math.mul": 2, **{f"math.{name}": 1 for name in ("max", "quot", "floordiv", "cast")}}
 _LONGEST_CHAIN = 48
 _GREATEST_INDEX = 2**31 - 2**23  # in 32 bits, which leaves room to pad a tile
 
@@ -114,7 +113,7 @@ def trend(value: Value, position: Value, depth: int = 0) -> int:
 
 def reaches_edge(count: Value | int, start: Value, size: int, dim: str | Projection, axes: Axes) -> bool:
     """Whether a tile's places from `count` on must all lie outside an array's dimension, if it has any."""
-    clamps = {value for value in ancestry([start]) if made_by(value, "math.min", "math.max")}
+    clamps = {x for x in affine_form(start).terms if isinstance(x, Value) and made_by(x, "math.min", "math.max")}
     counts = [Form(count)] if isinstance(count, int) else bounds(count, False, clamps.__contains__)
     goals = [Form(size)]
     if isinstance(dim, str) and len(starts := bounds(start, False, clamps.__contains__)) == 1:

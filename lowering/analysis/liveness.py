@@ -58,13 +58,24 @@ class Liveness:
 
 def _is_recomputed(value: Value) -> bool:
     """Whether a value is a constant or an index, which is made where it is needed."""
-    sources = (x.source for x in ancestry([value]) if is_tile(x.type))
-    return all(op and (is_pointwise(op) or has_trait(op, "generator")) for op in sources)
+    seen, pending = {value}, [value]
+    for op in (x.source for x in pending if is_tile(x.type)):
+        if op is None or not (is_pointwise(op) or has_trait(op, "generator")):
+            return False
+        pending += set(op.operands) - seen
+        seen.update(op.operands)
+    return True
 
 
 def registers_of(values: Iterable[Value], threads: int) -> int:
     """What the tiles among some values take of each of the threads that share them."""
     return sum(x.tile.count * x.dtype.size // (4 * threads) for x in values if is_tile(x.type))
+
+
+def registers_in_layout(value: Value) -> int:
+    """What a value takes of each thread, once it has a layout. A scalar or an index counts for nothing."""
+    layout = value.tile.layout if is_tile(value.type) else None
+    return -(-layout.register_count * value.dtype.size // 4) if layout and not _is_recomputed(value) else 0
 
 
 def largest_tile(kernel: Op) -> int:

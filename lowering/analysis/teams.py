@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from cutile.grammar.nodes import Op, resolved_of
 from cutile.lowering.analysis.ir import find, inner_scope
-from cutile.lowering.target import WARP, WARPGROUP
+from cutile.lowering.target import HOPPER, WARP, WARPGROUP
 
 SCOPE_THREADS = {"warpgroup": WARPGROUP, "warp": WARP, "thread": 1}
+_LEAST_COLUMNS = 32  # for a warpgroup. With fewer, reading the left operand takes as long as the whole product did.
+
+
+def partition(mma: Op, warpgroups: int) -> tuple[int, int]:
+    """Among how many warpgroups a product's rows are dealt, and among how many of those left over its columns are.
+
+    Where the right operand's buffer is contiguous along the columns, each must get whole panels of it.
+    """
+    sizes, right = mma.result.tile.sizes, mma.operands[1].buffer
+    by_rows = math.gcd(warpgroups, sizes[mma["rows"]] // HOPPER.mma_rows)
+    unit = math.lcm(_LEAST_COLUMNS, right.panel if right.shape[-1][0] == mma["columns"] else 1)
+    pieces, rest = divmod(sizes[mma["columns"]], unit)
+    return by_rows, 1 if rest else math.gcd(warpgroups // by_rows, pieces)
 
 
 def scope_threads(kernel: Op, path: Iterable[Op]) -> int:

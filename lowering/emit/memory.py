@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.layout import Layout
+from cutile.grammar.layout import Digit, Layout
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import BufferType
 from cutile.lowering.analysis.ir import constant_of
-from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, times, total, translates
-from cutile.lowering.target import HOPPER, alignment, footprint
-from cutile.lowering.to_layout.algebra import fragment_axes, layout_of
+from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, place, times, total, translates
+from cutile.lowering.target import HOPPER, WARP, alignment, footprint
+from cutile.lowering.to_layout.algebra import by_warp, fragment_axes, layout_of
 
 _ATOMIC_TYPES = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.bf16"}
 
@@ -77,6 +77,8 @@ def _shared_access(w: Writer, op: Op) -> None:
         first = " & ".join(w.is_first_replica(layout)) or "True"
         if op.results:
             w.line(f'load(units({registers}, {r}, {vector}), "shared", {address})')
+        elif op.get("staggered"):
+            w.line(f"store_staggered({registers}, {r}, {address}, thread)")
         elif "blocks" in op.attributes:
             with w.unrolled(op["blocks"], counter="rank"):
                 w.line(
@@ -92,10 +94,11 @@ def _stmatrix(w: Writer, op: Op) -> None:
     rows, columns = fragment_axes(layout) or ("", "")
     turned = buffer.buffer.shape[-1][0] == rows
     lane = {rows: "(thread & 8)" if turned else "(thread & 15)", columns: "(thread & 7)" if turned else ""}
-    warp = times(digit_of("thread", 32, layout.thread_count // 32, w.threads), 16)
+    warps = by_warp(layout.threads)[1]
+    warp = {axis: place([Digit(WARP), *warps], "thread", axis, w.threads) for axis in (rows, columns)}
     with w.each_register(layout, 8):
-        row = w.assign("row", total(warp, lane[rows], w.register_place(rows)))
-        column = w.assign("column", total("(thread >> 1 & 8)", lane[columns], w.register_place(columns)))
+        row = w.assign("row", total(warp[rows], lane[rows], w.register_place(rows)))
+        column = w.assign("column", total(warp[columns], "(thread >> 1 & 8)", lane[columns], w.register_place(columns)))
         w.line(f"store_matrices({w[tile]}, r, {shared_address(w, buffer, {rows: row, columns: column})}, {turned})")
 
 
@@ -138,8 +141,8 @@ def _global_access(w: Writer, op: Op) -> None:
         elif op.results:
             w.line(f"""load(units({registers}, {r}, {vector}), "global", {address}, {enabled})""")
         elif access.tensor.tensor.access == "accumulate":
-            name = _ATOMIC_TYPES.get(tile.dtype.name, tile.dtype.name)
-            w.line(f'add_atomically({registers}[{r}], "{name}", {address}, {enabled})')
+            name, pairs = _ATOMIC_TYPES.get(tile.dtype.name, tile.dtype.name), "x2" * (tile.dtype.size == 2 <= vector)
+            w.line(f'add_atomically(units({registers}, {r}, {vector}), "{name}{pairs}", {address}, {enabled})')
         else:
             w.line(f'store(units({registers}, {r}, {vector}), "global", {address}, {enabled})')
 
@@ -151,8 +154,8 @@ def _interleaved_access(w: Writer, op: Op) -> None:
     own = times(digit_of("thread", 1, layout.thread_count, w.threads), vector * size)
     base = w.assign("base", f"address({w[access.tensor]}, {w[access.indices[0]]}) + Int64({own})")
     with w.each_register(layout, vector) as r:
-        place = f"{base} + Int64({times(r, layout.thread_count * size)})"
-        w.line(f'{"load" if op.results else "store"}(units({registers}, {r}, {vector}), "global", {place})')
+        address = f"{base} + Int64({times(r, layout.thread_count * size)})"
+        w.line(f'{"load" if op.results else "store"}(units({registers}, {r}, {vector}), "global", {address})')
 
 
 def start_copy(w: Writer, op: Op, at: Mapping[str, str], to: str, source: str, enabled: str) -> None:

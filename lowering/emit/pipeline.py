@@ -11,7 +11,7 @@ from cutile.lowering.analysis.ir import maker
 from cutile.lowering.emit.memory import byte_offset, pointer
 from cutile.lowering.emit.writer import Writer, digit_of, total, translates
 from cutile.lowering.target import HOPPER, WARP, WARPGROUP, alignment
-from cutile.lowering.to_layout.algebra import layout_of
+from cutile.lowering.to_layout.algebra import column_parts, layout_of
 
 # The lines of the ops that need no more than their attributes put in, by the op and its kind.
 _STATEMENTS = {
@@ -28,7 +28,7 @@ _STATEMENTS = {
     ("hopper.store_commit", None): ["cute.arch.cp_async_bulk_commit_group()"],
     ("hopper.store_wait", None): ["cute.arch.cp_async_bulk_wait_group({pending}, read=True)"],
 }
-_TMA_OPS = {"load": "G2SOp", "multicast": "G2SMulticastOp", "store": "S2GOp"}
+_TMA_OPS = {"load": "G2SOp", "multicast": "G2SMulticastOp", "store": "S2GOp", "add": "S2GOp"}
 
 
 @translates(*(name for name, _ in _STATEMENTS))
@@ -92,9 +92,10 @@ def _dims(map: Op) -> list[int | None]:
     return [None] * (2 - len(boxed)) + boxed + [dim for dim in reversed(range(len(map["axes"]))) if dim not in boxed]
 
 
-def _moved_kind(dtype: DType) -> str:
-    """TMA only moves bits, and would round what it took for tf32."""
-    return f"Uint{8 * dtype.size}"
+def _moved_kind(map: Op) -> str:
+    """Unless it adds, TMA only moves bits, and a load would round what it took for tf32."""
+    dtype: DType = map["box"].dtype
+    return dtype.cute if map["to"] == "add" else f"Uint{8 * dtype.size}"
 
 
 def _geometry(type: BufferType) -> str:
@@ -104,8 +105,8 @@ def _geometry(type: BufferType) -> str:
 @translates("hopper.tensor_map")
 def _tensor_map(w: Writer, op: Op) -> None:
     w.names[op.result] = f"{w.fresh(op.result.name)}, {w.fresh(op.operands[0].name + '_coordinates')}"
-    operation = f"cpasync.CopyBulkTensorTile{_TMA_OPS[op['to']]}()"
-    tensor = f"{w[op.operands[0]]}, {_moved_kind(op['box'].dtype)}, {tuple(_dims(op))}"
+    operation = f"cpasync.Copy{'Reduce' * (op['to'] == 'add')}BulkTensorTile{_TMA_OPS[op['to']]}()"
+    tensor = f"{w[op.operands[0]]}, {_moved_kind(op)}, {tuple(_dims(op))}"
     w.line(f"{w[op.result]} = tensor_map({operation}, {tensor}, ({_geometry(op['box'])}))")
 
 
@@ -121,7 +122,7 @@ def _tma(w: Writer, op: Op) -> None:
     places = rest[-rank - len(type.shape) :]
     offsets = {axis: w.number(offset) for axis, offset in zip(type.sizes, places[rank:], strict=True)}
     start = pointer(w, buffer, byte_offset(type, offsets), alignment(type))
-    tile = w.assign("box", f"shared_tile({start}, {_moved_kind(box.dtype)}, {_geometry(box)})")
+    tile = w.assign("box", f"shared_tile({start}, {_moved_kind(maker(map))}, {_geometry(box)})")
     arguments = [w[map], f"({', '.join('0' if dim is None else w[places[dim]] for dim in _dims(maker(map)))})", tile]
     if op.name == "hopper.tma_load":
         arguments.append(f"tma_bar_ptr={_barrier(w, rest[0], rest[1])}")
@@ -144,10 +145,11 @@ def _wgmma(w: Writer, op: Op) -> None:
     result = w.take_over(op.result, addend[0]) if addend else w.allocate(op.result)
     rows, shared = sizes[op["rows"]], isinstance(a.type, BufferType)
     groups = rows // HOPPER.mma_rows * sizes[op["columns"]] // (2 * layout_of(op.result).register_count)
-    group = digit_of("warp", 4, groups, None) if groups > 1 else "0"
+    group, parts = digit_of("warp", 4, groups, None) if groups > 1 else "0", column_parts(layout_of(op.result))
     left, right = _operand(w, a, op["over"]) if shared else w[a], _operand(w, b, op["over"])
     held = "" if shared else f", a_kind={_operand_kind(a.dtype)}"
-    w.line(f"wgmma({result}, {left}, {right}, ({rows}, {group}, {groups}), adds={bool(addend)}{held})")
+    share = f"({rows}, {group}, {groups // parts}, {parts})"
+    w.line(f"wgmma({result}, {left}, {right}, {share}, adds={bool(addend)}{held})")
 
 
 @translates("hopper.wgmma_wait")

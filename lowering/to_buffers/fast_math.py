@@ -6,7 +6,8 @@
     tile.mask (x, n)                         ->      where(iota < n, x, fill)
 
 A scale moves only if it is known to be positive. It folds into the exponent only for scores that come from a
-contraction, as only those are short of arithmetic units.
+contraction, as only those are short of arithmetic units, and only if `m` is one for each of its rows. Of one for each
+column, a thread holds too many for that to pay.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ def fast_math(kernel: Op) -> Op:
     rough = {
         op.result for op in find(kernel, "math.div") if op.result.dtype is F32 and _is_only_rounded(op.result, uses)
     }
+
+    columns = {(mma.result.tile.shape, mma["columns"]) for mma in find(kernel, "stage.mma")}
 
     def scaled(value: Value) -> tuple[Value, Value] | None:
         """`value` as a tile and a positive scalar."""
@@ -70,7 +73,8 @@ def fast_math(kernel: Op) -> Op:
             difference = made_by(x, "math.sub")
             if difference and difference.operands[1].tile.count < x.tile.count:
                 scores, scale = scaled(difference.operands[0]) or (difference.operands[0], b.constant(1, F32))
-                if is_product(scores) and scores.tile.shape == x.tile.shape:
+                by_rows = all((x.tile.shape, axis) not in columns for axis in difference.operands[1].tile.axes)
+                if is_product(scores) and scores.tile.shape == x.tile.shape and by_rows:
                     return _fused_exponent(b, scores, scale, difference.operands[1], base)
             return b.math("exp2", b.math("mul", x, base))
         if op.name == "math.div" and x.dtype is F32 and 1 <= abs(constant_of(x) or 0) <= 2 and not x.tile.shape:

@@ -63,21 +63,21 @@ def _suits_ring(hold: Op, path: tuple[Op, ...]) -> bool:
 
 
 def _groups(holds: list[Op], body: Block) -> list[list[Op]]:
-    """Links the tiles that one op reads, or that lead to one product with no other's result mixed in."""
+    """Links the tiles that one op reads, or that lead to one product with no other's result mixed in.
+
+    The rest of those that threads read share a ring too, as each such ring costs a step a wait and a fence.
+    """
     fed = {mma: ancestry(mma.operands[:2]) for mma in body.ops if mma.name == "stage.mma"}
     fed = {mma: sources for mma, sources in fed.items() if not any(made_by(x, "stage.wait") for x in sources)}
+    multiplied = {x for op in body.walk() if op.name == "stage.mma" for x in op.operands}
     groups: list[tuple[set[Op | None], list[Op]]] = []
     for hold in holds:
         links: set[Op | None] = {*using(hold.result, body.ops)}
-        links |= {next((mma for mma in fed if hold.result in fed[mma]), hold if _has_products(body) else None)}
+        links |= {next((mma for mma in fed if hold.result in fed[mma]), hold if hold.result in multiplied else None)}
         joined = [group for group in groups if group[0] & links]
         groups = [group for group in groups if group not in joined]
         groups.append((links.union(*(old for old, _ in joined)), [*(op for _, ops in joined for op in ops), hold]))
     return [ops for _, ops in groups]
-
-
-def _has_products(body: Block) -> bool:
-    return any(op.name == "stage.mma" for op in body.walk())
 
 
 def _take(kernel: Op, group: list[Op], home: Block, walk: Op | None, readers: tuple[str, ...]) -> dict[Value, Value]:

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, resolved_of
-from cutile.lowering.analysis.ir import find, maker
-from cutile.lowering.analysis.rings import least_depth, slot_bytes
+from cutile.lowering.analysis.ir import find, maker, within
+from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
 from cutile.lowering.analysis.shared_memory import place_scratch, spare_bytes, team_count
 from cutile.lowering.analysis.teams import teams
 from cutile.lowering.diagnostics import note
@@ -19,10 +19,16 @@ from cutile.lowering.positions import team_number
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import HOPPER, WARPGROUP
 
+_HOLDING = ("stage.acquire", "stage.release")
+
 
 def allocate_shared(kernel: Op) -> Op:
     rings, (offsets, end) = find(kernel, "stage.ring"), place_scratch(kernel)
     spare, sizes = spare_bytes(kernel), teams(kernel)
+    for ring in sorted(_may_shrink(kernel), key=slot_bytes, reverse=True) if spare < 0 else ():
+        if spare < 0:
+            spare += (ring["least"] - 1) * slot_bytes(ring)
+            ring.attributes["least"] = 1
     if spare < 0:
         raise _too_large(kernel, end, -spare)
     growing = [ring for ring in rings if "depth" not in ring.attributes]
@@ -49,6 +55,16 @@ def allocate_shared(kernel: Op) -> Op:
         return buffer if count == 1 else b.value("stage.slot", buffer, (team_number(b, sizes[op]) * copies).value)
 
     return rewrite(kernel, rule)
+
+
+def _may_shrink(kernel: Op) -> list[Op]:
+    """The rings that can do with one slot: their depth is free, and no step holds a slot into the next."""
+    fixed = set()
+    for body in (body for op in within(kernel) for body in op.bodies):
+        acquired, released = ([ring_of(op) for op in body.ops if op.name == name] for name in _HOLDING)
+        fixed |= set(acquired) ^ set(released)
+    rings = [ring for ring in find(kernel, "stage.ring") if "depth" not in ring.attributes and ring not in fixed]
+    return [ring for ring in rings if ring["least"] < ring["most"]]
 
 
 def _needless_sync(kernel: Op) -> Op | None:

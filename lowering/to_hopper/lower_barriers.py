@@ -31,6 +31,7 @@ from cutile.lowering.transforms.dce import dce
 # Numbered barriers. 0 is the whole block's, and each warpgroup has one from 1.
 _CONSUMERS_BARRIER, _TURN_BARRIERS = 9, 10
 _BY_ENGINE = {"tma", "bulk"}
+_READS = ("stage.read", "stage.lookup")
 
 
 @dataclass
@@ -70,6 +71,12 @@ class _Ring:
 
     def at(self, b: Rewriter, slot: Value) -> list[Value]:
         return [b.value("stage.slot", self.buffers[i], slot) for i in range(len(self.buffers))]
+
+
+def _has_published(block: Block) -> bool:
+    """Whether the threads have fenced and then met since they last read any buffer."""
+    names = [op.name for op in block.ops if op.name == "hopper.fence" or op.get("wait") or find(op, *_READS)]
+    return names[-2:] == ["hopper.fence", "hopper.meet"]
 
 
 def lower_barriers(kernel: Op) -> Op:
@@ -242,7 +249,7 @@ class _Meetings:
         return ring.at(b, slot)
 
     def release(self, b: Rewriter, ring: _Ring) -> None:
-        if "threads" in ring.op["readers"]:
+        if "threads" in ring.op["readers"] and not _has_published(b.block):
             if not _BY_ENGINE.isdisjoint(ring.deliveries):
                 b.op("hopper.fence", of="proxy")
             b.op("hopper.sync", of="warp")

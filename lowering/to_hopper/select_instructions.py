@@ -11,14 +11,15 @@ from __future__ import annotations
 import math
 
 from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dtypes import BF16, F16, F32
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.lowering.analysis.copy_engines import aligned_elements, edge_multiple
 from cutile.lowering.analysis.integers import multiple_of
-from cutile.lowering.analysis.ir import find
+from cutile.lowering.analysis.ir import constant_of, find
 from cutile.lowering.analysis.uses import users
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import HOPPER, WARP
-from cutile.lowering.to_layout.algebra import layout_of
+from cutile.lowering.to_layout.algebra import column_parts, fragment_axes, layout_of
 
 _RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
 
@@ -44,6 +45,12 @@ def select_instructions(kernel: Op) -> Op:
             return maps[key]
         if op.name == "stage.lookup":
             op.attributes["vector"] = _shared_vector(b, op)
+        if op.name == "stage.write" and blocks <= 1 and (width := _own_columns(op)):
+            type, columns = op.operands[1].buffer, layout_of(op.operands[0]).threads[0].axis
+            if type.dtype.size == 2 and type.swizzle and width % 16 == 0:
+                return b.op("hopper.stmatrix", *op.operands[:2]).results
+            if (type.dtype.size, type.swizzle, type.shape[-1][0]) == (4, 128, columns) and width % 32 == 0:
+                op.attributes["staggered"] = True
         if op.name in ("stage.read", "stage.write"):
             op.attributes["vector"] = _shared_vector(b, op)
             op.attributes |= {"blocks": blocks} if op.name == "stage.write" and blocks > 1 else {}
@@ -59,6 +66,16 @@ def select_instructions(kernel: Op) -> Op:
                 host.op("hopper.prefetch", map)
         launch.body.ops[:0] = first.ops
     return kernel
+
+
+def _own_columns(write: Op) -> int | None:
+    """How many columns a warp writes, if a tile that is laid out as a product, with no copies, fills its buffer."""
+    tile, buffer, *offsets = write.operands
+    layout = tile.tile.layout
+    if layout is None or (axes := fragment_axes(layout)) is None or layout.threads[-1].axis is None:
+        return None
+    whole = buffer.buffer.sizes == tile.tile.sizes and all(constant_of(offset) == 0 for offset in offsets)
+    return tile.tile.sizes[axes[1]] // column_parts(layout) if whole else None
 
 
 def _can_interleave(kernel: Op, workspace: Value) -> bool:
@@ -91,7 +108,8 @@ def _shared_vector(b: Rewriter, op: Op) -> int:
 def _global(b: Rewriter, op: Op) -> list[Value]:
     access, tile = Access.of(op), op.result if op.results else op.operands[0]
     unit, tensor = access.unit_axis, access.tensor.tensor
-    vector = 1 if tensor.access == "accumulate" else math.gcd(_run(tile, unit), aligned_elements(access, b.axes))
+    singly = tensor.access == "accumulate" and tile.dtype not in (F32, F16, BF16)  # which alone have vector atomics
+    vector = 1 if singly else math.gcd(_run(tile, unit), aligned_elements(access, b.axes))
     count = access.counts.get(unit or "")
     edge = edge_multiple(access, b.axes) if op.get("checked", True) else 0
     uncut = math.gcd(vector, edge, multiple_of(count, b.axes) if count else 0)

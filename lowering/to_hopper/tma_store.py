@@ -4,13 +4,15 @@
     ->  for each chunk: y = f(chunk of acc); wait for a free buffer; hopper.stmatrix; fence; hopper.tma_store; commit
 
 Each warp stores its own 16 rows, so it waits for no other. The stores drain while the next chunk is computed, and then
-under the next tile's products.
+under the next tile's products, or the next step's. Into an `accumulate` operand, TMA adds. A tile whose columns are
+dealt to several warpgroups is one chunk.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import BOOL
@@ -19,11 +21,11 @@ from cutile.grammar.types import BufferType
 from cutile.lowering import scratch
 from cutile.lowering.analysis.copy_engines import why_no_tma_store
 from cutile.lowering.analysis.ir import enclosing, find, is_movable, is_pointwise, is_tile
-from cutile.lowering.analysis.shared_memory import spare_bytes
+from cutile.lowering.analysis.shared_memory import RING_ALIGNMENT, spare_bytes
 from cutile.lowering.diagnostics import note
 from cutile.lowering.rewrite import Operand, Replacement, Rewriter, rewrite
-from cutile.lowering.target import WARP, footprint, swizzled
-from cutile.lowering.to_layout.algebra import fragment_axes, laid_out, layout_of, resized
+from cutile.lowering.target import WARP, footprint, rounded_up, swizzled
+from cutile.lowering.to_layout.algebra import column_parts, fragment_axes, laid_out, layout_of, resized
 from cutile.lowering.transforms.dce import dce
 
 _WARP_ROWS = 16
@@ -37,6 +39,12 @@ class _Staging:
     columns: str
     buffer: BufferType
     copies: int
+    parts: int  # of the columns, each with warpgroups of its own
+
+    @property
+    def box_columns(self) -> int:
+        own = self.buffer.sizes[self.columns] // self.parts
+        return self.buffer.panel if self.buffer.shape[-1][0] == self.columns else own
 
 
 def tma_store(kernel: Op) -> Op:
@@ -45,14 +53,18 @@ def tma_store(kernel: Op) -> Op:
     stores = [op for op in stores if fragment_axes(layout_of(op.operands[0])) and op.operands[1].source is None]
     stores = [op for op in stores if all(outer.name != "stage.team" for outer in paths[op])]
     teams = 2 if resolved_of(kernel).pingpong else 1
-    room = min(spare_bytes(kernel), _STAGING_BYTES) // max(len(stores) * teams, 1)
-    for store in stores:
-        name, reason = store.operands[1].name, _obstacle(kernel, store)
-        if reason is None and (plan := _staging(store, room)):
-            plans[store] = plan
-            note(kernel, f"{name} is stored by TMA, {plan.buffer.sizes[plan.columns]} columns at a time")
-        else:
-            note(kernel, f"{name} is stored from registers, not by TMA: {reason or 'shared memory is too short'}")
+    spare, depths = spare_bytes(kernel), {op: sum(outer.name == "stage.for" for outer in paths[op]) for op in stores}
+    for depth in sorted(set(depths.values()), reverse=True):  # the stores that run most often choose first
+        peers = [store for store in stores if depths[store] == depth]
+        room = min(spare, _STAGING_BYTES) // (len(peers) * teams)
+        for store in peers:
+            name, reason = store.operands[1].name, _obstacle(kernel, store)
+            if reason is None and (plan := _staging(store, room)):
+                plans[store] = plan
+                spare -= rounded_up(footprint(plan.buffer) * plan.copies * teams, RING_ALIGNMENT)
+                note(kernel, f"{name} is stored by TMA, {plan.buffer.sizes[plan.columns]} columns at a time")
+            else:
+                note(kernel, f"{name} is stored from registers, not by TMA: {reason or 'shared memory is too short'}")
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         return _store_in_chunks(b, op, plans[op]) if op in plans else None
@@ -68,13 +80,16 @@ def _obstacle(kernel: Op, store: Op) -> str | None:
     tensor, layout_axes = access.tensor.tensor, fragment_axes(layout_of(store.operands[0])) or ()
     if tensor.delivery not in (None, "tma"):
         return f"its spec asks for {tensor.delivery}"
-    if tensor.access != "write" or sum(op.operands[1] is access.tensor for op in find(kernel, "stage.store")) > 1:
+    adds, stores = tensor.access == "accumulate", [op.operands[1] for op in find(kernel, "stage.store")]
+    if adds and tensor.dtype.size > 4:
+        return "its elements have 64 bits"
+    if not adds and (tensor.access != "write" or stores.count(access.tensor) > 1):
         return "its other loads or stores must stay in order with this one"
-    if store.get("again"):
+    if not adds and store.get("again"):
         return "later steps may store to the same place"
     if layout_of(store.operands[0]).threads[-1].axis is None:
         return "several warpgroups hold the same rows"
-    if tensor.dtype.size == 4 and tensor.delivery is None and access.unit_axis in layout_axes[1:]:
+    if not adds and tensor.dtype.size == 4 and tensor.delivery is None and access.unit_axis in layout_axes[1:]:
         return "each quad of lanes fills a sector as it is, and would meet bank conflicts in shared memory"
     return why_no_tma_store(access, axes)
 
@@ -84,22 +99,26 @@ def _staging(store: Op, room: int) -> _Staging | None:
     value, axes = store.operands[0], fragment_axes(layout_of(store.operands[0]))
     assert axes is not None
     (rows, columns), sizes, size = axes, value.tile.sizes, value.dtype.size
+    parts = column_parts(layout_of(value))
+    widths = [math.gcd(span // size, sizes[columns]) for span in (128, 64, 32)] if parts == 1 else [sizes[columns]]
     for copies in (2, 1):
-        for width in (math.gcd(span // size, sizes[columns]) for span in (128, 64, 32)):
+        for width in widths:
             if Access.of(store).unit_axis == columns:
-                buffer = swizzled(value.dtype, (rows, sizes[rows]), (columns, width))
+                buffer = swizzled(value.dtype, (rows, sizes[rows]), (columns, width // parts))
+                buffer = replace(buffer, shape=((rows, sizes[rows]), (columns, width)))
             else:
                 buffer = BufferType(value.dtype, ((columns, width), (rows, sizes[rows])), _WARP_ROWS * size)
             if width >= 8 and buffer.swizzle and footprint(buffer) * copies <= room:
-                return _Staging(rows, columns, buffer, min(copies, sizes[columns] // width))
+                return _Staging(rows, columns, buffer, min(copies, sizes[columns] // width), parts)
     return None
 
 
 def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging) -> list[Value]:
     value, access, width = store.operands[0], Access.of(store), plan.buffer.sizes[plan.columns]
-    box = tuple((axis, _WARP_ROWS if axis == plan.rows else size) for axis, size in plan.buffer.shape)
-    box_type = BufferType(value.dtype, box, plan.buffer.swizzle)
-    map = b.value("hopper.tensor_map", access.tensor, axes=access.axes, box=box_type, to="store")
+    sides = {plan.rows: _WARP_ROWS, plan.columns: plan.box_columns}
+    box = BufferType(value.dtype, tuple((axis, sides[axis]) for axis in plan.buffer.sizes), plan.buffer.swizzle)
+    to = "add" if access.tensor.tensor.access == "accumulate" else "store"
+    map = b.value("hopper.tensor_map", access.tensor, axes=access.axes, box=box, to=to)
     buffers = b.value("stage.scratch", type=plan.buffer, copies=plan.copies, private=True)
     buffers.name, local = f"{access.tensor.name}_staging", set(b.block.ops)
     fits = b.index(b.constant(True, BOOL))
@@ -108,7 +127,8 @@ def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging) -> list[Value]:
     for index in access.indices if store.get("anywhere") else ():
         fits &= b.index(index) >= 0
     for number, start in enumerate(range(0, value.tile.sizes[plan.columns], width)):
-        chunk, part = _Chunks(b, local, plan.columns, start, width).of(value), _shifted(b, access, plan.columns, start)
+        chunk = value if plan.parts > 1 else _Chunks(b, local, plan.columns, start, width).of(value)
+        part = _shifted(b, access, plan.columns, start)
         b.location = store.location
 
         def by_tma(chunk: Value = chunk, part: Access = part, number: int = number) -> None:
@@ -131,11 +151,14 @@ def _send(b: Rewriter, chunk: Value, buffer: Value, map: Value, access: Access, 
         b.op("stage.write", chunk, buffer, *scratch.offsets(b, buffer))
     b.op("hopper.fence", of="proxy")
     b.op("hopper.sync", of="warp")
-    warps = layout_of(chunk).thread_count // WARP
-    for first in range(0, chunk.tile.sizes[plan.rows], warps * _WARP_ROWS):
-        row = (b.position("warp") % warps * _WARP_ROWS + first).named("row")
-        places = [*_shifted(b, access, plan.rows, row).indices, *scratch.offsets(b, buffer, {plan.rows: row})]
-        b.op("hopper.tma_store", map, buffer, *places)
+    warps, own = layout_of(chunk).thread_count // WARP // plan.parts, chunk.tile.sizes[plan.columns] // plan.parts
+    rows = range(0, chunk.tile.sizes[plan.rows], warps * _WARP_ROWS)
+    for first_row, first_column in itertools.product(rows, range(0, own, plan.box_columns)):
+        row = (b.position("warp") % warps * _WARP_ROWS + first_row).named("row")
+        column = b.position("warp") // warps % plan.parts * own + first_column
+        corner = _shifted(b, _shifted(b, access, plan.rows, row), plan.columns, column).indices
+        offsets = scratch.offsets(b, buffer, {plan.rows: row, plan.columns: column})
+        b.op("hopper.tma_store", map, buffer, *corner, *offsets)
     b.op("hopper.store_commit")
 
 

@@ -9,6 +9,7 @@ from cutile.grammar.dialects.packing import regrouping
 from cutile.grammar.layout import Digit, Layout, coordinate, weighted
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
+from cutile.lowering.analysis.teams import partition
 from cutile.lowering.target import HOPPER, WARP, WARPGROUP
 
 
@@ -23,18 +24,20 @@ def laid_out(value: Value, layout: Layout) -> ValueType:
     return ValueType(value.dtype, tuple(layout.shape.items()), layout if layout.shape else None)
 
 
-def fragment(sizes: Mapping[str, int], rows: str, columns: str, team: int, run: int = 2) -> Layout:
+def fragment(sizes: Mapping[str, int], rows: str, columns: str, team: int, run: int = 2, parts: int = 1) -> Layout:
     """The layout of wgmma's result, or of its left operand if `run` elements make 32 bits.
 
-    Warpgroups take 64 rows each in turn. Any for which there are no rows repeat the work of others.
+    Warpgroups take 64 rows each in turn. Those for which there are no rows take one of the `parts` of the columns, and
+    any that are still left repeat the work of others.
     """
     warpgroups, tiles = team // WARPGROUP, sizes[rows] // HOPPER.mma_rows
-    apart = math.gcd(warpgroups, tiles)
-    threads = Digit(4, columns, run), Digit(8, rows, 1), Digit(4 * apart, rows, 16), Digit(warpgroups // apart)
+    apart, width = math.gcd(warpgroups, tiles), sizes[columns] // parts
+    lanes = Digit(4, columns, run), Digit(8, rows, 1)
+    threads = *lanes, Digit(4 * apart, rows, 16), Digit(parts, columns, width), Digit(warpgroups // apart // parts)
     registers = (
         Digit(run, columns, 1),
         Digit(2, rows, 8),
-        Digit(sizes[columns] // (4 * run), columns, 4 * run),
+        Digit(width // (4 * run), columns, 4 * run),
         Digit(tiles // apart, rows, HOPPER.mma_rows * apart),
     )
     return Layout(threads, registers)
@@ -42,7 +45,8 @@ def fragment(sizes: Mapping[str, int], rows: str, columns: str, team: int, run: 
 
 def mma_layouts(mma: Op, team: int) -> tuple[Layout, Layout | None]:
     """The layouts that a product's result, and its left operand if that is in registers, must have."""
-    a, result = mma.operands[0].type, fragment(mma.result.tile.sizes, mma["rows"], mma["columns"], team)
+    a, (_, parts) = mma.operands[0].type, partition(mma, team // WARPGROUP)
+    result = fragment(mma.result.tile.sizes, mma["rows"], mma["columns"], team, parts=parts)
     if not isinstance(a, ValueType):
         return result, None
     return result, fragment(a.sizes, mma["rows"], mma["over"], team, 4 // a.dtype.size)
@@ -59,7 +63,17 @@ def fragment_axes(layout: Layout) -> tuple[str, str] | None:
         or layout.shape[axes[0]] % 8
     ):
         return None
-    return (axes[1], axes[0]) if layout == fragment(layout.shape, axes[1], axes[0], layout.thread_count) else None
+    (columns, rows), parts = axes, column_parts(layout)
+    if layout.thread_count // WARPGROUP % parts or layout.shape[columns] % (8 * parts):
+        return None
+    return (
+        (rows, columns) if layout == fragment(layout.shape, rows, columns, layout.thread_count, parts=parts) else None
+    )
+
+
+def column_parts(layout: Layout) -> int:
+    """Among how many warpgroups the columns of a wgmma's result are dealt."""
+    return math.prod(digit.size for digit in layout.threads[1:] if digit.axis == layout.threads[0].axis)
 
 
 def coalesced(sizes: Mapping[str, int], unit: str, run: int, team: int) -> Layout:

@@ -2,13 +2,15 @@
 
     d = tile.dot (a, b); sum = math.add (acc, d)      ->      sum = tile.dot (a, b, acc)
 
-That form has one axis each of rows, columns and depth, the operand with the rows first, at most 256 columns, and for
-fp8 at most 128 of depth, after which the partial sum is promoted to f32. Anything more is cut into slices.
+That form has one axis each of rows, columns and depth, the operand with the rows first, at most 256 columns (512 if
+there are only 64 rows, as two warpgroups can then take half each), and for fp8 at most 128 of depth, after which the
+partial sum is promoted to f32. Anything more is cut into slices.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from typing import Any
 
 from cutile.grammar.dialects.tiles import Contraction
@@ -61,7 +63,7 @@ def legalize_dot(kernel: Op) -> Op:
         operands = op.operands[1::-1] if op in swapped else op.operands[:2]
         addend = [value for value in op.operands[2:] if constant_of(value) != 0]
         limits = dict.fromkeys(sizes, 1) | {axis: sizes[axis] for axis in kept}
-        limits[columns] = _even_piece(sizes[columns], _PROMOTED_COLUMNS if sums_coarsely(op) else HOPPER.mma_columns)
+        limits[columns] = _even_piece(sizes[columns], _most_columns(op, sizes[rows], sizes[columns]))
         limits[kept[2]] = _PROMOTED_DEPTH if sums_coarsely(op) else sizes[kept[2]]
         return _sliced(b, op, operands + addend, limits)
 
@@ -75,6 +77,13 @@ def _is_worth_padding(rows: int, columns: int, depth_bytes: int, slices: int) ->
         max(rows, HOPPER.mma_rows) * max(columns, 8) * max(depth_bytes, HOPPER.mma_depth_bytes),
     )
     return work >= _SMALL_PRODUCT or padded <= work * (8 if slices == 1 else 2)
+
+
+def _most_columns(dot: Op, rows: int, columns: int) -> int:
+    if sums_coarsely(dot):
+        return _PROMOTED_COLUMNS
+    halves = rows <= HOPPER.mma_rows and _even_piece(columns, 2 * HOPPER.mma_columns) % 128 == 0
+    return HOPPER.mma_columns * (2 if halves else 1)
 
 
 def _even_piece(size: int, most: int) -> int:
@@ -95,14 +104,20 @@ def _is_better_swapped(dot: Op, dots: list[Op]) -> bool:
             and sides[1 - i] <= HOPPER.mma_rows // 2
         ):
             return i == 1
-    for later in dots:  # so that the result is laid out as the next product's left operand
+    for later in dots:  # so that the result is laid out as the next products' left operand
         if dot.result in ancestry(later.operands[:2]):
-            return not set(later["over"]).isdisjoint(left)
-    if chained[0] != chained[1]:
-        return chained[1]
-    if loaded[0] != loaded[1]:
-        return loaded[0]
-    return -sides[1] % HOPPER.mma_rows * sides[0] < -sides[0] % HOPPER.mma_rows * sides[1]
+            return not set(_usual_depth(dot.result, dots) or later["over"]).isdisjoint(left)
+    padding = [-sides[i] % HOPPER.mma_rows * sides[1 - i] for i in (0, 1)]
+    if chained[0] != chained[1]:  # unless it must change threads anyway, and then suits the columns as well
+        turned = _usual_depth(operands[chained[1]], dots) != dot["over"]
+        return padding[1] < padding[0] if turned and padding[0] != padding[1] else chained[1]
+    return loaded[0] if loaded[0] != loaded[1] else padding[1] < padding[0]
+
+
+def _usual_depth(value: Value, dots: list[Op]) -> tuple[str, ...] | None:
+    """The axes that most of the products sum over which take a computed tile of this one's shape."""
+    takers = [dot for dot in dots for x in dot.operands[:2] if x.tile.shape == value.tile.shape and not is_loaded(x)]
+    return Counter(dot["over"] for dot in takers).most_common(1)[0][0] if takers else None
 
 
 def _sliced(b: Rewriter, dot: Op, operands: list[Value], limits: dict[str, int]) -> Value:

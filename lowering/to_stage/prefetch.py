@@ -6,7 +6,7 @@
 
 L is the depth less one, or less two where a slot is released a step late. To prefetch in registers, a step loads the
 next one's tiles first and puts them last. A load that is staged in "lanes" is just carried from the step before,
-and so is a product's scale, with or without a producer.
+and so is a product's scale, with or without a producer. A producer does the same with the indices of a gather.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from functools import partial
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Block, Op, Value, resolved_of
 from cutile.grammar.types import ValueType
-from cutile.lowering.analysis.ir import enclosing, is_movable, made_by, maker
+from cutile.lowering.analysis.ir import enclosing, is_movable, is_tile, made_by, maker
 from cutile.lowering.analysis.loads import is_known_early
 from cutile.lowering.analysis.rings import least_depth, ring_of, sources_of
 from cutile.lowering.analysis.teams import scope_threads
@@ -37,6 +37,8 @@ def prefetch(kernel: Op) -> Op:
             return b.op("stage.acquire", op.operands[0]).results
         if op.name != "stage.for":
             return None
+        for load in _gather_indices(op) if producer else ():
+            _carry_ahead(b, op, load)
         loads = [x for x in op.body.ops if _stays_in_registers(x, op) and is_known_early(x.operands, (op,))]
         ahead = ancestry(
             x for inner in op.body.ops if inner in loads or inner.name == "stage.take" for x in inner.operands
@@ -54,6 +56,15 @@ def prefetch(kernel: Op) -> Op:
         return None
 
     return rewrite(kernel, rule)
+
+
+def _gather_indices(loop: Op) -> list[Op]:
+    """The loads of the tiles of indices by which threads fill a step's slots, less those that other loads need."""
+    sources = [x for take in loop.body.ops if take.name == "stage.take" for x in sources_of(take)]
+    indices = [x for source in sources if source.get("delivery") == "async" for x in source.operands]
+    loads = [op for op in leading_to(indices, loop.body.ops) if op.name == "stage.load"]
+    needed = ancestry(x for load in loads for x in load.operands)
+    return [load for load in loads if is_tile(load.result.type) and load.result not in needed]
 
 
 def _stays_in_registers(op: Op, loop: Op) -> bool:

@@ -18,7 +18,7 @@ from cutile.lowering.analysis.grid import Grid, fixed_blocks
 from cutile.lowering.analysis.ir import enclosing, find, find_with, has_trait, inner_scope, is_hollow, made_by
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, largest_tile
 from cutile.lowering.analysis.rings import delivery_of, only_accumulates, ring_of, sources_of
-from cutile.lowering.analysis.teams import SCOPE_THREADS
+from cutile.lowering.analysis.teams import SCOPE_THREADS, partition
 from cutile.lowering.diagnostics import note, refusal
 from cutile.lowering.rewrite import Replacement, Rewriter, check_bounds, rewrite
 from cutile.lowering.target import HOPPER, WARPGROUP, rounded_up
@@ -77,7 +77,9 @@ def _asked_spread(kernel: Op) -> Spread | None:
 
 
 def _choose_spread(kernel: Op, grid: Grid, producer: bool, pingpong: bool) -> Spread:
-    if pingpong or (producer and not grid.depends_on_data()):
+    """Work that depends on the data is still dealt evenly if it is the same all over each matrix of tiles."""
+    matrix = [axis for axis in grid.axes[-2:] if grid.reused_bytes(axis) and axis not in grid.varying(grid.control)]
+    if pingpong or (producer and (len(matrix) == 2 or not grid.depends_on_data())):
         note(kernel, "the grid is persistent, so that one tile's loads overlap the last one's epilogue")
         return "interleaved"
     why = "their work depends on the data" if producer else "blocks that share a multiprocessor overlap"
@@ -166,10 +168,14 @@ def _choose_pingpong(kernel: Op, producer: bool, spread: Spread | None, pressure
 
 
 def _choose_consumers(kernel: Op, mmas: list[Op], pressure: int) -> int:
-    """The fewest warpgroups that can share the products' rows and have registers for their tiles."""
+    """The fewest warpgroups that can share the products' rows, or else columns, and have registers for their tiles."""
     rows, asked = max(mma.result.tile.sizes[mma["rows"]] for mma in mmas), schedule_of(kernel).warpgroups
     budgets = {n: splits[0][0] for n, splits in HOPPER.register_splits.items() if rows // HOPPER.mma_rows % n == 0}
-    usual = min(budgets, default=1)
+    usual, largest = min(budgets, default=1), max(mmas, key=lambda mma: mma.result.tile.count)
+    by_columns = not budgets and partition(largest, 2) == (1, 2)
+    if by_columns and (asked == 2 or (asked is None and pressure + SPARE_REGISTERS > HOPPER.thread_registers)):
+        note(kernel, f"2 warpgroups share each tile's {largest.result.tile.sizes[largest['columns']]} columns")
+        return 2
     if asked is None:
         count = next((n for n, budget in budgets.items() if pressure // n + SPARE_REGISTERS <= budget), usual)
         note(kernel, f"{count} warpgroup{'s' * (count > 1)} share{'s' * (count == 1)} each tile's {rows} rows")

@@ -74,6 +74,26 @@ def steady_range(b: Rewriter, loop: Op, stop: Index) -> Steady:
     return Steady(late_start, ends.named("steady_stop"), settled, next(iter(settled), None) in guards)
 
 
+def may_cut(b: Rewriter, conditions: list[tuple[Value, bool]]) -> Index | None:
+    """Builds a test, within a step, that holds unless each condition has its outcome throughout its tile."""
+    tests, forms = list[Value](), list[Form]()
+    pending = list(conditions)
+    for condition, outcome in pending:
+        if op := made_by(condition, "math.and", "math.or", "math.not", "tile.broadcast"):
+            pending += [(operand, outcome != (op.name == "math.not")) for operand in op.operands]
+        elif (op := made_by(condition, "math.lt", "math.le")) and op.operands[0].dtype in (I32, I64):
+            tests.append(condition)
+            forms += _excess(condition, outcome, set())
+        else:
+            return None
+    if any(isinstance(term, Value) and is_tile(term.type) for form in forms for term in form.terms):
+        return None
+    cuts = _may_wrap(b, tests, None, set())
+    for form in forms:
+        cuts |= _evaluated(b, form) > 0
+    return cuts.named("cuts")
+
+
 def _wished_outcomes(loop: Op) -> Iterator[tuple[Value, bool]]:
     """The comparisons of integer tiles behind the loop's `where`s, with the outcome that would keep the data.
 
@@ -103,14 +123,14 @@ def _is_outer_scalar(inside: set[Value], value: Value) -> bool:
     return value not in inside and not is_tile(value.type)
 
 
-def _may_wrap(b: Rewriter, tests: list[Value], loop: Op, inside: set[Value]) -> Index:
+def _may_wrap(b: Rewriter, tests: list[Value], loop: Op | None, inside: set[Value]) -> Index:
     """Whether the arithmetic behind some comparisons might overflow in a step, which their forms know nothing of."""
     sums: dict[Value, Index] = {}
 
     @cache
     def magnitude(value: Value) -> Index:
         op, number = value.source, value.tile.count if made_by(value, "tile.iota") else constant_of(value)
-        if value is loop.body.arguments[0]:
+        if loop and value is loop.body.arguments[0]:
             return magnitude(loop.operands[1])
         if number is None and _is_outer_scalar(inside, value):
             return b.index(b.math("abs", b.cast(value, F32)))

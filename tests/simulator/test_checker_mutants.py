@@ -25,6 +25,7 @@ from tests.support.pipelines import ordering_ops, without
 FURTHER_CALLS = {
     "attention": [pipelines.attention_case(keys=20).arguments],
     "by syncs": [pipelines.matmul_case(200, 264, 56).arguments],
+    "latent": [pipelines.latent_case(keys=300).arguments],  # whose last step stops at the array's edge
 }
 PIPELINES = [
     "cluster",
@@ -62,6 +63,17 @@ def test_each_deletion_is_caught(name):
         fault = fault_in(without(kernel, victim), calls, seed)
         assert fault is not None, f"op {seed}, {victim.name} {victim.attributes}, can be deleted unnoticed"
         assert fault.location.file in SOURCES
+
+
+@pytest.mark.parametrize("name", ["backward", "latent"])
+def test_each_deletion_from_a_step_of_several_products_is_caught(name):
+    """But for the wait that frees `d_out`: its next fill follows that of `q`, which is freed after a later wait."""
+    kernel, calls = pipelines.case(name).lowered(), calls_of(name)
+    walk = next(loop for loop in find(kernel, "stage.for") if any(op.name == "hopper.wgmma" for op in loop.body.ops))
+    victims = [op for op in ordering_ops(walk) if op.get("pending") != 2]
+    assert len(victims) >= 9 and fault_in(kernel, calls) is None
+    for seed, victim in enumerate(victims):
+        assert fault_in(without(kernel, victim), calls, seed), f"op {seed}, {victim.name}, can be deleted unnoticed"
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from examples import causal_attention
 from examples.matmul import matmul
 
 M, N, K = ct.axes("M N K")
-Q, S, D, E = ct.axes("Q S D E")
+G, Q, S, D, E = ct.axes("G Q S D E")
 
 
 def matmul_with(a=None, b=None, **schedule):
@@ -24,6 +24,45 @@ def matmul_with(a=None, b=None, **schedule):
 def attention(q, k, v, out, scale, keys, *, bs):
     """The number of keys is not a constant here."""
     causal_attention.attention.function(q, k, v, out, scale, keys=keys, bs=bs)
+
+
+@ct.kernel(
+    q=ct.read(G, Q, D),
+    k=ct.read(S, D),
+    v=ct.read(S, E),
+    d_out=ct.read(G, Q, E),
+    lse=ct.read(G, Q),
+    delta=ct.read(G, Q),
+    d_q=ct.accumulate(G, Q, D),
+    d_k=ct.write(S, D),
+    d_v=ct.write(S, E),
+)
+def backward(q, k, v, d_out, lse, delta, d_q, d_k, d_v, scale, *, causal, bq):
+    """The gradients of attention for a group of heads: five products, of which the last sums over the others' rows."""
+    for block in ct.blocks({S: 128}):
+        keys, values = ct.zeros(block.shape(S, D)), ct.zeros(block.shape(S, E))
+        for step in block.walk({G: 1, Q: bq}, start={Q: block.start(S)} if causal else None):
+            weights = ct.exp(ct.dot(q[step], k[step], over=D) * scale - lse[step])
+            weights = ct.where(step.index(S) <= step.index(Q), weights, 0.0) if causal else weights
+            values += ct.dot(weights.astype(v.dtype), d_out[step], over=Q)
+            d_scores = (weights * (ct.dot(d_out[step], v[step], over=E) - delta[step])).astype(q.dtype)
+            d_q[step] += ct.dot(d_scores, k[step], over=S) * scale
+            keys += ct.dot(d_scores, q[step], over=Q)
+        d_k[block], d_v[block] = keys * scale, values
+
+
+@ct.kernel(q=ct.read(Q, D), cache=ct.read(S, D), out=ct.write(Q, D))
+def latent(q, cache, out, keys):
+    """Attention whose keys are its values, with few rows and many columns."""
+    for block in ct.blocks({Q: 64}):
+        top, total, acc = ct.full(block.shape(Q), -3e38), ct.zeros(block.shape(Q)), ct.zeros(block.shape(Q, D))
+        for step in block.walk({S: 64}, stop=keys):
+            scores = ct.dot(q[step], cache[step], over=D) * 0.05
+            new = ct.maximum(top, scores.max(S))
+            weights, decay = ct.exp(scores - new), ct.exp(top - new)
+            top, total = new, total * decay + weights.sum(S)
+            acc = acc * decay + ct.dot(weights.astype(cache.dtype), cache[step], over=S)
+        out[block] = acc / total
 
 
 @ct.kernel(x=ct.read(M, N), y=ct.write(M, N))
@@ -83,6 +122,20 @@ def attention_case(queries=400, keys=300, bs=64, **schedule):
     return Case(attention.with_schedule(ct.Schedule(**schedule)), (q, k, v, q * 0, 0.125, keys), {"bs": bs})
 
 
+def backward_case(dim=128, bq=64, causal=False, **schedule):
+    q, k, statistics = normal(2, 204, dim), normal(150, dim), normal(2, 2, 204, dtype=ct.float32)
+    inputs = q, k, k[::-1].copy(), q[::-1].copy(), statistics[0] + 4, statistics[1]
+    arguments = *inputs, normal(2, 204, dim, dtype=ct.float32) / 8, k * 0, k * 0, 0.1
+    return Case(backward.with_schedule(ct.Schedule(**schedule)), arguments, {"causal": causal, "bq": bq})
+
+
+def latent_case(dim=512, keys=203, **schedule):
+    """Past the walk's stop the cache is NaN."""
+    q, cache = normal(70, dim), normal(300, dim)
+    cache[keys:] = np.nan
+    return Case(latent.with_schedule(ct.Schedule(**schedule)), (q, cache, q * 0, keys), {})
+
+
 def softmax_case(height, width, **constants):
     return Case(softmax, (normal(height, width, dtype=ct.float32), np.zeros((height, width), np.float32)), constants)
 
@@ -110,6 +163,8 @@ _CASES = {
     "fp8": lambda: matmul_case(130, 144, 272, ct.float8_e4m3fn, {"bn": 128, "bk": 128}),
     "float32": lambda: matmul_case(40, 40, 20, ct.float32, {"bm": 32, "bn": 32, "bk": 8}),
     "plain attention": lambda: attention_case(200, 150, overlap=False),
+    "backward": lambda: backward_case(causal=True, depth=2, blocks=1),
+    "latent": latent_case,
     "softmax": lambda: softmax_case(5, 1000, rows=2),
     "wide softmax": lambda: softmax_case(2, 20000),
     "sums": lambda: Case(running_sums, (normal(19, 100, dtype=ct.float32), np.ones(100, np.float32)), {}),

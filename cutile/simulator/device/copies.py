@@ -55,7 +55,8 @@ def _tma_load(
 def _tma_store(warp: Warp, op: Op, map: _Map, buffer: Buffer, *corner: Array) -> Results:
     box, part = map.locate(warp, buffer, corner)
     box.require_whole_vectors(map.op.operands[0].name, HOPPER.vector_bytes // buffer.type.dtype.size)
-    tick = warp.stores.start(lambda: box.store(warp.block.memory(buffer).get(buffer, part.elements)))
+    adds = map.op["to"] == "add"
+    tick = warp.stores.start(lambda: box.store(warp.block.memory(buffer).get(buffer, part.elements), adds=adds))
     warp.touch(buffer, part, writes=False, means="TMA", until=(warp.agent + clocks.STORES, tick))
     warp.note("drain", (warp.stores.issued, warp), (buffer,), map.op["box"].bytes)
     return ()

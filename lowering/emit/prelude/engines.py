@@ -46,17 +46,16 @@ def tma_copy(atom: cute.CopyAtom, coordinates: cute.Tensor, origin: Any, box: cu
     cute.copy(atom, *(reversed(ends) if load else ends), **load)
 
 
-def wgmma(
-    result: cute.Tensor, a: cute.Tensor, b: cute.Tensor, share: tuple[int, Int32, int], adds: bool, a_kind: Any = None
-) -> None:
-    """Starts result (+)= a @ b.T. `share` is the rows, this warpgroup's number, and how many take 64 rows in turn.
+def wgmma(result: cute.Tensor, a: cute.Tensor, b: cute.Tensor, share: Any, adds: bool, a_kind: Any = None) -> None:
+    """Starts result (+)= a @ b.T. `b` is a shared tile, and so is `a` unless `a_kind` gives its registers' type.
 
-    `b` is a shared tile, and so is `a` unless `a_kind` gives the type that its registers hold.
+    `share` is the rows, this warpgroup's number, how many take 64 rows in turn, and how many share the columns.
     """
-    (rows, group, groups), columns, depth = share, cute.size(b, [0]), cute.size(b, [1])
+    (rows, group, groups, parts), columns, depth = share, cute.size(b, [0]), cute.size(b, [1])
+    width = columns // parts if columns // parts <= 256 else columns // 2
     source = wg.OperandSource.RMEM if a_kind else wg.OperandSource.SMEM
     majors = [OperandMajorMode.MN if cute.rank(x) > 1 and cute.rank(x, [0]) > 1 else OperandMajorMode.K for x in (a, b)]
-    kinds, shape = (a_kind or a.element_type, b.element_type), (64, columns, 256 // b.element_type.width)
+    kinds, shape = (a_kind or a.element_type, b.element_type), (64, width, 256 // b.element_type.width)
     if kinds[0].width == 16:
         op = wg.MmaF16BF16Op(kinds[0], Float32, shape, source, *majors)
     elif kinds[0].width == 8:
@@ -64,7 +63,7 @@ def wgmma(
     else:
         # The DSL's compiler has the tf32 atom, but no Python class admits its types.
         op = type("MmaTF32Op", (wg.MmaF8Op,), {"_verify": lambda self: None})(*kinds, Float32, shape, source, *majors)
-    mma = cute.make_tiled_mma(op, (groups, 1, 1))
+    mma = cute.make_tiled_mma(op, (groups, parts, 1))
     mine = mma.get_slice(group * 128)
     if a_kind:
         order = cute.make_ordered_layout(mma.partition_shape_A((rows, depth)), order=(0, 2, 1))

@@ -3,9 +3,9 @@
 import math
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Numeric, Uint8, Uint16, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Numeric, Uint8, Uint16, Uint32, Uint64, cute
 
-from cutile.lowering.emit.prelude.arithmetic import execute, quotient
+from cutile.lowering.emit.prelude.arithmetic import execute, quotient, where
 from cutile.lowering.emit.prelude.tiles import registers, viewed
 
 
@@ -81,10 +81,22 @@ def store(held: cute.Tensor, space: str, place: Numeric, enabled: Boolean | bool
     execute(f"st.{space}{f'.v{n}' * (n > 1)}.u{unit.width} [{{$r0}}], {{ {names} }};", [place, *values], enabled)
 
 
-def add_atomically(value: Numeric, kind: str, place: Numeric, enabled: Boolean | bool) -> None:
+def store_staggered(tile: cute.Tensor, first: Int32, place: Numeric, thread: Int32) -> None:
+    """Stores two words of a product. An odd row's lanes store those 16 columns away, which are 8 registers away."""
+    words, pair, odd = viewed(tile, Uint32), registers(2, Uint32), thread & 4
+    for i in range(2):
+        pair[i] = where(odd != 0, words[(first ^ 8) + i], words[first + i])
+    store(pair, "shared", place ^ (odd << 4))
+
+
+def add_atomically(held: cute.Tensor, kind: str, place: Numeric, enabled: Boolean | bool) -> None:
     """It is PTX for the predicate: a branch around each `cute.arch.red` lengthens a loop, and can make it spill."""
-    bits = value.bitcast(Uint16) if value.width == 16 else value
-    execute(f"red.relaxed.gpu.global.add.{kind} [{{$r0}}], {{$r1}};", [place, bits], enabled)
+    held = viewed(held, Uint64) if kind.endswith("64") else held
+    n, (*modes, name) = cute.size(held), kind.split(".")
+    names = ", ".join(f"{{$r{i + 1}}}" for i in range(n))
+    form = ".".join([*modes, *[f"v{n}"] * (n > 1), name])
+    values = f"{{ {names} }}" if n > 1 else names
+    execute(f"red.relaxed.gpu.global.add.{form} [{{$r0}}], {values};", [place, *(held[i] for i in range(n))], enabled)
 
 
 def in_block(place: Numeric, rank: Int32) -> Numeric:

@@ -1,0 +1,157 @@
+"""Loops of several products, and accumulating stores, against NumPy."""
+
+import numpy as np
+import pytest
+
+import cutile as ct
+from cutile.lowering.analysis.ir import find
+from cutile.lowering.pipeline import lower
+from cutile.lowering.to_layout.algebra import column_parts
+from tests.support import pipelines
+from tests.support.pipelines import normal
+
+M, N, K = ct.axes("M N K")
+
+
+def exact(*arrays):
+    return [array.astype(np.float64) for array in arrays]
+
+
+def assert_near(got, wanted, tolerance=1e-2):
+    assert np.linalg.norm(got.astype(np.float64) - wanted) <= tolerance * np.linalg.norm(wanted)
+
+
+def run(backend, case):
+    arguments = [backend.array(x.copy()) if isinstance(x, np.ndarray) else x for x in case.arguments]
+    case.kernel(*arguments, **case.keywords)
+    return [backend.numpy(x) if hasattr(x, "dtype") else x for x in arguments]
+
+
+BACKWARD = {
+    "columns dealt out": {"dim": 128, "bq": 64},
+    "causal": {"dim": 128, "bq": 64, "causal": True},
+    "rows dealt out": {"dim": 64, "bq": 128},
+    "steps of 80": {"dim": 128, "bq": 80},
+    "no producer": {"dim": 64, "bq": 64, "causal": True, "producer": False},
+    "in order": {"dim": 128, "bq": 64, "overlap": False},
+}
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_attention_backward(backend, name):
+    case = pipelines.backward_case(**BACKWARD[name])
+    q, k, v, d_out, lse, delta, d_q = exact(*case.arguments[:7])
+    weights = np.exp(q @ k.T * 0.1 - lse[..., None]) * (np.tri(q.shape[1], len(k)) if case.keywords["causal"] else 1)
+    d_scores = weights * (d_out @ v.T - delta[..., None]) * 0.1
+    wanted = d_q + d_scores @ k, (d_scores.mT @ q).sum(0), (weights.mT @ d_out).sum(0)
+    for got, expected in zip(run(backend, case)[6:9], wanted, strict=True):
+        assert_near(got, expected)
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_attention_backward_has_no_race(name):
+    case = pipelines.backward_case(**BACKWARD[name])
+    assert max(case.kernel.check(*case.arguments, **case.keywords).errors.values()) < 0.02
+
+
+def test_attention_backward_loads_each_tile_once_and_overlaps_its_products():
+    kernel = lower(pipelines.backward_case(**BACKWARD["causal"]).bound()[0], "layout")
+    loaded = sorted(source.operands[0].name for source in find(kernel, "stage.source"))
+    assert loaded == ["d_out", "delta", "k", "lse", "q", "v"]
+    assert all(mma.result.tile.layout.threads[-1].axis for mma in find(kernel, "stage.mma"))
+    kernel = lower(kernel)
+    assert [wait["pending"] for wait in find(kernel, "hopper.wgmma_wait")] == [1, 1, 2, 1, 0]
+    assert [map["to"] for map in find(kernel, "hopper.tensor_map") if map.operands[0].name == "d_q"] == ["add"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["backward", "latent"])
+def test_several_products_neither_spill_nor_are_serialised(name):
+    case = pipelines.case(name)
+    used = case.kernel.trace(*case.arguments, **case.keywords).compile().resources
+    assert not used.spills and not used.serialised_wgmma
+
+
+@pytest.mark.parametrize(("dim", "warpgroups"), [(512, None), (384, 1), (256, 2)])
+def test_a_cache_that_is_both_keys_and_values(backend, dim, warpgroups):
+    case = pipelines.latent_case(dim, warpgroups=warpgroups)
+    q, cache = exact(case.arguments[0], case.arguments[1][: case.arguments[-1]])
+    weights = np.exp(q @ cache.T * 0.05)
+    assert_near(run(backend, case)[2], weights / weights.sum(1, keepdims=True) @ cache)
+
+
+def test_a_wide_sum_is_dealt_out_by_columns_from_one_copy():
+    kernel = lower(pipelines.case("latent").bound()[0], "layout")
+    assert {column_parts(mma.result.tile.layout) for mma in find(kernel, "stage.mma")} == {2}
+    assert {source["buffer"].sizes["D"] for source in find(kernel, "stage.source")} == {512}
+    assert len(find(kernel, "stage.ring")) == 2
+
+
+@ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.accumulate(M, N))
+def adding_steps(a, b, c, *, bm=128):
+    for block in ct.blocks({M: bm, N: 128}):
+        for step in block.walk({K: 32}):
+            c[step] += ct.dot(a[step], b[step], over=K).astype(c.dtype)
+
+
+@ct.kernel(x=ct.read(K, M, N), c=ct.accumulate(M, N))
+def adding_tiles(x, c):
+    for block in ct.blocks({K: 1, M: 16, N: 128}):
+        c[block] += x[block]
+
+
+ACCUMULATING = [ct.float32, ct.float16, ct.bfloat16, ct.float64, ct.int32, ct.uint32, ct.int64]
+VIEWS = {
+    "aligned": lambda x: x[:150, :200],
+    "ragged": lambda x: x[:150, :197],
+    "shifted": lambda x: x[1:151, 1:201],
+    "stepped": lambda x: x[:150, :400:2],
+    "transposed": lambda x: x[:200, :152].T,
+}
+TARGETS = [*((dtype, "aligned") for dtype in ACCUMULATING), *((ct.float32, view) for view in list(VIEWS)[1:])]
+TARGETS += [(ct.bfloat16, "ragged"), (ct.float16, "transposed")]
+
+
+def bits(*shape):
+    return np.random.default_rng(shape).integers(0, 2, shape)
+
+
+def assert_adds(backend, dtype, view, kernel, inputs, total):
+    """The sums are small whole numbers, so exact in any order. What lies around the view must not change."""
+    wanted = bits(208, 400).astype(dtype.numpy)
+    target = backend.array(wanted.copy())
+    kernel(*map(backend.array, inputs), VIEWS[view](target))
+    VIEWS[view](wanted)[...] += total.astype(dtype.numpy)
+    np.testing.assert_array_equal(backend.numpy(target), wanted)
+
+
+@pytest.mark.parametrize(("dtype", "view"), TARGETS, ids=str)
+def test_products_are_added_into_any_target(backend, dtype, view):
+    m, n = VIEWS[view](bits(208, 400)).shape
+    a, b = bits(m, 72), bits(72, n)
+    assert_adds(backend, dtype, view, adding_steps, [x.astype(ct.bfloat16.numpy) for x in (a, b)], a @ b)
+
+
+@pytest.mark.parametrize(("dtype", "view"), TARGETS, ids=str)
+def test_tiles_are_added_into_any_target(backend, dtype, view):
+    x = bits(3, *VIEWS[view](bits(208, 400)).shape)
+    assert_adds(backend, dtype, view, adding_tiles, [x.astype(dtype.numpy)], x.sum(0))
+
+
+@pytest.mark.parametrize("view", ["aligned", "transposed"])
+@pytest.mark.parametrize("dtype", [ct.float32, ct.bfloat16], ids=str)
+def test_a_product_that_is_dealt_out_by_columns_is_added(backend, dtype, view):
+    m, n = VIEWS[view](bits(208, 400)).shape
+    a, b, dealt = bits(m, 72), bits(72, n), adding_steps.with_schedule(ct.Schedule(warpgroups=2))
+    inputs = [x.astype(ct.bfloat16.numpy) for x in (a, b)]
+    assert_adds(backend, dtype, view, lambda *arguments: dealt(*arguments, bm=64), inputs, a @ b)
+
+
+def test_threads_add_a_vector_at_a_time():
+    x = normal(3, 32, 256, dtype=ct.float32)
+    assert {store["vector"] for store in find(lower(adding_tiles.bind(x, x[0].copy())[0]), "hopper.store")} == {4}
+
+
+def test_rings_give_way_to_the_scratch_that_a_step_needs():
+    case = pipelines.backward_case(dim=208, bq=64)
+    assert max(case.kernel.check(*case.arguments, **case.keywords).errors.values()) < 0.02
