@@ -30,6 +30,7 @@ def select_instructions(kernel: Op) -> Op:
     host = Rewriter.of(kernel, Block())
     maps: dict[tuple[Value, str], Value] = {}
     interleaved = {space.result for space in find(kernel, "stage.workspace") if _can_interleave(kernel, space.result)}
+    multiplied = {operand for mma in find(kernel, "stage.mma") for operand in mma.operands}
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name in ("stage.load", "stage.store"):
@@ -47,7 +48,7 @@ def select_instructions(kernel: Op) -> Op:
             op.attributes["vector"] = _shared_vector(b, op)
         if op.name == "stage.write" and blocks <= 1 and (width := _own_columns(op)):
             type, columns = op.operands[1].buffer, layout_of(op.operands[0]).threads[0].axis
-            if type.dtype.size == 2 and type.swizzle and width % 16 == 0:
+            if op.operands[1] in multiplied and type.dtype.size == 2 and type.swizzle and width % 16 == 0:
                 return b.op("hopper.stmatrix", *op.operands[:2]).results
             if (type.dtype.size, type.swizzle, type.shape[-1][0]) == (4, 128, columns) and width % 32 == 0:
                 op.attributes["staggered"] = True
