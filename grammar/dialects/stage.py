@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -402,6 +403,15 @@ def slot(op: Op, axes: Axes) -> list[Type]:
     """One of the copies of a buffer."""
     require_integer_scalar(op.operands[1], "a slot's index")
     return [op.operands[0].buffer]
+
+
+@declare("stage.view", "buffer", typed=True, since="buffers")
+def view(op: Op, axes: Axes) -> list[Type]:
+    """The same memory as a buffer, under other names for its axes."""
+    old, new = op.operands[0].buffer, op.result.buffer
+    if old.dimensions != new.dimensions or replace(old, shape=new.shape) != new:
+        raise TileError("stage.view changes more of a buffer than the names of its axes", "give it the buffer's sizes")
+    return [new]
 
 
 @declare("stage.write", "value buffer offsets*", effect="write", since="buffers", until="hopper")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cutile.grammar.nodes import Op
+from cutile.grammar.nodes import Op, Value
 from cutile.lowering.analysis.ir import find, made_by, maker
 from cutile.lowering.analysis.uses import users
 from cutile.lowering.target import HOPPER, footprint
@@ -10,6 +10,11 @@ from cutile.lowering.target import HOPPER, footprint
 
 def ring_of(op: Op) -> Op:
     return maker(op.operands[0])
+
+
+def unviewed(buffer: Value) -> Value:
+    view = made_by(buffer, "stage.view")
+    return view.operands[0] if view else buffer
 
 
 def sources_of(op: Op) -> list[Op]:
@@ -38,7 +43,7 @@ def only_accumulates(loop: Op) -> bool:
     mmas = find(loop, "stage.mma") if loop.name == "stage.for" else []
     if not mmas or len(find(loop, "stage.wait")) != len(mmas) or any(op.bodies for op in loop.body.ops):
         return False
-    if not all(made_by(operand, "stage.take") for mma in mmas for operand in mma.operands[:2]):
+    if not all(made_by(unviewed(operand), "stage.take") for mma in mmas for operand in mma.operands[:2]):
         return False
     uses, reached = users(loop), 0
     for total, yielded in zip(loop.body.arguments[1:], loop.body.yielded, strict=True):

@@ -67,6 +67,11 @@ def _slot(w: Writer, op: Op) -> None:
     w.define(op.result, pointer(w, buffer, times(w.number(index), footprint(type)), alignment(type)))
 
 
+@translates("stage.view")
+def _view(w: Writer, op: Op) -> None:
+    w.names[op.result] = w[op.operands[0]]
+
+
 @translates("hopper.read", "hopper.write", "stage.lookup")
 def _shared_access(w: Writer, op: Op) -> None:
     tile, buffer, *offsets = op.results + op.operands

@@ -4,15 +4,18 @@
     ->  xs, ys = stage.take (ring, stage.source (a, ...), stage.source (b, ...)); use (xs, ys); stage.release (ring)
 
 A ring needs a tile that a fill can fetch or compute before the steps have run. Tiles that one product uses share one.
+Two loads that differ only in the names of their axes share a buffer, of which the second's users get a `stage.view`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
+from cutile.grammar.types import BufferType
 from cutile.lowering import scratch
 from cutile.lowering.analysis.copy_engines import obstacles, pieces
 from cutile.lowering.analysis.ir import enclosing, find, inner_scope, made_by
@@ -27,15 +30,25 @@ from cutile.lowering.transforms.dce import dce
 def multibuffer(kernel: Op) -> Op:
     paths, uses = enclosing(dce(kernel)), users(kernel)
     taken: dict[Value, Value] = {}
+    views: dict[tuple[Op, int], BufferType] = {}  # the types in which some ops want some of their operands
     for parent in paths:
         for body in parent.bodies:
             holds = [op for op in body.ops if op.name == "stage.hold" and _suits_ring(op, paths[op])]
+            for twin, first in _twins(holds).items():
+                holds.remove(twin)
+                uses[first.result] += uses[twin.result]
+                for op in uses[twin.result]:
+                    views |= {(op, i): x.buffer for i, x in enumerate(op.operands) if x is twin.result}
+                    op.operands = [first.result if x is twin.result else x for x in op.operands]
+                body.ops.remove(twin)
             for group in _groups(holds, body):
                 walk = next((op for op in reversed(paths[group[0]]) if op.name == "stage.for"), None)
                 readers = {_reader(op) for hold in group for op in uses[hold.result]}
                 taken |= _take(kernel, group, body, walk, tuple(sorted(readers)))
 
     def rule(b: Rewriter, op: Op) -> Replacement:
+        for i, x in enumerate(op.operands if views else ()):
+            op.operands[i] = b.value("stage.view", x, type=views[op, i]) if (op, i) in views else x
         if op.name == "tile.staged":
             return op.operands
         if op.name != "stage.hold":
@@ -46,6 +59,21 @@ def multibuffer(kernel: Op) -> Op:
         return scratch.share(b, [(op.operands[0], op.result.buffer)], publish=publish)
 
     return dce(rewrite(kernel, rule))
+
+
+def _twins(holds: list[Op]) -> dict[Op, Op]:
+    """For each hold that would have the same bytes as an earlier one, that one."""
+    firsts: dict[Hashable, Op] = {}
+    twins = {}
+    for hold in holds:
+        if (access := loaded(hold.operands[0])) and access.is_box:
+            type = hold.result.buffer
+            places = {axis: place for place, axis in enumerate(type.sizes)}
+            axes = tuple(places.get(axis or "") for axis in (*access.axes, *access.counts))
+            key = *access.operands, axes, type.dtype, type.dimensions, type.swizzle, type.padded
+            if firsts.setdefault(key, hold) is not hold:
+                twins[hold] = firsts[key]
+    return twins
 
 
 def _reader(use: Op) -> str:

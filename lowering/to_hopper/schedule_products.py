@@ -17,6 +17,7 @@ from cutile.grammar.nodes import Op, Value, schedule_of
 from cutile.grammar.types import BufferType
 from cutile.lowering.analysis.ir import is_movable, made_by, maker, within
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, consumer_registers, registers_in_layout
+from cutile.lowering.analysis.rings import unviewed
 from cutile.lowering.analysis.uses import inputs
 from cutile.lowering.diagnostics import note, walk_name
 
@@ -69,7 +70,7 @@ def _turns(op: Op) -> Iterator[tuple[Hashable, bool]]:
         yield op.operands[0], False
     if op.name == "stage.acquire":
         yield "slots", False
-    acquires = [made_by(x, "stage.acquire") for x in op.operands if isinstance(x.type, BufferType)]
+    acquires = [made_by(unviewed(x), "stage.acquire") for x in op.operands if isinstance(x.type, BufferType)]
     for acquire in acquires:
         yield (acquire.operands[0], True) if acquire else ("memory", op.name == "stage.mma")
     if not acquires and any(x.name in _ON_MEMORY and not is_movable(x) for x in within(op)):

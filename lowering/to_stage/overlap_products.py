@@ -123,6 +123,8 @@ def _product(mmas: list[Op], loop: Op) -> _Product | None:
 def _plan(loop: Op) -> _Plan | None:
     ops, yielded = loop.body.ops, loop.body.yielded
     products = [_product(mmas, loop) for mmas in _sums(loop)]
+    if any(op.name == "stage.view" for op in ops):
+        return None
     if len(products) != 2 or products[0] is None or products[1] is None or products[1].mmas[1:]:
         return None
     head, tail = products[0], products[1]

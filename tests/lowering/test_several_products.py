@@ -87,6 +87,23 @@ def test_a_wide_sum_is_dealt_out_by_columns_from_one_copy():
     assert len(find(kernel, "stage.ring")) == 2
 
 
+@ct.kernel(x=ct.read(M, K), out=ct.write(M, K))
+def within_chunks(x, out):
+    for block in ct.blocks({}):
+        for step in block.walk({M: 64}):
+            tile, other = x[step], x[step].rename({M: N})
+            out[step] = ct.dot(ct.dot(tile, other, over=K).astype(x.dtype), other, over=N) + tile
+
+
+@pytest.mark.parametrize("producer", [True, False])
+def test_a_renamed_tile_is_loaded_once(backend, producer):
+    x, kernel = normal(200, 64), within_chunks.with_schedule(ct.Schedule(producer=producer))
+    wanted = np.concatenate([tile @ tile.T @ tile + tile for tile in exact(*np.split(x, [64, 128, 192]))])
+    assert_near(run(backend, pipelines.Case(kernel, (x, x * 0), {}))[1], wanted)
+    assert len(find(lower(kernel.bind(x, x * 0)[0], "buffers"), "stage.source")) == 1
+    assert kernel.check(x, x * 0).errors["out"] < 0.02
+
+
 @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.accumulate(M, N))
 def adding_steps(a, b, c, *, bm=128):
     for block in ct.blocks({M: bm, N: 128}):

@@ -144,6 +144,11 @@ def _slot(warp: Warp, op: Op, buffer: Buffer, slot: Array) -> Results:
     return [buffer.at(int(slot))]
 
 
+@on_device("stage.view")
+def _view(warp: Warp, op: Op, buffer: Buffer) -> Results:
+    return [buffer._replace(type=op.result.buffer)]
+
+
 @on_device("stage.read", "hopper.read")
 def _read(warp: Warp, op: Op, buffer: Buffer, *offsets: Array) -> Results:
     tile, at = op.result.tile, tuple(map(int, offsets))
