@@ -28,6 +28,7 @@ from cutile.lowering.to_hopper.batch_copies import batch_copies
 from cutile.lowering.to_hopper.fuse_pointwise import fuse_pointwise
 from cutile.lowering.to_hopper.guard_rescale import guard_rescale
 from cutile.lowering.to_hopper.lower_barriers import lower_barriers
+from cutile.lowering.to_hopper.merge_syncs import merge_syncs
 from cutile.lowering.to_hopper.reuse_registers import reuse_registers
 from cutile.lowering.to_hopper.schedule_products import schedule_products
 from cutile.lowering.to_hopper.select_instructions import select_instructions
@@ -129,6 +130,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(lower_cross_thread),
     ],
     "hopper": [
+        Pass(merge_syncs, optional=True),
         Pass(schedule_products, optional=True),
         Pass(tma_store, optional=True),
         Pass(allocate_shared),

@@ -113,6 +113,17 @@ def slide(op: Op, axes: Axes) -> list[Type]:
 slide.means(stage.shifted)
 
 
+@declare("hopper.permute", "x", typed=True, since="layout")
+def permute(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.convert` by shuffles, of a vector of which each warp has a copy, with neighbours in neighbouring lanes."""
+    if len(op.operands[0].tile.shape) != 1:
+        raise TileError(f"hopper.permute cannot convert {op.operands[0].tile}", "give it a tile with one axis")
+    return _from_registers(op)
+
+
+permute.means(stage.unchanged)
+
+
 @declare("hopper.fold", "x", {"over": str, "by": Combiner}, typed=True, since="layout")
 def fold(op: Op, axes: Axes) -> list[Type]:
     """Reduces the places along an axis that each thread holds. The axis keeps one place for each thread along it."""

@@ -23,6 +23,7 @@ ACCESS_ATTRIBUTES = {
     "limits?": tuple[str, ...],
     "checked?": bool,
     "again?": bool,
+    "alone?": bool,
     "anywhere?": bool,
     "sizes?": dict[str, int],
 }
@@ -209,8 +210,8 @@ def load(op: Op, axes: Axes) -> list[Type]:
 def store(op: Op, axes: Axes) -> list[Type]:
     """Stores or atomically adds a tile, skipping what lies outside the array or past the counts of its `limits`.
 
-    It is marked `again` if another step of a walk around it may store to the same places, and `anywhere` if its
-    indices may be negative.
+    It is marked `again` if another step of a walk around it may store to the same places, `alone` if no other
+    access does, and `anywhere` if its indices may be negative.
     """
     return access_result(op, axes)
 

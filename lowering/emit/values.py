@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import identity
-from cutile.grammar.layout import weighted
+from cutile.grammar.layout import coordinate, weighted
 from cutile.grammar.nodes import Op
 from cutile.lowering.analysis.ir import constant_of
 from cutile.lowering.emit.writer import Writer, grouped, kind, literal, total, translates
@@ -111,6 +111,15 @@ def _slide(w: Writer, op: Op) -> None:
     x, layout = op.operands[0], layout_of(op.result)
     lanes = op["offset"] * next(weight for weight, digit in weighted(layout.threads) if digit.axis == op["axis"])
     w.compute(op.result, lambda: f"cute.arch.shuffle_sync({w.element(x)}, (thread + {lanes % WARP}) & 31)")
+
+
+@translates("hopper.permute")
+def _permute(w: Writer, op: Op) -> None:
+    x, layout, (axis,) = op.operands[0], layout_of(op.result), op.result.tile.axes
+    lanes, reach = layout_of(x).threads[0].size, coordinate(layout.threads, layout.thread_count - 1, axis)
+    places = [coordinate(layout.registers, r, axis) for r in range(layout.register_count)]
+    arguments = f"{w.registers(x)}, {lanes}, Int32({w.thread_place(layout, axis)}), {reach}, {places}"
+    w.assign(op.result, f"from_lanes({arguments}){'[0]' * w.is_scalar(op.result)}")
 
 
 @translates("hopper.move", "tile.regroup", "tile.rename")

@@ -2,7 +2,8 @@
 
     x = stage.load (t); stage.store (y, t)      ->      x = stage.load (t); stage.sync; stage.store (y, t)
 
-A store needs a sync only on the sides where another access to its array can meet it, in this step or another.
+A store needs a sync only on the sides where another access to its array can meet it, in this step or another. One
+in a walk that meets none is marked `alone`, which stays true of the copies that later passes make of its step.
 """
 
 from __future__ import annotations
@@ -21,7 +22,9 @@ def insert_syncs(kernel: Op) -> Op:
         if access.tensor.tensor.access == "accumulate" or access.tensor.source is not None:
             continue
         same = [op for op in accesses if Access.of(op).tensor is access.tensor]
-        again = store.get("again") or (len(same) > 1 and any(op.name == "stage.for" for op in paths[store]))
+        walked = any(op.name == "stage.for" for op in paths[store])
+        again = store.get("again") or (len(same) > 1 and walked)
+        store.attributes |= {"alone": True} if walked and not again else {}
         levels = [op for op in paths[store] if op.name == "stage.level" and op["scope"] != "block"]
         for side, needs in ((before, again or same[0] is not store), (after, again or same[-1] is not store)):
             side.update([store, *levels] if needs else ())

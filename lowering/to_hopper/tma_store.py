@@ -83,7 +83,7 @@ def _obstacle(kernel: Op, store: Op) -> str | None:
     adds, stores = tensor.access == "accumulate", [op.operands[1] for op in find(kernel, "stage.store")]
     if adds and tensor.dtype.size > 4:
         return "its elements have 64 bits"
-    if not adds and (tensor.access != "write" or stores.count(access.tensor) > 1):
+    if not adds and (tensor.access != "write" or (stores.count(access.tensor) > 1 and not store.get("alone"))):
         return "its other loads or stores must stay in order with this one"
     if not adds and store.get("again"):
         return "later steps may store to the same place"

@@ -12,6 +12,8 @@ from cutile.grammar.types import ValueType
 from cutile.lowering.analysis.teams import partition
 from cutile.lowering.target import HOPPER, WARP, WARPGROUP
 
+_SHORT_VECTOR = 8  # registers
+
 
 def layout_of(value: Value) -> Layout:
     layout = value.tile.layout
@@ -93,6 +95,15 @@ def coalesced(sizes: Mapping[str, int], unit: str, run: int, team: int) -> Layou
             left //= count
     registers += [Digit(sizes[axis] // covered[axis], axis, covered[axis]) for axis in (unit, *others)]
     return Layout((*threads, Digit(left)), tuple(registers))
+
+
+def in_each_warp(tile: ValueType, team: int) -> Layout | None:
+    """For a short vector, the layout that gives each warp a copy, which it can scan or rearrange with no sync."""
+    if len(tile.shape) != 1 or team < WARP:
+        return None
+    (axis, size), lanes = tile.shape[0], math.gcd(tile.count, WARP)
+    layout = Layout((Digit(lanes, axis, 1), Digit(team // lanes)), (Digit(size // lanes, axis, lanes),))
+    return layout if lanes > 1 and layout.register_count <= _SHORT_VECTOR else None
 
 
 def resized(layout: Layout, axis: str, size: int) -> Layout | None:

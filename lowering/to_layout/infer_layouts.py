@@ -4,7 +4,8 @@
 
 Layouts spread from the tensor cores' results and operands: first through loop carries, then between tiles of one shape,
 then down to tiles with fewer axes. The largest tile left takes a coalesced layout, which spreads likewise, and so on.
-Constants and indices have no layout of their own, and are computed again in each one that is asked for.
+Constants and indices have no layout of their own, and are computed again in each one that is asked for. So too a vector
+is read again from its buffer. A short vector that is scanned comes before all that, with a copy in each warp.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from cutile.lowering.target import HOPPER
 from cutile.lowering.to_layout.algebra import (
     coalesced,
     fragment_axes,
+    in_each_warp,
     in_runs,
     mma_layouts,
     regrouped,
@@ -98,7 +100,7 @@ class _Inference:
 
     def connect(self, op: Op) -> None:
         tiles = [operand for operand in op.operands if is_tile(operand.type)]
-        if has_trait(op, "generator") or (is_pointwise(op) and self.cheap.issuperset(tiles)):
+        if has_trait(op, "generator") or ((is_pointwise(op) or op.name == "tile.rename") and self.cheap >= {*tiles}):
             self.cheap.add(op.result)
         elif is_pointwise(op) or op.name in ("stage.load", "stage.store"):
             whole = op.operands[0] if op.name == "stage.store" else op.result
@@ -139,6 +141,8 @@ class _Inference:
 
     def solve(self) -> None:
         mmas = [(op, mma_layouts(op, self.teams[op])) for op in self.ops if op.name == "stage.mma"]
+        scans = [op.result for op in self.ops if op.name == "tile.cumsum"]
+        self.spread([(x, layout) for x in scans if (layout := in_each_warp(x.tile, self.team_of[x]))])
         self.spread([(op.result, result) for op, (result, _) in mmas])
         self.spread([(op.operands[0], left) for op, (_, left) in mmas if left])
         for op in self.ops:
@@ -279,10 +283,11 @@ class _Assignment:
         if (value, layout) not in self.versions:
             source = value.source
             op = Op("stage.convert", [value], location=source.location if source else None)
-            if source and value in self.inference.cheap:
-                op.name, op.attributes = source.name, source.attributes
+            if source and (value in self.inference.cheap or (source.name == "stage.read" and len(layout.shape) == 1)):
+                op.name, op.attributes = source.name, dict(source.attributes)
+                theirs = layout.rename(_inverse(source)) if source.name == "tile.rename" else layout
                 op.operands = [
-                    self.version(x, layout.project(x.tile.axes)) if x.tile.shape else x for x in source.operands
+                    self.version(x, theirs.project(x.tile.axes)) if is_tile(x.type) else x for x in source.operands
                 ]
             self.versions[value, layout] = op.add_result(_in_layout(value.tile, layout), value.name)
             self.added[value].append(op)

@@ -1,8 +1,8 @@
 """Spells out how elements get from thread to thread, for reductions, conversions and windows.
 
 y = tile.reduce (x)        ->      hopper.fold, in registers; hopper.shuffle, across lanes; across warps by a buffer
-y = stage.convert (x)      ->      hopper.move if each element stays with its thread, else a buffer and a note
-y = stage.window (x)       ->      the same, or hopper.slide along an axis that lies in the lanes
+y = stage.convert (x)      ->      hopper.move within threads; hopper.permute within warps; else a buffer and a note
+y = stage.window (x)       ->      hopper.move, hopper.slide along an axis that lies in the lanes, or a buffer
 """
 
 from __future__ import annotations
@@ -19,7 +19,15 @@ from cutile.lowering.analysis.ir import enclosing, find
 from cutile.lowering.diagnostics import note
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import WARP, rounded_up, swizzled
-from cutile.lowering.to_layout.algebra import by_warp, folded, laid_out, layout_of, register_sources, renumbered
+from cutile.lowering.to_layout.algebra import (
+    by_warp,
+    folded,
+    in_each_warp,
+    laid_out,
+    layout_of,
+    register_sources,
+    renumbered,
+)
 
 _LARGEST_PRIVATE = 2048
 
@@ -87,6 +95,8 @@ def _moved(b: Rewriter, op: Op, kernel: Op) -> Value:
         return b.value("hopper.move", x, type=type, **op.attributes)
     if axis and type == x.type and Digit(type.sizes[axis], axis, 1) in by_warp(layout.threads)[0]:
         return b.value("hopper.slide", x, **op.attributes)
+    if not axis and x.dtype.size == 4 and layout == in_each_warp(x.tile, layout.thread_count):
+        return b.value("hopper.permute", x, type=type)
     line = f" at line {op.location.line}" if op.location else ""
     note(kernel, f"{x.name or 'a tile'} : {x.tile}{line} changes threads, through shared memory")
     if x.dtype is BOOL:

@@ -11,13 +11,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cutile.grammar.dialects.tiles import Contraction
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.analysis.ir import constant_of, enclosing, find, inner_scope, is_tile, made_by
+from cutile.lowering.analysis.ir import constant_of, enclosing, find, inner_scope, is_pointwise, is_tile, made_by
 from cutile.lowering.analysis.loads import is_loaded
-from cutile.lowering.analysis.uses import ancestry, users
+from cutile.lowering.analysis.uses import ancestry, reachable, users
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import HOPPER, suits_tensor_cores, sums_coarsely
 
@@ -41,7 +42,9 @@ def legalize_dot(kernel: Op) -> Op:
         return None
 
     dots = find(rewrite(kernel, fuse), "tile.dot")
-    swapped = {dot for dot in dots if _is_better_swapped(dot, dots)}
+    uses, swapped = users(kernel), dict[Op, bool]()
+    for dot in dots:
+        swapped[dot] = _is_better_swapped(dot, dots, _rows_of_partner(dot, swapped, uses))
     paths = enclosing(kernel)
     deep = [value.tile for op in paths for value in op.results if is_tile(value.type) and len(value.tile.shape) > 2]
     crowded = {side for type in deep for side in type.shape if side[1] < HOPPER.mma_rows // 2}
@@ -55,12 +58,12 @@ def legalize_dot(kernel: Op) -> Op:
         slices = math.prod(sizes[axis] for axis in batch + left + right + over if axis not in kept)
         if len(kept) < 3 or slices > _MOST_SLICES:
             return None
-        rows, columns = kept[1::-1] if op in swapped else kept[:2]
+        rows, columns = kept[1::-1] if swapped[op] else kept[:2]
         if not _is_worth_padding(sizes[rows], sizes[columns], sizes[kept[2]] * op.operands[0].dtype.size, slices):
             return None
         if (rows, sizes[rows]) in crowded and len(sizes) == 3:  # padding the rows would swell some larger tile
             return None
-        operands = op.operands[1::-1] if op in swapped else op.operands[:2]
+        operands = op.operands[1::-1] if swapped[op] else op.operands[:2]
         addend = [value for value in op.operands[2:] if constant_of(value) != 0]
         limits = dict.fromkeys(sizes, 1) | {axis: sizes[axis] for axis in kept}
         limits[columns] = _even_piece(sizes[columns], _most_columns(op, sizes[rows], sizes[columns]))
@@ -90,7 +93,20 @@ def _even_piece(size: int, most: int) -> int:
     return -(-size // -(-size // most) // 16) * 16 if size > most else size
 
 
-def _is_better_swapped(dot: Op, dots: list[Op]) -> bool:
+def _rows_of_partner(dot: Op, swapped: dict[Op, bool], uses: dict[Value, list[Op]]) -> Sequence[str]:
+    """The rows of an earlier product whose result meets this one's element by element, so should have its layout."""
+
+    def neighbours(x: Value) -> Iterator[Value]:
+        for op in (*filter(None, [x.source]), *uses[x]):
+            tied = op.operands[2:] if op.name == "tile.dot" else op.operands if is_pointwise(op) else []
+            if x in tied or x in op.results:
+                yield from (y for y in (*tied, *op.results) if is_tile(y.type) and y.tile.shape == x.tile.shape)
+
+    met = reachable([dot.result], neighbours)
+    return next((Contraction.of(other)[1 + turned] for other, turned in swapped.items() if other.result in met), ())
+
+
+def _is_better_swapped(dot: Op, dots: list[Op], partner: Sequence[str]) -> bool:
     """Only the operand with the rows can come from registers, and rows come in 64s where columns come in 8s."""
     operands, (_, left, right, _) = dot.operands[:2], Contraction.of(dot)
     sides = [math.prod(x.tile.sizes[axis] for axis in own) for x, own in zip(operands, (left, right), strict=True)]
@@ -104,6 +120,8 @@ def _is_better_swapped(dot: Op, dots: list[Op]) -> bool:
             and sides[1 - i] <= HOPPER.mma_rows // 2
         ):
             return i == 1
+    if partner and {*partner} in ({*left}, {*right}):
+        return {*partner} == {*right}
     for later in dots:  # so that the result is laid out as the next products' left operand
         if dot.result in ancestry(later.operands[:2]):
             return not set(_usual_depth(dot.result, dots) or later["over"]).isdisjoint(left)

@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Numeric, Uint32, cute
 from cutlass._mlir.dialects import llvm, vector
 
-from cutile.lowering.emit.prelude.arithmetic import execute
+from cutile.lowering.emit.prelude.arithmetic import execute, where
 
 
 def pinned(x: Numeric) -> Numeric:
@@ -67,6 +67,17 @@ def across_lanes(x: Numeric, distances: tuple[int, ...], combine: Callable[[Nume
     for distance in distances:
         x = combine(x, cute.arch.shuffle_sync_bfly(x, distance))
     return x
+
+
+def from_lanes(tile: cute.Tensor, lanes: int, own: Int32, most: int, places: Sequence[int]) -> cute.Tensor:
+    """A vector's elements at `own`, which is at `most` so far, plus each place. Its registers each hold `lanes` of them."""
+    found = registers(len(places), tile.element_type)
+    for r, place in enumerate(places):
+        found[r] = cute.arch.shuffle_sync(tile[place // lanes], (own + place) & (lanes - 1))
+        for later in range(place // lanes + 1, (place + most) // lanes + 1):
+            other = cute.arch.shuffle_sync(tile[later], (own + place) & (lanes - 1))
+            found[r] = where(own >= later * lanes - place, other, found[r])
+    return found
 
 
 def any_nonzero(tile: cute.Tensor) -> Boolean:
