@@ -4,86 +4,14 @@ Nothing here imports PyTorch, so that the kernels can be compiled where there is
 functions in `peers.py`.
 """
 
-import functools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 import cutile as ct
-from benchmarks import kernels
-from cutile.runtime.arrays import empty_like
-
-
-class Operand(NamedTuple):
-    """A random input. One that is `transposed` is stored with its last two dimensions swapped, as weights are."""
-
-    shape: tuple[int, ...]
-    dtype: ct.DType = ct.bfloat16
-    transposed: bool = False
-    scale: float = 1.0
-    indices: Callable | None = None  # makes the contents of an integer operand, from the shapes of all
-    format: str | None = None  # of a quantised weight, which peers get dequantised
-
-    @property
-    def stored(self):
-        return (*self.shape[:-2], *self.shape[:-3:-1]) if self.transposed else self.shape
-
-
-@dataclass(frozen=True)
-class Case:
-    label: str
-    operands: tuple[Operand, ...]
-    options: dict = field(default_factory=dict)  # keyword arguments for every contender
-    flops: float = 0  # for a kernel bound by memory, none
-    settings: dict = field(default_factory=dict)  # keyword arguments for ours alone
-
-    def inputs(self, floats, place):
-        """`floats(operand)` makes an array of an operand's stored shape, and `place` moves NumPy arrays beside it."""
-        for operand in self.operands:
-            if operand.indices:
-                yield place(operand.indices(*(x.shape for x in self.operands)).astype(operand.dtype.numpy))
-            elif operand.format:
-                weight = _quantized(operand)
-                names = [name for name, value in vars(weight).items() if isinstance(value, np.ndarray)]
-                yield replace(weight, **{name: place(getattr(weight, name)) for name in names})
-            else:
-                yield floats(operand).mT if operand.transposed else floats(operand)
-
-    def run(self, function, *inputs):
-        return function(*inputs, **self.options, **self.settings)
-
-    def shrunk(self, most):
-        """The same case with each extent cut to at most `most`, which keeps those that were equal so."""
-        operands = [x._replace(shape=tuple(min(extent, most) for extent in x.shape), scale=1.0) for x in self.operands]
-        return replace(self, operands=tuple(operands))
-
-
-@functools.cache
-def _quantized(operand):
-    """A strip of columns is quantised and then repeated, as a whole layer would take the host many seconds."""
-    (k, n), strip = operand.shape, math.gcd(operand.shape[1], 1024)
-    values = np.random.default_rng(0).standard_normal((k, strip), np.float32) * operand.scale
-    weight = ct.ops.quantize(values.astype(operand.dtype.numpy), format=operand.format)
-    scales, zeros = (x if x is None else np.tile(x, n // strip) for x in (weight.scales, weight.zeros))
-    return replace(weight, shape=(k, n), words=np.tile(weight.words, (n // strip, 1, 1)), scales=scales, zeros=zeros)
-
-
-@dataclass(frozen=True)
-class Group:
-    """Cases that share a target, if any. `bar` and `goal` are speeds relative to the fastest of the `rivals`."""
-
-    name: str
-    ours: Callable
-    reference: str
-    rivals: tuple[str, ...]
-    also: tuple[str, ...]
-    bar: float | None
-    goal: float | None
-    cases: list[Case]
+from benchmarks import calls, kernels, user_cases
+from benchmarks.case import COPIES, Case, Group, Operand, heads, product
 
 
 def op(name, **fixed):
@@ -94,44 +22,12 @@ def bias_gelu(a, b, bias):
     return ct.ops.matmul(a, b, bias=bias, activation="gelu")
 
 
-def own_matmul(a, b, *, kernel=kernels.matmul, **constants):
-    adds = isinstance(kernel, ct.Kernel) and kernel.specs["c"].access == "accumulate"
-    c = empty_like(a, (a.shape[0], b.shape[1]), ct.float32 if adds else None)
-    if adds:
-        kernels.clear(c)
-    kernel(a, b, c, **constants)
-    return c
-
-
-def own_attention(q, k, v, *, kernel=kernels.attention, causal=True, **constants):
-    kernel(q, k, v, out := empty_like(q), q.shape[-1] ** -0.5, **constants)
-    return out
-
-
-def own_add(x, y):
-    kernels.add(x, y, out := empty_like(x))
-    return out
-
-
 def alibi(scores, head, query, key, math):
     return scores + (key - query) * math.exp2((head + 1) * -0.5)
 
 
 def soft_cap(scores, head, query, key, math):
     return 20.0 * math.tanh(scores * 0.05)
-
-
-def product(m, n, k, dtype=ct.bfloat16, *, transposed=True, weights=1, bias=False):
-    b = Operand((k, n), dtype, transposed, 1.0 if dtype.size == 1 else k**-0.5)
-    operands = (Operand((m, k), dtype), *[b] * weights, *[Operand((n,))] * bias)
-    return Case(f"{m}x{n}x{k}{'' if transposed else '-nn'}", operands, flops=2 * m * n * k * weights)
-
-
-def heads(length, dim, causal, *, tokens=16384, width=2048, **options):
-    shape = (tokens // length, width // dim, length, dim)
-    words = [f"{length}x{dim}", *["causal"] * causal, *(value.__name__ for value in options.values())]
-    flops = 4 * tokens * length * width / (1 + causal)
-    return Case("-".join(words), (Operand(shape),) * 3, {"causal": causal, **options}, flops)
 
 
 def rows(width, vectors=0, *, elements=2**27, dtype=ct.bfloat16, **options):
@@ -149,8 +45,8 @@ def decode(batch, tokens, page=16, longest=None):
         return np.random.default_rng(0).permutation(k[0]).take(used.cumsum(), mode="wrap").reshape(table)
 
     cache = Operand((int(counts.sum()), page, 8, 128))
-    table = Operand((batch, int(counts.max())), ct.int32, indices=shuffled_pages)
-    stops = Operand((batch,), ct.int32, indices=lambda q, *rest: lengths[: q[0]])
+    table = Operand((batch, int(counts.max())), ct.int32, contents=shuffled_pages)
+    stops = Operand((batch,), ct.int32, contents=lambda q, *rest: lengths[: q[0]])
     label = f"{batch}x{tokens}{f'-longest{longest}' if longest else ''}-page{page}"
     return Case(label, (Operand((batch, 32, 128)), cache, cache, table, stops))
 
@@ -166,7 +62,7 @@ def _uneven_ends(a, b, ends):
 
 def experts(groups, tokens, n, k):
     weights = Operand((groups, k, n), transposed=True, scale=k**-0.5)
-    operands = Operand((tokens, k)), weights, Operand((groups,), ct.int32, indices=_uneven_ends)
+    operands = Operand((tokens, k)), weights, Operand((groups,), ct.int32, contents=_uneven_ends)
     return Case(f"{groups}x{tokens}x{n}x{k}", operands, flops=2 * tokens * n * k)
 
 
@@ -252,7 +148,6 @@ TINY = {
 }
 _TINY_PEERS = {"attention": "cudnn", "paged_attention": "copy", "grouped_matmul": "grouped_mm"}
 
-COPIES = ("copy", "negate")
 REHEARSAL_EXTENT = 32
 
 GROUPS = [
@@ -262,19 +157,20 @@ GROUPS = [
     Group("bias_gelu", bias_gelu, "bias_gelu", ("eager", "compiled"), (), 1.05, 1.3, BIASED),
     Group("gated_matmul", op("gated_matmul"), "gated_matmul", ("eager", "compiled"), (), 1.05, 1.3, GATED),
     Group("attention", op("attention"), "attention", ("cudnn",), ("flash",), 0.95, 1.10, ATTENTION),
-    Group("own_attention", own_attention, "attention", ("flex",), (), 1.3, 2.0, MODIFIED),
+    Group("own_attention", calls.attention, "attention", ("flex",), (), 1.3, 2.0, MODIFIED),
     Group("softmax", op("softmax"), "softmax", COPIES, ("compiled",), 0.88, 0.97, SOFTMAX),
     Group("rms_norm", op("rms_norm"), "rms_norm", COPIES, ("compiled",), 0.88, 0.97, RMS_NORM),
     Group("layer_norm", op("layer_norm"), "layer_norm", COPIES, ("compiled",), 0.88, 0.97, LAYER_NORM),
-    Group("add", own_add, "add", COPIES, ("eager",), 0.88, 0.97, PAIRS),
+    Group("add", calls.add, "add", COPIES, ("eager",), 0.88, 0.97, PAIRS),
     Group("paged_attention", op("paged_attention"), "paged_attention", COPIES, (), 0.80, 0.95, PAGED),
     Group("int4", op("quantized_matmul"), "quantized_matmul", ("cublas",), ("int4pack",), 2.5, 3.6, INT4),
     Group("formats", op("quantized_matmul"), "quantized_matmul", ("cublas",), (), None, None, FORMATS),
     Group("grouped_matmul", op("grouped_matmul"), "grouped_matmul", ("grouped_mm",), (), 1.0, 1.3, EXPERTS),
     Group("conv2d", op("conv2d"), "conv2d", ("eager",), (), 0.8, 1.1, RESNET),
-    Group("schedules", own_matmul, "matmul", ("cublas",), (), None, None, SCHEDULES),
-    Group("overlap", own_attention, "attention", ("cudnn",), (), None, None, OVERLAPS),
-    Group("tile_file", own_matmul, "matmul", ("cublas",), (), None, None, FILES),
+    *user_cases.GROUPS,
+    Group("schedules", calls.matmul, "matmul", ("cublas",), (), None, None, SCHEDULES),
+    Group("overlap", calls.attention, "attention", ("cudnn",), (), None, None, OVERLAPS),
+    Group("tile_file", calls.matmul, "matmul", ("cublas",), (), None, None, FILES),
     *(
         Group(f"tiny_{name}", op(name), name, (_TINY_PEERS.get(name, "eager"),), (), None, None, [case])
         for name, case in TINY.items()

@@ -9,7 +9,8 @@ from unittest import mock
 import numpy as np
 
 import cutile as ct
-from benchmarks.cases import Case, bias_gelu, decode, experts, heads, layer, op, product, quantized, rows
+from benchmarks.case import Case, heads, product
+from benchmarks.cases import bias_gelu, decode, experts, layer, op, quantized, rows
 from cutile.runtime.arrays import device
 
 
@@ -34,7 +35,7 @@ class Call(NamedTuple):
 
 def blank_inputs(case, ordinal=0):
     """The floats lie side by side, so that which of their lines clash in a cache does not change from run to run."""
-    sizes = [math.prod(x.shape) * x.dtype.size for x in case.operands if not x.indices and not x.format]
+    sizes = [math.prod(x.shape) * x.dtype.size for x in case.operands if not x.contents and not x.format]
     *starts, total = itertools.accumulate((size + -size % 256 for size in sizes), initial=0)
     memory = device.empty((total,), ct.uint8, ordinal)
     pieces = (memory[start : start + size] for start, size in zip(starts, sizes, strict=True))

@@ -1,4 +1,4 @@
-"""What the kernels compute, in PyTorch, and the peers that they are timed beside.
+"""The peers that the kernels are timed beside.
 
 A peer takes the reference function and one set of inputs, and returns the function to time.
 """
@@ -12,58 +12,19 @@ from torch._inductor import config as inductor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
+aten = torch.ops.aten
+
 MOST_CALLS = 256
-COMPILING = ("compiled", "flex", "triton")  # the peers that take seconds to compile, and keep the result on disk
+COMPILING = (
+    "compiled",
+    "flex",
+    "sparse_flex",
+    "triton",
+    "gathering_mm",
+)  # the peers that take seconds to compile, and keep the result on disk
 
 torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms at a first call
 inductor.autotune_local_cache = False  # or a choice that was timed while other processes used the GPU would stand
-
-
-def _attention(q, k, v, causal, modify=None):
-    """A head at a time, so that the scores fit."""
-    out, places = torch.empty_like(q), torch.arange(q.shape[2], device=q.device)
-    query, key = places[:, None], places[None]
-    for batch in range(q.shape[0]):
-        for head in torch.arange(q.shape[1], device=q.device):
-            scores = q[batch, head] @ k[batch, head].T * q.shape[-1] ** -0.5
-            scores = modify(scores, head, query, key, torch) if modify else scores
-            scores = scores.masked_fill(key > query, -math.inf) if causal else scores
-            out[batch, head] = scores.softmax(-1) @ v[batch, head]
-    return out
-
-
-def _paged_attention(q, k_pages, v_pages, table, lengths):
-    out = torch.empty_like(q)
-    for batch, length in enumerate(lengths.tolist()):
-        k, v = (pages[table[batch].long()].flatten(0, 1)[:length].transpose(0, 1) for pages in (k_pages, v_pages))
-        scores = q[batch].unflatten(0, (len(k), -1)) @ k.mT * q.shape[-1] ** -0.5
-        out[batch] = (scores.softmax(-1) @ v).flatten(0, 1)
-    return out
-
-
-def _grouped_matmul(a, b, ends):
-    return torch.cat([rows @ weights for rows, weights in zip(a.tensor_split(ends[:-1].tolist()), b, strict=True)])
-
-
-def _conv2d(x, w, **options):
-    """Both arrays are channels last to PyTorch, and so is the result."""
-    return functional.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), **options).permute(0, 2, 3, 1)
-
-
-REFERENCES = {
-    "matmul": lambda a, b: a @ b,
-    "bias_gelu": lambda a, b, bias: functional.gelu(torch.addmm(bias, a, b)),
-    "gated_matmul": lambda a, gate, up: functional.silu(a @ gate) * (a @ up),
-    "attention": _attention,
-    "softmax": lambda x: x.softmax(-1),
-    "rms_norm": lambda x, weight, eps: functional.rms_norm(x, weight.shape, weight, eps),
-    "layer_norm": lambda x, weight, bias, eps: functional.layer_norm(x, weight.shape, weight, bias, eps),
-    "add": lambda x, y: x + y,
-    "paged_attention": _paged_attention,
-    "quantized_matmul": lambda a, weight: a @ weight,
-    "grouped_matmul": _grouped_matmul,
-    "conv2d": _conv2d,
-}
 
 
 def rotations(size):
@@ -149,3 +110,59 @@ def flex(reference, q, k, v, causal, modify):
         flex_attention.create_block_mask(is_visible, None, None, q.shape[2], k.shape[2], q.device) if causal else None
     )
     return compiled(flex_attention.flex_attention, score_mod=score, block_mask=mask)
+
+
+def sparse_flex(reference, q, k, v, chosen):
+    """Every block is a whole one, which needs no mask. All sets of inputs have the same lists."""
+    counts = torch.full_like(chosen[..., 0], chosen.shape[-1])
+    lists = functional.pad(chosen, (0, chosen.shape[-2] - chosen.shape[-1]))
+    mask = flex_attention.BlockMask.from_kv_blocks(counts * 0, lists * 0, counts, lists)
+    attend = compiled(flex_attention.flex_attention, block_mask=mask)
+    return lambda q, k, v, chosen: attend(q, k, v)
+
+
+def joined_cudnn(reference, q, k, v, q_rope, rope):
+    """It takes queries and keys that are joined to their rotary parts, which is done once and not timed."""
+    q, k = torch.cat([q, q_rope], -1), torch.cat([k, rope[:, None].expand_as(q_rope)], -1)
+    attend, copies = cudnn(reference, causal=False), itertools.cycle([(q.clone(), k.clone()) for _ in range(2)])
+    return lambda q, k, v, *ropes: attend(*next(copies), v)
+
+
+def cudnn_backward(reference, q, k, v, *rest, causal):
+    _, shaped, *lengths, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal)
+    return lambda q, k, v, d_out, out, lse: aten._scaled_dot_product_cudnn_attention_backward(
+        d_out, q, k, v, out, lse.view(shaped.shape), seed, offset, None, *lengths, 0.0, causal
+    )
+
+
+def flash_backward(reference, q, k, v, *rest, causal):
+    _, _, *lengths, seed, offset, _ = aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal)
+    return lambda q, k, v, d_out, out, lse: aten._scaled_dot_product_flash_attention_backward(
+        d_out, q, k, v, out, lse, *lengths, 0.0, causal, seed, offset
+    )
+
+
+def fla(reference, *inputs, delta_rule):
+    """flash-linear-attention, where it is installed."""
+    from fla.ops import chunk_gated_delta_rule, chunk_simple_gla
+
+    if delta_rule:
+        return lambda q, k, v, g, beta: chunk_gated_delta_rule(q, k, v, g=g, beta=beta, scale=1.0)[0]
+    return lambda q, k, v, g, beta: chunk_simple_gla(q, k, v, g=g, scale=1.0)[0]
+
+
+def block_scaled_mm(reference, *inputs):
+    return functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
+
+
+def gathering_mm(reference, x, tokens, ends, *others):
+    """The tokens' rows are copied out, and then go to grouped products."""
+
+    def gated(x, tokens, ends, gate, up):
+        rows = x[tokens]
+        return functional.silu(torch._grouped_mm(rows, gate.mT, ends)) * torch._grouped_mm(rows, up.mT, ends)
+
+    def gradient(x, tokens, ends, d_out):
+        return torch._grouped_mm(d_out.T, x[tokens], ends)
+
+    return compiled(gated) if len(others) == 2 else gradient

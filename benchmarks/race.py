@@ -15,6 +15,7 @@ import click
 
 from benchmarks import peers, report, timing
 from benchmarks.cases import GROUPS, REHEARSAL_EXTENT
+from benchmarks.references import REFERENCES
 
 
 def in_processes(jobs, seconds):
@@ -33,7 +34,7 @@ def in_processes(jobs, seconds):
 def compile_peers(work):
     for group, case, name in work:
         inputs = timing.random_inputs(case, "cuda")
-        getattr(peers, name)(peers.REFERENCES[group.reference], *inputs, **case.options)(*inputs)
+        getattr(peers, name)(REFERENCES[group.reference], *inputs, **case.options)(*inputs)
 
 
 def compile_peers_in_parallel(groups, seconds):

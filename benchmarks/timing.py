@@ -6,9 +6,11 @@ import random
 import statistics
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import cutile as ct
 from benchmarks import peers
+from benchmarks.references import REFERENCES
 from benchmarks.report import Result
 
 TOLERANCE = 1e-2  # of the norm of the error, against float32; rounding to bfloat16 alone gives 2e-3
@@ -42,8 +44,9 @@ def _size(value):
 
 
 def check(name, result, expected):
-    error = float((result.float() - expected).norm() / expected.norm())
-    assert error < TOLERANCE, f"{name} differs from float32 by {error:.1e}"
+    for got, wanted in zip(tree_leaves(result), tree_leaves(expected), strict=True):
+        error = float((got.float() - wanted.float()).norm() / wanted.float().norm())
+        assert error < TOLERANCE, f"{name} differs from float32 by {error:.1e}"
 
 
 def _seconds(work):
@@ -60,11 +63,11 @@ class Race:
 
     def __init__(self, group, case):
         torch.cuda.empty_cache()
-        self.group, self.case, self.reference = group, case, peers.REFERENCES[group.reference]
+        self.group, self.case, self.reference = group, case, REFERENCES[group.reference]
         self.sets = [random_inputs(case, "cuda")]
         self.expected = expected_result(case, self.reference, self.sets[0])
         size = sum(map(_size, self.sets[0]))
-        self.bytes = size + self.expected.numel() * 2
+        self.bytes = size + sum(x.numel() for x in tree_leaves(self.expected)) * 2
         self.sets += [random_inputs(case, "cuda") for _ in range(peers.rotations(size) - 1)]
         self.graphs, self.times, self.absent = {}, {}, {}
         self.enter("cutile", functools.partial(case.run, group.ours), self.sets)

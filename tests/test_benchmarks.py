@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import pytest
 
 import cutile as ct
-from benchmarks import chart, report
-from benchmarks.cases import GROUPS, OVERLAPS, SCHEDULES, TINY, own_matmul
+from benchmarks import calls, chart, report
+from benchmarks.cases import GROUPS, OVERLAPS, SCHEDULES, TINY
 from benchmarks.library import Call
 from cutile.grammar.schedule import FIELDS
 
@@ -17,11 +17,12 @@ from cutile.grammar.schedule import FIELDS
 def test_each_group_computes_what_its_reference_does(group):
     pytest.importorskip("torch")
     from benchmarks import peers, timing
+    from benchmarks.references import REFERENCES
 
     assert all(hasattr(peers, peer) for peer in group.rivals + group.also)
     for case in (group.cases[0].shrunk(16), group.cases[-1].shrunk(16)):
         inputs = timing.random_inputs(case, "cpu")
-        expected = timing.expected_result(case, peers.REFERENCES[group.reference], inputs)
+        expected = timing.expected_result(case, REFERENCES[group.reference], inputs)
         timing.check(group.name, case.run(group.ours, *inputs), expected)
 
 
@@ -60,4 +61,4 @@ def test_the_chart_puts_each_case_at_its_last_saved_ratio(tmp_path):
 
 @pytest.mark.parametrize("case", SCHEDULES, ids=lambda case: case.label)
 def test_the_compiler_takes_each_schedule(case):
-    assert "@cute.kernel" in ct.Module(Call(own_matmul, case).simulated()[0]).emit()
+    assert "@cute.kernel" in ct.Module(Call(calls.matmul, case).simulated()[0]).emit()

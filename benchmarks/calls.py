@@ -1,0 +1,94 @@
+"""Users' kernels as functions that make their results, which is how their peers are called."""
+
+import cutile as ct
+from benchmarks import kernels
+from cutile.runtime.arrays import empty_like
+from examples import attention_backward as backward
+from examples import attention_variants, block_scaled_fp8, gathered_experts
+from examples.depthwise_conv import depthwise
+from examples.linear_attention import linear_attention as chunked
+
+
+def matmul(a, b, *, kernel=kernels.matmul, **constants):
+    adds = isinstance(kernel, ct.Kernel) and kernel.specs["c"].access == "accumulate"
+    c = empty_like(a, (a.shape[0], b.shape[1]), ct.float32 if adds else None)
+    if adds:
+        kernels.clear(c)
+    kernel(a, b, c, **constants)
+    return c
+
+
+def attention(q, k, v, *, kernel=kernels.attention, causal=True, **constants):
+    kernel(q, k, v, out := empty_like(q), q.shape[-1] ** -0.5, **constants)
+    return out
+
+
+def add(x, y):
+    kernels.add(x, y, out := empty_like(x))
+    return out
+
+
+def attention_backward(q, k, v, d_out, out, lse, *, causal):
+    delta, sums, (d_q, d_k, d_v) = empty_like(lse), empty_like(q, dtype=ct.float32), map(empty_like, (q, k, v))
+    backward.prepare(out, d_out, delta, sums)
+    dim = q.shape[-1]
+    backward.gradients(q, k, v, d_out, lse, delta, sums, d_k, d_v, dim**-0.5, causal=causal, bq=64 if dim > 64 else 128)
+    kernels.convert(sums.reshape(-1), d_q.reshape(-1))
+    return d_q, d_k, d_v
+
+
+def latent_decode(q, cache, table, lengths):
+    parts = [x[..., part] for x in (q, cache) for part in (slice(512), slice(512, None))]
+    attention_variants.latent_decode(*parts, table, lengths, out := empty_like(q, (*q.shape[:2], 512)), 1 / 24)
+    return out
+
+
+def latent_prefill(q, k, v, q_rope, rope):
+    scale = (q.shape[-1] + rope.shape[-1]) ** -0.5
+    attention_variants.latent_prefill(q, k, v, q_rope, rope, out := empty_like(v), scale)
+    return out
+
+
+def block_sparse(q, k, v, chosen):
+    attention_variants.block_sparse(q, k, v, chosen, out := empty_like(q), q.shape[-1] ** -0.5)
+    return out
+
+
+def linear_attention(q, k, v, g, beta, *, delta_rule):
+    chunked(q, k, v, g, beta, out := empty_like(v), delta_rule=delta_rule)
+    return out
+
+
+def block_scaled_matmul(a, b, a_scales, b_scales):
+    c = empty_like(a, (a.shape[0], b.shape[1]), ct.bfloat16)
+    block_scaled_fp8.block_scaled_matmul(a, b, a_scales, b_scales, c)
+    return c
+
+
+def norm_and_quantize(x, weight):
+    results = empty_like(x, dtype=ct.float8_e4m3fn), empty_like(x, (x.shape[0], x.shape[1] // 128), ct.float32)
+    block_scaled_fp8.norm_and_quantize(x, weight, *results, 1e-6, KI=128)
+    return results
+
+
+def experts_up(x, tokens, ends, gate, up):
+    gathered_experts.experts(x, tokens, ends, gate, up, hidden := empty_like(x, (tokens.shape[0], up.shape[1])))
+    return hidden
+
+
+def experts_gradient(x, tokens, ends, d_out):
+    d_weight = empty_like(x, (ends.shape[0], d_out.shape[1], x.shape[1]))
+    gathered_experts.weight_gradient(x, tokens, ends, d_out, d_weight)
+    return d_weight
+
+
+def depthwise_conv(x, taps):
+    shape = x.shape[0], *(x.shape[i] - taps.shape[i] + 1 for i in (1, 2))
+    depthwise(x, taps, y := empty_like(x, shape))
+    return y
+
+
+def top_k(x, *, k):
+    values, places = (empty_like(x, (x.shape[0], k), dtype) for dtype in (None, ct.int32))
+    kernels.top_k(x, values, places, k=k)
+    return values
