@@ -15,13 +15,8 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 aten = torch.ops.aten
 
 MOST_CALLS = 256
-COMPILING = (
-    "compiled",
-    "flex",
-    "sparse_flex",
-    "triton",
-    "gathering_mm",
-)  # the peers that take seconds to compile, and keep the result on disk
+# The peers that take seconds to compile, and keep the result on disk.
+COMPILING = ("compiled", "flex", "sparse_flex", "triton", "gathering_mm")
 
 torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms at a first call
 inductor.autotune_local_cache = False  # or a choice that was timed while other processes used the GPU would stand

@@ -5,7 +5,8 @@ import statistics
 from datetime import date
 from typing import NamedTuple
 
-from benchmarks.cases import GROUPS, Group
+from benchmarks.case import Group
+from benchmarks.cases import GROUPS
 
 
 class Result(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 import cutile as ct
 from benchmarks import kernels, report
-from benchmarks.cases import Case, heads, product
+from benchmarks.case import Case, heads, product
 from cutile.runtime import driver
 from cutile.runtime.arrays import empty_like
 from cutile.tuning.tuned import Tuned

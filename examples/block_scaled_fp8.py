@@ -33,12 +33,8 @@ if __name__ == "__main__":
     from harness import bfloat16, check, exact, fetch, place, random
 
     fp8 = ct.float8_e4m3fn.numpy
-    x, weight, b, b_scales = (
-        random(150, 384),
-        random(384, seed=1),
-        random(256, 384, dtype=fp8).T,
-        random(3, 2, dtype="f"),
-    )
+    x, weight = random(150, 384), random(384, seed=1)
+    b, b_scales = random(256, 384, dtype=fp8).T, random(3, 2, dtype=np.float32)
     *inputs, codes, scales = place(x, weight, np.empty(x.shape, fp8), np.empty((150, 3), np.float32))
     norm_and_quantize(*inputs, codes, scales, 1e-6, KI=128)
     *weights, c = place(b, b_scales, np.empty((150, 256), bfloat16))

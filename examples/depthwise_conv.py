@@ -19,6 +19,5 @@ if __name__ == "__main__":
     *inputs, y = place(x, taps, np.empty((3, 38, 150), bfloat16))
     depthwise(*inputs, y)
     x, taps = exact(x, taps)
-    check(
-        "depthwise", y, np.einsum("chwrs,crs->chw", np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2)), taps)
-    )
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))
+    check("depthwise", y, np.einsum("chwrs,crs->chw", windows, taps))

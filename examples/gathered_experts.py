@@ -1,4 +1,4 @@
-"""A mixture of experts' gated product, and a weight's gradient. Token rows are gathered as they load, and never copied."""
+"""A mixture of experts' gated product, and a weight's gradient. Token rows are gathered as they load."""
 
 import cutile as ct
 

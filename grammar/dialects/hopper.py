@@ -115,7 +115,7 @@ slide.means(stage.shifted)
 
 @declare("hopper.permute", "x", typed=True, since="layout")
 def permute(op: Op, axes: Axes) -> list[Type]:
-    """A `stage.convert` by shuffles, of a vector of which each warp has a copy, with neighbours in neighbouring lanes."""
+    """A `stage.convert` by shuffles, of a vector of which each warp has a copy along its lanes."""
     if len(op.operands[0].tile.shape) != 1:
         raise TileError(f"hopper.permute cannot convert {op.operands[0].tile}", "give it a tile with one axis")
     return _from_registers(op)

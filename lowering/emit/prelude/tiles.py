@@ -70,7 +70,7 @@ def across_lanes(x: Numeric, distances: tuple[int, ...], combine: Callable[[Nume
 
 
 def from_lanes(tile: cute.Tensor, lanes: int, own: Int32, most: int, places: Sequence[int]) -> cute.Tensor:
-    """A vector's elements at `own`, which is at `most` so far, plus each place. Its registers each hold `lanes` of them."""
+    """A vector's elements at `own` plus each place, where `own <= most`. Each register holds a run of `lanes`."""
     found = registers(len(places), tile.element_type)
     for r, place in enumerate(places):
         found[r] = cute.arch.shuffle_sync(tile[place // lanes], (own + place) & (lanes - 1))
