@@ -7,6 +7,7 @@ import json
 import math
 import os
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -54,16 +55,23 @@ def ratios(call, counts):
     }
 
 
-def measure(names):
-    """Each call's counts and ratios."""
+@contextmanager
+def modelled():
+    """Turns the cycle model on, and gives a function that reads the counts of the last launch."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "launches.jsonl")
         os.environ.update(HOPPER_EMU_TIMING="1", HOPPER_EMU_SMS=str(MULTIPROCESSORS), HOPPER_EMU_STATS=str(log))
         if driver.why_no_gpu() or driver.gpu(0).name != EMULATOR:
             raise click.ClickException(f'this needs a driver whose device is a "{EMULATOR}"')
+        yield lambda: json.loads(log.read_text().splitlines()[-1])
+
+
+def measure(names):
+    """Each call's counts and ratios."""
+    with modelled() as last_launch:
         for name in names:
             LIBRARY[name].launch()
-            counts = json.loads(log.read_text().splitlines()[-1])
+            counts = last_launch()
             yield name, counts, ratios(LIBRARY[name], counts)
 
 
