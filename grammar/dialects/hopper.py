@@ -161,9 +161,9 @@ def shared(op: Op, axes: Axes) -> list[Type]:
     return [op.result.buffer]
 
 
-@declare("hopper.read", "buffer offsets*", {"vector": int}, effect="read", typed=True)
+@declare("hopper.read", "buffer offsets*", {"vector": int, "ldmatrix?": bool}, effect="read", typed=True)
 def read(op: Op, axes: Axes) -> list[Type]:
-    """A `stage.read`, `vector` registers at a time."""
+    """A `stage.read`, `vector` registers at a time. By `ldmatrix` it is the reverse of a `hopper.stmatrix`."""
     return shared_result(op, op.operands)
 
 

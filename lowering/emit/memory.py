@@ -76,6 +76,8 @@ def _view(w: Writer, op: Op) -> None:
 @translates("hopper.read", "hopper.write", "stage.lookup")
 def _shared_access(w: Writer, op: Op) -> None:
     tile, buffer, *offsets = op.results + op.operands
+    if op.get("ldmatrix"):
+        return _matrices(w, f"load_matrices({w.allocate(tile)}", buffer, layout_of(tile))
     layout, vector = w.layout_of(tile), op["vector"]
     registers = w.allocate(tile) if op.results else w.registers(tile)
     with w.each_register(layout, vector) as r:
@@ -98,7 +100,11 @@ def _shared_access(w: Writer, op: Op) -> None:
 
 @translates("hopper.stmatrix")
 def _stmatrix(w: Writer, op: Op) -> None:
-    (tile, buffer), layout = op.operands, layout_of(op.operands[0])
+    _matrices(w, f"store_matrices({w[op.operands[0]]}", op.operands[1], layout_of(op.operands[0]))
+
+
+def _matrices(w: Writer, call: str, buffer: Value, layout: Layout) -> None:
+    """Completes a call that moves 16 by 16 elements a warp, for which each lane gives the place of one row."""
     rows, columns = fragment_axes(layout) or ("", "")
     turned = buffer.buffer.shape[-1][0] == rows
     lane = {rows: "(thread & 8)" if turned else "(thread & 15)", columns: "(thread & 7)" if turned else ""}
@@ -107,7 +113,7 @@ def _stmatrix(w: Writer, op: Op) -> None:
     with w.each_register(layout, 8):
         row = w.assign("row", total(warp[rows], lane[rows], w.register_place(rows)))
         column = w.assign("column", total(warp[columns], "(thread >> 1 & 8)", lane[columns], w.register_place(columns)))
-        w.line(f"store_matrices({w[tile]}, r, {shared_address(w, buffer, {rows: row, columns: column})}, {turned})")
+        w.line(f"{call}, r, {shared_address(w, buffer, {rows: row, columns: column})}, {turned})")
 
 
 def _extent(w: Writer, tensor: Value, number: int) -> str:

@@ -46,12 +46,14 @@ def select_instructions(kernel: Op) -> Op:
             return maps[key]
         if op.name == "stage.lookup":
             op.attributes["vector"] = _shared_vector(b, op)
-        if op.name == "stage.write" and blocks <= 1 and (width := _own_columns(op)):
+        if op.name == "stage.write" and blocks <= 1 and (width := _own_columns(*op.operands)):
             type, columns = op.operands[1].buffer, layout_of(op.operands[0]).threads[0].axis
-            if op.operands[1] in multiplied and type.dtype.size == 2 and type.swizzle and width % 16 == 0:
+            if op.operands[1] in multiplied and _suits_matrices(*op.operands):
                 return b.op("hopper.stmatrix", *op.operands[:2]).results
             if (type.dtype.size, type.swizzle, type.shape[-1][0]) == (4, 128, columns) and width % 32 == 0:
                 op.attributes["staggered"] = True
+        if op.name == "stage.read" and _suits_matrices(op.result, *op.operands):
+            return b.op("hopper.read", *op.operands, types=[op.result.type], vector=8, ldmatrix=True).results
         if op.name in ("stage.read", "stage.write"):
             op.attributes["vector"] = _shared_vector(b, op)
             op.attributes |= {"blocks": blocks} if op.name == "stage.write" and blocks > 1 else {}
@@ -69,14 +71,19 @@ def select_instructions(kernel: Op) -> Op:
     return kernel
 
 
-def _own_columns(write: Op) -> int | None:
-    """How many columns a warp writes, if a tile that is laid out as a product, with no copies, fills its buffer."""
-    tile, buffer, *offsets = write.operands
+def _own_columns(tile: Value, buffer: Value, *offsets: Value) -> int | None:
+    """How many columns a warp holds, if a tile that is laid out as a product, with no copies, fills its buffer."""
     layout = tile.tile.layout
     if layout is None or (axes := fragment_axes(layout)) is None or layout.threads[-1].axis is None:
         return None
     whole = buffer.buffer.sizes == tile.tile.sizes and all(constant_of(offset) == 0 for offset in offsets)
     return tile.tile.sizes[axes[1]] // column_parts(layout) if whole else None
+
+
+def _suits_matrices(tile: Value, buffer: Value, *offsets: Value) -> bool:
+    """Whether ldmatrix or stmatrix can move a tile."""
+    width = _own_columns(tile, buffer, *offsets)
+    return width is not None and width % 16 == 0 and tile.dtype.size == 2 and buffer.buffer.swizzle > 0
 
 
 def _can_interleave(kernel: Op, workspace: Value) -> bool:

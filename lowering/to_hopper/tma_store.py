@@ -52,6 +52,7 @@ def tma_store(kernel: Op) -> Op:
     stores = [op for op in find(kernel, "stage.store") if is_tile(op.operands[0].type)]
     stores = [op for op in stores if fragment_axes(layout_of(op.operands[0])) and op.operands[1].source is None]
     stores = [op for op in stores if all(outer.name != "stage.team" for outer in paths[op])]
+    stores = [op for op in stores if not _is_rare(op, paths[op])]
     teams = 2 if resolved_of(kernel).pingpong else 1
     spare, depths = spare_bytes(kernel), {op: sum(outer.name == "stage.for" for outer in paths[op]) for op in stores}
     for depth in sorted(set(depths.values()), reverse=True):  # the stores that run most often choose first
@@ -73,6 +74,11 @@ def tma_store(kernel: Op) -> Op:
         (consumers,) = find(kernel, "stage.roles") or find(kernel, "stage.launch")
         consumers.body.ops.append(Op("hopper.store_wait", attributes={"pending": 0}, location=consumers.location))
     return dce(rewrite(kernel, rule))
+
+
+def _is_rare(store: Op, path: tuple[Op, ...]) -> bool:
+    """Whether a store is the copy of another for the steps at an edge, which is not worth a buffer."""
+    return bool(store.get("alone")) and any(outer.get("edge") for outer in path)
 
 
 def _obstacle(kernel: Op, store: Op) -> str | None:

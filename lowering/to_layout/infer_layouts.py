@@ -2,8 +2,10 @@
 
     x : tile.value<f32, [M: 128, N: 256]>      ->      x : tile.value<f32, [M: 128, N: 256], layout: #0>
 
-Layouts spread from the tensor cores' results and operands: first through loop carries, then between tiles of one shape,
-then down to tiles with fewer axes. The largest tile left takes a coalesced layout, which spreads likewise, and so on.
+Layouts spread from the tensor cores' results, and from operands that no two warpgroups both need: first through loop
+carries, then between tiles of one shape, then down to tiles with fewer axes. The largest tile left takes a coalesced
+layout, which spreads likewise, and so on.
+
 Constants and indices have no layout of their own, and are computed again in each one that is asked for. So too a vector
 is read again from its buffer. A short vector that is scanned comes before all that, with a copy in each warp.
 """
@@ -26,6 +28,7 @@ from cutile.lowering.analysis.teams import teams
 from cutile.lowering.target import HOPPER
 from cutile.lowering.to_layout.algebra import (
     coalesced,
+    column_parts,
     fragment_axes,
     in_each_warp,
     in_runs,
@@ -144,7 +147,7 @@ class _Inference:
         scans = [op.result for op in self.ops if op.name == "tile.cumsum"]
         self.spread([(x, layout) for x in scans if (layout := in_each_warp(x.tile, self.team_of[x]))])
         self.spread([(op.result, result) for op, (result, _) in mmas])
-        self.spread([(op.operands[0], left) for op, (_, left) in mmas if left])
+        self.spread([(op.operands[0], left) for op, (result, left) in mmas if left and column_parts(result) == 1])
         for op in self.ops:
             if op.name == "stage.source" and (layout := self.for_gather(op)):
                 op.attributes["layout"] = layout

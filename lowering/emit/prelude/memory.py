@@ -111,6 +111,13 @@ def store_matrices(tile: cute.Tensor, first: Int32, place: Numeric, turned: bool
     cute.copy(atom, *(cute.make_tensor(end, (8,)) for end in ends))
 
 
+def load_matrices(tile: cute.Tensor, first: Int32, place: Numeric, turned: bool) -> None:
+    """A warp reads four 8 by 8 matrices, into eight registers of each lane. Each lane gives the place of one row."""
+    atom = cute.make_copy_atom(cute.nvgpu.warp.LdMatrix8x8x16bOp(turned, 4), tile.element_type)
+    ends = pointer("shared", place, tile.element_type, 16), tile.iterator + cute.assume(first, 8)
+    cute.copy(atom, *(cute.make_tensor(end, (8,)) for end in ends))
+
+
 def copy_async(to: Int32, source: Int64, size: int, valid: Int32) -> None:
     """Copies the first `valid` of `size` bytes, and zeros the rest. It is PTX, as CuTe's atom copies all or nothing."""
     cache = "cg" if size == 16 else "ca"
