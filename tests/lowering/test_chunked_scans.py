@@ -46,7 +46,7 @@ def test_only_the_right_operand_that_a_step_computes_changes_threads():
 def test_each_chunk_is_stored_by_tma():
     arguments, constants = chunked(False)
     kernel = lower(linear_attention.bind(*arguments, **constants)[0])
-    steady = [loop for loop in find(kernel, "stage.for") if any(op.name == "hopper.wgmma" for op in loop.body.ops)][0]
+    steady = next(loop for loop in find(kernel, "stage.for") if any(op.name == "hopper.wgmma" for op in loop.body.ops))
     assert find(steady, "hopper.tma_store") and not find(steady, "hopper.store")
 
 
