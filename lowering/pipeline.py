@@ -48,12 +48,12 @@ from cutile.lowering.to_loops.order_reductions import order_reductions
 from cutile.lowering.to_loops.pad_tiles import pad_tiles
 from cutile.lowering.to_loops.simplify_gathers import dedupe_loads, gathers_to_boxes
 from cutile.lowering.to_loops.split_reduction import split_reduction
-from cutile.lowering.to_stage.async_accumulate import async_accumulate
 from cutile.lowering.to_stage.bound_depths import bound_depths
 from cutile.lowering.to_stage.distribute_tiles import distribute_tiles
+from cutile.lowering.to_stage.flatten_loops import flatten_loops
 from cutile.lowering.to_stage.guard_masks import guard_masks
-from cutile.lowering.to_stage.overlap_products import overlap_products
 from cutile.lowering.to_stage.peel_masked_steps import peel_masked_steps
+from cutile.lowering.to_stage.pipeline_loops import pipeline_loops
 from cutile.lowering.to_stage.prefetch import prefetch
 from cutile.lowering.to_stage.resolve_schedule import resolve_schedule
 from cutile.lowering.to_stage.warp_specialize import warp_specialize
@@ -112,8 +112,8 @@ PASSES_TO: dict[Phase, list[Pass]] = {
     "stage": [
         Pass(resolve_schedule),
         Pass(bound_depths),
-        Pass(overlap_products, optional=True),
-        Pass(async_accumulate, optional=True),
+        Pass(flatten_loops, optional=True),
+        Pass(pipeline_loops, optional=True),
         Pass(prefetch),
         Pass(peel_masked_steps, optional=True),
         Pass(guard_masks, optional=True),

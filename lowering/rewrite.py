@@ -55,7 +55,7 @@ class Rewriter(Builder):
         first = self.cast(self.index(start).value, last.dtype)
         body = Block([Value(last.type), *(Value(value.type, value.name) for value in carried)])
         with self.inside(body):
-            self._finish(step(self.index(body.arguments[0]), *body.arguments[1:]))
+            self.finish(step(self.index(body.arguments[0]), *body.arguments[1:]))
         op = self.op("stage.for", first, last, *carried, bodies=[body], **attributes)
         body.arguments[0].name = body.arguments[0].name or "i"
         for result, argument in zip(op.results, body.arguments[1:], strict=True):
@@ -66,7 +66,7 @@ class Rewriter(Builder):
         bodies = [Block(), Block()]
         for body, arm in zip(bodies, (then, otherwise), strict=True):
             with self.inside(body):
-                self._finish(arm())
+                self.finish(arm())
         return self.op("tile.if", self.index(condition).value, bodies=bodies).results[:]
 
     @contextmanager
@@ -81,7 +81,7 @@ class Rewriter(Builder):
             if op.name != "tile.yield" and not (op.results and all(result in mapping for result in op.results)):
                 self.block.ops.append(op.clone(mapping))
 
-    def _finish(self, yielded: Sequence[Value] | None) -> None:
+    def finish(self, yielded: Sequence[Value] | None) -> None:
         if yielded:
             self.op("tile.yield", *yielded)
 

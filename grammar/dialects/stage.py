@@ -87,20 +87,30 @@ def _for_arguments(op: Op, axes: Axes) -> list[Type]:
     return [op.operands[0].tile, *(value.tile for value in op.operands[2:])]
 
 
-_FOR_ATTRIBUTES = {"unroll?": int, "edge?": bool, **{f"{name}?": object for name in WALK_FIELDS}}
+_FOR_ATTRIBUTES = {"unroll?": int, "edge?": bool, "even?": bool, **{f"{name}?": object for name in WALK_FIELDS}}
 
 
 @declare("stage.for", "start stop carried*", _FOR_ATTRIBUTES, bodies="step", arguments=_for_arguments)
 def for_(op: Op, axes: Axes) -> list[Type]:
     """Counts from `start` up to `stop`, carrying values from step to step.
 
-    An `edge` loop has the steps that were split off another because they need its masks.
+    An `edge` loop has the steps that were split off another because they need its masks. An `even` one has
+    about as many steps wherever it runs, whatever its bounds depend on.
     """
     for bound in op.operands[:2]:
         require_integer_scalar(bound, "a loop's bound")
     types = [value.type for value in op.operands[2:]]
     require_yields(op.body, types)
     return types
+
+
+@declare("stage.find", "start stop", bodies="test", arguments=lambda op, axes: [op.operands[0].tile], since="stage")
+def find(op: Op, axes: Axes) -> list[Type]:
+    """The first count from `start` up to `stop` for which the body yields true. If there is none, the later bound."""
+    for bound in op.operands:
+        require_integer_scalar(bound, "a search's bound")
+    require_yields(op.body, [ValueType(BOOL)])
+    return [op.operands[0].type]
 
 
 @declare(
@@ -328,6 +338,12 @@ def publish(op: Op, axes: Axes) -> None:
 @declare("stage.acquire", "ring", effect="write", since="stage", until="hopper")
 def acquire(op: Op, axes: Axes) -> list[Type]:
     """Waits for the ring's next slot to be published, and gives its buffers."""
+    return _buffers(op)
+
+
+@declare("stage.reacquire", "ring", effect="write", since="stage", until="hopper")
+def reacquire(op: Op, axes: Axes) -> list[Type]:
+    """Gives the buffers of a slot that this reader still holds. Slots are reacquired once each, in their order."""
     return _buffers(op)
 
 

@@ -26,6 +26,7 @@ class Grid:
         self.sources: dict[Op, BufferType] = {op: op["buffer"] for take in self.takes for op in sources_of(take)}
         around = dict.fromkeys(op for take in self.takes for op in self.paths[take] if op.name != "stage.level")
         self.control = [bound for op in around for bound in op.operands[:2]]  # decides how often the rings turn
+        self.work = [bound for op in around if not op.get("even") for bound in op.operands[:2]]  # and how unevenly
 
     def varying(self, values: Iterable[Value]) -> list[str]:
         """The axes along which some of `values` may differ from block to block."""
@@ -48,7 +49,7 @@ class Grid:
         return any(op.name == "stage.for" for take in takes for op in self.paths[take])
 
     def depends_on_data(self) -> bool:
-        return any(made_by(value, "stage.load") for value in ancestry(self.control))
+        return any(made_by(value, "stage.load") for value in ancestry(self.work))
 
     def shared_along(self, axis: str, cluster: Mapping[str, int]) -> list[Op]:
         """The sources that a cluster's blocks along one of its axes can fetch a part of each, and multicast."""

@@ -59,6 +59,11 @@ def is_movable(op: Op) -> bool:
     return DECLARATIONS[op.name].effect == "pure"
 
 
+def is_plain(op: Op) -> bool:
+    """Whether an op is movable, or is a branch or a loop of such ops."""
+    return all(x.name in ("tile.if", "stage.for", "stage.find", "tile.yield") or is_movable(x) for x in within(op))
+
+
 def is_tile(type: Type) -> bool:
     return isinstance(type, ValueType) and bool(type.shape)
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Op, Value, resolved_of
-from cutile.grammar.types import Type
 from cutile.lowering.analysis.ir import enclosing, find, has_trait, inner_scope, is_pointwise, is_tile
 from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.target import HOPPER, WARPGROUP
@@ -97,12 +95,3 @@ def register_split(kernel: Op) -> tuple[int, int] | None:
 def consumer_registers(kernel: Op) -> int:
     split, threads = register_split(kernel), WARPGROUP * resolved_of(kernel).warpgroups
     return split[0] if split else min(HOPPER.thread_registers, HOPPER.processor_registers // threads)
-
-
-def alias_types(value: Value, loop: Op) -> list[Type]:
-    """The types of those of a loop's values that may share a tile's registers, as equal values are merged."""
-    op = value.source
-    if not is_tile(value.type) or (op not in loop.body.ops and value not in loop.body.arguments):
-        return []
-    passed = [x for x in op.operands if x.dtype.size == value.dtype.size] if op and has_trait(op, "may_alias") else []
-    return [value.type, *(type for x in passed if x.dtype is not BOOL for type in alias_types(x, loop))]

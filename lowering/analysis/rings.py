@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.analysis.ir import find, made_by, maker
-from cutile.lowering.analysis.uses import users
+from cutile.lowering.analysis.ir import made_by, maker
 from cutile.lowering.target import HOPPER, footprint
 
 
@@ -36,21 +35,3 @@ def buffer_bytes(ring: Op) -> int:
 def slot_bytes(ring: Op) -> int:
     """With its mbarriers, for all its owners."""
     return (buffer_bytes(ring) + 2 * HOPPER.barrier_bytes) * int(ring.get("owners", 1))
-
-
-def only_accumulates(loop: Op) -> bool:
-    """Whether a loop's products read only rings, and pass their sums only to each other."""
-    mmas = find(loop, "stage.mma") if loop.name == "stage.for" else []
-    if not mmas or len(find(loop, "stage.wait")) != len(mmas) or any(op.bodies for op in loop.body.ops):
-        return False
-    if not all(made_by(unviewed(operand), "stage.take") for mma in mmas for operand in mma.operands[:2]):
-        return False
-    uses, reached = users(loop), 0
-    for total, yielded in zip(loop.body.arguments[1:], loop.body.yielded, strict=True):
-        links = []
-        while len(uses[total]) == 1 and (mma := uses[total][0]).name == "stage.mma":
-            links.append(mma)
-            total = uses[mma.result][0].result
-        if links and total is yielded and len(uses[total]) == 1 and len({mma["rows"] for mma in links}) == 1:
-            reached += len(links)
-    return reached == len(mmas)

@@ -39,6 +39,17 @@ def _for(w: Writer, op: Op) -> None:
         _update(w, carried, op.body.yielded)
 
 
+@translates("stage.find")
+def _find(w: Writer, op: Op) -> None:
+    w.assign(op.result, w[op.operands[0]])
+    counter, stop = w[op.result], w.assign("stop", w[op.operands[1]])
+    w.names[op.body.arguments[0]] = counter
+    with w.indented(f"while {counter} < {stop}:"):
+        w.block(op.body)
+        found = w[op.body.yielded[0]]
+        w.line(f"{counter}, {stop} = where({found}, {counter}, {counter} + 1), where({found}, {counter}, {stop})")
+
+
 @translates("tile.if")
 def _if(w: Writer, op: Op) -> None:
     for result in op.results:

@@ -40,6 +40,7 @@ class _Ring:
     readers: int  # the threads of the team that reads it
     fillers: int = WARP  # and of the one that fills it
     sources: list[Op] = field(default_factory=list)  # of all its puts
+    cursors: tuple[str, ...] = ("read", "freed")  # of a reader
     buffers: dict[int, Value] = field(default_factory=dict)
     parts: dict[str, Value] = field(default_factory=dict)  # its barriers and cursors, by name
 
@@ -94,6 +95,8 @@ class _Meetings:
                 ring.sources, ring.fillers = ring.sources + sources_of(op), self.teams[op]
             else:
                 ring.readers = self.teams[op]
+        for op in find(kernel, "stage.reacquire"):
+            self.rings[op.operands[0]].cursors = ("read", "reread", "freed")
         self.rings = {handle: ring for handle, ring in self.rings.items() if ring.sources}
         self.one_warp_fills = self.resolved.producer and all(
             set(r.deliveries) <= _BY_ENGINE for r in self.rings.values()
@@ -176,8 +179,8 @@ class _Meetings:
 
     def read_with(self, b: Rewriter, ops: list[Op]) -> None:
         for ring in self.rings.values():
-            ring.add(b, "read", "hopper.cursor", depth=ring.op["depth"], parity=0)
-            ring.add(b, "freed", "hopper.cursor", depth=ring.op["depth"], parity=0)
+            for cursor in ring.cursors:
+                ring.add(b, cursor, "hopper.cursor", depth=ring.op["depth"], parity=0)
         b.block.ops += ops
 
     def fill_with(self, b: Rewriter, ops: list[Op]) -> None:
@@ -212,10 +215,12 @@ class _Meetings:
             return None
         elif op.name == "stage.acquire":
             return self.acquire(b, ring)
+        elif op.name == "stage.reacquire":
+            return ring.at(b, ring.advance(b, "reread")[0])
         elif op.name == "stage.put":
             self.put(b, ring, op)
         elif op.name == "stage.skip":
-            for cursor in ("read", "freed"):
+            for cursor in ring.cursors:
                 b.op("hopper.advance", ring.parts[cursor], op.operands[1])
         elif op.name == "stage.release" and ring.op["meeting"] == "barrier":
             self.release(b, ring)

@@ -1,192 +1,278 @@
-"""Issues each product of a step as early as its operands and the registers allow, and waits as late as its first use.
+"""Orders each stretch of straight code that has products, and derives its waits and turns from that order.
 
-    s = mma(k, q); wait; p = f(s); t = mma(v, o); wait; a = mma(p, o, a); wait; store(g(t))
-    ->  s = mma(k, q); t = mma(v, o); wait for s; p = f(s); a = mma(p, o, a); wait for t; store(g(t)); wait for a
+    s = mma(k, q); wait; p = f(s); t = mma(v, o); wait; a = mma(p, o, a); wait; store(g(t)); release
+    ->  s = mma(k, q); t = mma(v, o); wait for s; p = f(s); a = mma(p, o, a); wait for t; store(g(t)); wait; release
 
-This is list scheduling of each stretch of straight code that has several products, on the graph of its dependences.
-Products finish in the order of their issue, from which follows how many a wait may leave in flight.
+Products finish in the order of their issue, from which follows how many a wait may leave in flight. Those that end a
+step, add into carried sums and read `late` rings *trail*: the next step waits for them, and releases their slots.
+
+    for i: acc = mma(a, b, acc); wait; release
+    ->  for i: acc = mma(a, b, acc); wait for all but that; if i > 0: release
+        wait; if there was a step: release
 """
 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from cutile.grammar.nodes import Op, Value, schedule_of
-from cutile.grammar.types import BufferType
-from cutile.lowering.analysis.ir import is_movable, made_by, maker, within
-from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, consumer_registers, registers_in_layout
-from cutile.lowering.analysis.rings import unviewed
-from cutile.lowering.analysis.uses import inputs
+from cutile.grammar.dtypes import BOOL, F32
+from cutile.grammar.nodes import Block, Op, Value, resolved_of, schedule_of
+from cutile.lowering.analysis.ir import find, has_trait, is_plain, is_tile, maker, within
+from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, consumer_registers
+from cutile.lowering.analysis.products import is_straight, products, rings_read, running_sums, slot_of, waits_for_each
+from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
+from cutile.lowering.analysis.shared_memory import spare_bytes
+from cutile.lowering.analysis.uses import inputs, wait_for
 from cutile.lowering.diagnostics import note, walk_name
+from cutile.lowering.rewrite import Rewriter
+from cutile.lowering.to_hopper.list_scheduler import Graph, ListScheduler, resources
 
-_ON_MEMORY = ("stage.scratch", "stage.sync", "stage.write", "stage.read", "stage.lookup", "stage.load", "stage.store")
-_ON_RINGS = ("stage.acquire", "stage.release")
+
+class _Trail(NamedTuple):
+    """What a loop leaves in flight from step to step."""
+
+    products: list[Op]
+    places: list[int]  # of their sums among the carried values
+    releases: list[Op]
 
 
 def schedule_products(kernel: Op) -> Op:
-    if schedule_of(kernel).overlap is False:
-        return kernel
-    blocks = [(op, body) for op in within(kernel) for body in op.bodies if _waits_for_each(body.ops)]
+    blocks = [(op, body) for op in within(kernel) for body in op.bodies if waits_for_each(body.ops)]
     if not blocks:
         return kernel
-    liveness, budget = Liveness(kernel), consumer_registers(kernel) - SPARE_REGISTERS
+    scheduler = _Scheduler(kernel)
+    trails = {loop: trail for loop, _ in blocks if (trail := scheduler.trail_of(loop))}
+    firsts = _handovers(kernel, trails)
     for owner, block in blocks:
-        stretches, block.ops = [list(ops) for _, ops in itertools.groupby(block.ops, _can_move)], []
-        for ops in stretches:
-            schedule = _Schedule(ops, liveness, budget) if len(_products(ops)) > 1 else None
-            block.ops += schedule.build() if schedule else ops
-            if schedule and schedule.most > 1 and owner.name == "stage.for" and not owner.get("edge"):
-                note(kernel, f"{walk_name(owner)} keeps up to {schedule.most} products in flight")
+        if owner in trails:
+            scheduler.pipeline(owner, trails[owner], firsts[owner])
+        elif schedule_of(kernel).overlap is not False:
+            scheduler.reorder(owner, block)
+    lasts = {last: first for first, last in {first: loop for loop, first in firsts.items()}.items()}
+    for block in [body for op in within(kernel) for body in op.bodies]:
+        for loop in [op for op in block.ops if op in lasts]:
+            _drain(kernel, block, loop, trails[loop], lasts[loop])
     return kernel
 
 
-def _products(ops: Iterable[Op]) -> list[Op]:
-    return [op for op in ops if op.name == "stage.mma"]
+def _drain(kernel: Op, block: Block, loop: Op, trail: _Trail, first: Op) -> None:
+    """Waits for the last step's products, once the turn at the tensor cores has been passed on."""
+    place = block.ops.index(loop) + 1
+    place += any(op.name == "stage.turn" and op["to"] == "pass" for op in block.ops[place : place + 1])
+    b, after = Rewriter.of(kernel, Block(ops=block.ops[:place])), block.ops[place:]
+    b.location, sums = loop.location, [loop.results[i] for i in trail.places]
+    _await(b, sums, after)
+    with b.when(b.index(first.operands[0]) < loop.operands[1]):
+        b.copy(trail.releases, {})
+    block.ops = b.block.ops + after
 
 
-def _waits_for_each(ops: list[Op]) -> bool:
-    """Whether a block has several products and waits for each at once, unlike one that is pipelined across steps."""
-    pairs = [(x, y) for x, y in itertools.pairwise(ops) if y.name == "stage.wait" and y["pending"] == 0]
-    awaited = [x for x, y in pairs if x.results == y.operands]
-    return len(awaited) > 1 and awaited == _products(ops) and len(pairs) == sum(op.name == "stage.wait" for op in ops)
+def _handovers(kernel: Op, trails: dict[Op, _Trail]) -> dict[Op, Op]:
+    """For each loop that trails, the first of the run of peeled loops that hand their products in flight on to it."""
+    firsts = {loop: loop for loop in trails}
+    for body in (body for op in within(kernel) for body in op.bodies):
+        for old, new in itertools.pairwise(op for op in body.ops if not is_plain(op)):
+            if (
+                old in trails
+                and new in trails
+                and new.operands[0] is old.operands[1]
+                and old.get("edge") != new.get("edge")
+            ):
+                marks = [(trails[x].places, [*map(ring_of, trails[x].releases)]) for x in (old, new)]
+                users = [op for op in body.ops if not set(old.results).isdisjoint(inputs(op))]
+                if marks[0] == marks[1] and new.operands[2:] == old.results and users == [new]:
+                    firsts[new] = firsts[old]
+    return firsts
 
 
-def _can_move(op: Op) -> bool:
-    if op.name == "tile.if":
-        return all(is_movable(x) or x.name in ("tile.if", "tile.yield", "stage.store") for x in within(op))
-    return op.name in ("stage.mma", "stage.wait", *_ON_MEMORY, *_ON_RINGS) or (
-        is_movable(op) and op.name != "tile.yield"
-    )
+def _is_fixed(op: Op) -> bool:
+    """Whether nothing may move past an op."""
+    return op.name in ("tile.yield", "stage.turn") or bool(op.bodies and find(op, "stage.mma", "stage.wait"))
 
 
-def _turns(op: Op) -> Iterator[tuple[Hashable, bool]]:
-    """What an op must take its turn at, and whether it only reads that, which others may do beside it.
+def _aliases(value: Value, loop: Op) -> Iterator[Value]:
+    """The values of a step that may share a tile's registers."""
+    op = value.source
+    if is_tile(value.type) and (op in loop.body.ops or value in loop.body.arguments):
+        yield value
+        for x in inputs(op) if op and (op.bodies or has_trait(op, "may_alias") or op.name == "hopper.move") else ():
+            if is_tile(x.type) and x.dtype.size == value.dtype.size and x.dtype is not BOOL:
+                yield from _aliases(x, loop)
 
-    Slots are acquired in the order in which they are filled. Scratch buffers may share their memory, so count as one.
+
+class _Scheduler:
+    def __init__(self, kernel: Op) -> None:
+        self.kernel, self.liveness = kernel, Liveness(kernel)
+        self.budget, self.spare = consumer_registers(kernel) - SPARE_REGISTERS, spare_bytes(kernel)
+
+    def lives(self, ops: list[Op]) -> tuple[set[Value], set[Value]]:
+        """The values that are live where a stretch starts, and those that are where it ends."""
+        times, lives = self.liveness.times, self.liveness.lives
+        first, last = times[ops[0]], max(times[op] for op in within(ops[-1]))
+        return (
+            {x for x, life in lives.items() if life.start < first < life.stop},
+            {x for x, life in lives.items() if life.start <= last < life[-1]},
+        )
+
+    def reorder(self, owner: Op, block: Block) -> None:
+        stretches, block.ops = [list(ops) for _, ops in itertools.groupby(block.ops, _is_fixed)], []
+        for ops in stretches:
+            if len(products(ops)) > 1:
+                graph = Graph(ops, *self.lives(ops))
+                ops = self.with_waits(owner, graph, ListScheduler(graph, self.budget).finish())
+            block.ops += ops
+
+    def trail_of(self, loop: Op) -> _Trail | None:
+        """The products that may trail, if they are the last to be issued: a later one's wait would cover them."""
+        ops = loop.body.ops[:-1] if is_straight(loop) and loop.results else []
+        if not ops or any(map(_is_fixed, ops)):
+            return None
+        able = [mma for mma in running_sums(loop) if self.may_trail(mma, loop)]
+        if able and len(able) < len(products(ops)):
+            order = products(ListScheduler(Graph(ops, *self.lives(ops)), self.budget).finish())
+            able = list(itertools.takewhile(able.__contains__, reversed(order)))
+            able = able if schedule_of(self.kernel).overlap is not False else []
+        rings = rings_read(able, loop)
+        if not able or not self.reserve(rings, loop):
+            return None
+        sums = [wait_for(mma, ops).result for mma in able]
+        places = [i for i, value in enumerate(loop.body.yielded) if value in sums]
+        return _Trail(able, places, [op for op in ops if op.name == "stage.release" and ring_of(op) in rings])
+
+    def may_trail(self, mma: Op, loop: Op) -> bool:
+        rings, aliases = rings_read([mma], loop), _aliases(mma.operands[0], loop)
+        return bool(rings) and all(ring.get("late") for ring in rings) and all(x.source for x in aliases)
+
+    def reserve(self, rings: list[Op], loop: Op) -> bool:
+        """Gives rings the slots that they need to hold one a step longer, if shared memory has room."""
+        reacquired = [ring_of(op) for op in find(loop, "stage.reacquire")]
+        short = [ring for ring in rings if ring in reacquired and least_depth(ring) < 3]
+        if (extra := sum(map(slot_bytes, short))) > self.spare or any(ring["most"] < 3 for ring in short):
+            return False
+        self.spare -= extra
+        for ring in short:
+            ring.attributes["least"] = 3
+        return True
+
+    def pipeline(self, loop: Op, trail: _Trail, first: Op) -> None:
+        """Schedules a step that begins with the last one's trailing products in flight."""
+        *ops, ending = loop.body.ops
+        lives, untouched = self.lives(ops), running_sums(loop)
+        totals = {wait_for(mma, ops).result for mma in trail.products if not untouched[mma]}
+        read = [x for x, total in zip(loop.body.arguments[1:], ending.operands, strict=True) if total in totals]
+        b = Rewriter.of(self.kernel, Block())
+        b.location = loop.location
+        entry = _await(b, read, loop.body.ops)
+        with b.when(b.index(first.operands[0]) < loop.body.arguments[0]):
+            b.copy(trail.releases, {})
+        graph = Graph([entry, *(op for op in ops if op not in trail.releases)], *lives)
+        for op in _held_back(graph, loop, trail):
+            graph.before[op].add(entry)
+        scheduler = ListScheduler(graph, self.budget, {entry: trail.products})
+        if read:
+            _work_under(scheduler, trail)
+        order = scheduler.finish(trail.products)
+        order[order.index(entry) + 1 : order.index(entry) + 1] = b.block.ops[1:]
+        _replace([ending], {wait.result: mma.result for mma, wait in graph.waits.items() if wait not in order})
+        loop.body.ops = [*self.with_waits(loop, graph, order), ending]
+        note(self.kernel, f"{walk_name(loop)} keeps a step's products in flight, and frees each slot a step late")
+
+    def with_waits(self, owner: Op, graph: Graph, order: list[Op]) -> list[Op]:
+        """Counts the products that each wait may leave in flight, and merges neighbouring waits."""
+        issued, ops, most = list[Op](), list[Op](), 0
+        for later, earlier in graph.chained.items():
+            later.operands[2] = earlier.result
+        for op in order:
+            if op.name == "stage.mma":
+                issued.append(graph.waits[op])
+            if op.name != "stage.wait":
+                ops.append(op)
+                continue
+            most, issued = max(most, len(issued)), issued[op in issued :]
+            if not ops or ops[-1].name != "stage.wait":
+                ops.append(Op("stage.wait", location=op.location))
+            ops[-1].attributes["pending"] = len(issued)
+            for product, result in zip(op.operands, op.results, strict=True):
+                if product.source not in graph.chained.values():  # or else the product that adds into it hands it on
+                    ops[-1].operands.append(product)
+                    ops[-1].results.append(result)
+                    result.source = ops[-1]
+        if owner.name != "stage.for":
+            return ops
+        if most > 1 and not owner.get("edge"):
+            note(self.kernel, f"{walk_name(owner)} keeps up to {most} products in flight")
+        resolved = resolved_of(self.kernel)
+        shares = resolved.producer and resolved.warpgroups > 1 and not resolved.pingpong
+        return _with_turns(ops) if shares and any(op.name == "stage.wait" and op.results for op in ops) else ops
+
+
+def _await(b: Rewriter, sums: list[Value], users: list[Op]) -> Op:
+    """A wait for all products, whose results some ops then use in place of the sums."""
+    wait = b.op("stage.wait", *sums, pending=0)
+    for total, result in zip(sums, wait.results, strict=True):
+        result.name = total.name
+    _replace(users, dict(zip(sums, wait.results, strict=True)))
+    return wait
+
+
+def _replace(ops: list[Op], mapping: dict[Value, Value]) -> None:
+    for op in (inner for outer in ops for inner in within(outer)):
+        op.operands = [mapping.get(x, x) for x in op.operands]
+
+
+def _held_back(graph: Graph, loop: Op, trail: _Trail) -> list[Op]:
+    """The ops that must follow the wait for the last step's products: those that overwrite what they read.
+
+    So must all products, if threads read a sum. Or else ptxas serialises the loop.
     """
-    if op.name in _ON_RINGS:
-        yield op.operands[0], False
-    if op.name == "stage.acquire":
-        yield "slots", False
-    acquires = [made_by(unviewed(x), "stage.acquire") for x in op.operands if isinstance(x.type, BufferType)]
-    for acquire in acquires:
-        yield (acquire.operands[0], True) if acquire else ("memory", op.name == "stage.mma")
-    if not acquires and any(x.name in _ON_MEMORY and not is_movable(x) for x in within(op)):
-        yield "memory", False
+    held = [x.source for mma in trail.products for x in _aliases(mma.operands[0], loop) if x.source]
+    if any(("memory", True) in resources(mma) for mma in trail.products):
+        held += [op for op in graph.ops if ("memory", False) in resources(op)]
+    return held + (products(graph.ops) if graph.ops[0].results else [])
 
 
-def _dependences(ops: list[Op]) -> dict[Op, set[Op]]:
-    """For each op, those that must come before it. A product reads until its wait."""
-    own, waits = set(ops), {op.operands[0]: op for op in ops if op.name == "stage.wait"}
-    before: dict[Op, set[Op]] = {}
-    queues: defaultdict[Hashable, list[Op | None]] = defaultdict(lambda: [None])  # the last writer, then its readers
-    for op in ops:
-        found = [x.source for x in inputs(op)]
-        for resource, reads in _turns(op):
-            found += queues[resource][:1] if reads else queues[resource]
-            reader = waits[op.result] if op.name == "stage.mma" else op
-            queues[resource] = [*queues[resource], reader] if reads else [op]
-        before[op] = own.intersection(found) - {op}
-    return before
+def _work_under(scheduler: ListScheduler, trail: _Trail) -> None:
+    """Starts a step with all that can run under the last one's products, and then waits for those.
+
+    Left to itself, ptxas would put that work after the wait. Anchors, and then the next slot's acquire, hold it.
+    """
+    entry, *ops = scheduler.graph.ops
+    slots = {slot for mma in products(ops) for x in mma.operands if (slot := slot_of(x))}
+    free = scheduler.free_of({op for op in slots if op.name == "stage.acquire"})
+    work = [op for op in free if not is_plain(op) or any(is_tile(x.type) for x in op.results)]
+    early = [op for op in free if op in work or any(op in scheduler.needs[later] for later in work)]
+    for op in early:
+        scheduler.place(op)
+    later = {x for op in scheduler.unplaced for x in inputs(op)}
+    _anchor(scheduler, [x for op in early for x in op.results if x in later and is_tile(x.type) and x.dtype is F32])
+    for op in scheduler.free_of(set()):
+        if op in scheduler.needs[products(ops)[0]]:
+            scheduler.place(op)
+    scheduler.place(entry)
+    for operand in (mma.operands[0] for mma in trail.products if is_tile(mma.operands[0].type)):
+        if operand.source in scheduler.free_of(set()):  # or the tile that it is made of would live on beside the next
+            scheduler.reach(operand.source)
+            _anchor(scheduler, [operand])
 
 
-class _Schedule:
-    """Places the ops of a stretch one by one, and keeps count of the products in flight and the tiles that are live."""
+def _anchor(scheduler: ListScheduler, tiles: list[Value]) -> None:
+    scheduler.order += [Op("stage.anchor", [x], location=maker(x).location) for x in tiles]
 
-    def __init__(self, ops: list[Op], liveness: Liveness, budget: int) -> None:
-        self.ops, self.budget, self.before, self.most = ops, budget, _dependences(ops), 0
-        self.waits = {maker(op.operands[0]): op for op in ops if op.name == "stage.wait"}
-        self.users: defaultdict[Value, list[Op]] = defaultdict(list)
-        for op in ops:
-            for value in inputs(op):
-                self.users[value].append(op)
-        first, last = liveness.times[ops[0]], max(liveness.times[op] for op in within(ops[-1]))
-        lives = {x: life for x, life in liveness.lives.items() if life.start <= last and life.stop > first}
-        self.outliving = {x for x, life in lives.items() if life[-1] > last}
-        self.registers = {x: count for x in lives if (count := registers_in_layout(x))}
-        self.live = {x for x in self.registers if lives[x].start < first}
-        self.chain_sums()
-        self.needs: dict[Op, set[Op]] = {}  # all that must come before an op
-        for op in ops:
-            self.needs[op] = self.before[op].union(*(self.needs[earlier] for earlier in self.before[op]))
-        self.unplaced, self.order, self.in_flight = dict.fromkeys(ops), list[Op](), list[Op]()
 
-    def chain_sums(self) -> None:
-        """A product that only adds into another's result needs no wait between them."""
-        for mma in (mma for mma in self.waits if mma.operands[2:]):
-            total, wait = mma.operands[2], mma.operands[2].source
-            if wait and wait in self.waits.values() and self.users[total] == [mma] and total not in self.outliving:
-                mma.operands[2] = wait.operands[0]
-                self.users[wait.operands[0]], self.users[total] = [mma], []
-                self.before[mma] = self.before[mma] - {wait} | {maker(wait.operands[0])}
+def _with_turns(ops: list[Op]) -> list[Op]:
+    """Has warpgroups issue each burst of products in turn, so that one's other work runs under the next one's burst.
 
-    def build(self) -> list[Op]:
-        while pending := _products(self.unplaced):
-            self.reach(min((mma for mma in pending if self.needs[mma].isdisjoint(pending)), key=self.priority))
-        while self.in_flight:
-            self.reach(self.waits[self.in_flight[0]])
-        return self.order + list(self.unplaced)
-
-    def priority(self, mma: Op) -> tuple[int, bool]:
-        """First the product that can start soonest, and of those one whose result leaves work to do under the rest."""
-        awaited = [place for place, other in enumerate(self.in_flight) if self.waits[other] in self.needs[mma]]
-        return max(awaited, default=-1), not self.leads_to_work(mma)
-
-    def leads_to_work(self, mma: Op) -> bool:
-        adding = _products(self.users[mma.result])
-        return bool(self.users[self.waits[mma].result]) or any(map(self.leads_to_work, adding))
-
-    def reach(self, goal: Op) -> None:
-        """Places an op after all that it needs. A wait, and what is short of registers, give way to other work."""
-        while goal in self.unplaced:
-            op = next(op for op in self.unplaced if op in self.needs[goal] or op is goal)
-            if op.name == "stage.wait" or self.is_too_large(op):
-                spare = self.spare_work(op)
-                op = spare or (self.waits[self.in_flight[0]] if self.in_flight else op)
-            self.place(op)
-
-    def is_ready(self, op: Op) -> bool:
-        return self.unplaced.keys().isdisjoint(self.before[op])
-
-    def spare_work(self, held: Op) -> Op | None:
-        """A release of a slot that nothing reads, or else the next op toward a load or a use of a finished product."""
-        blocked = {held, *(op for op in self.unplaced if op.name in ("stage.mma", "stage.wait"))}
-        free = [op for op in self.unplaced if op not in blocked and blocked.isdisjoint(self.needs[op])]
-        releases = (op for op in free if op.name == "stage.release" and self.is_ready(op))
-        loads = (op for op in free if op.name == "stage.load" and not self.is_too_large(op))
-        uses = (op for op in free if not self.needs[op].isdisjoint(self.waits.values()))
-        goal = next(itertools.chain(releases, loads, uses), None)
-        return goal and next(op for op in free if op in self.needs[goal] or op is goal)
-
-    def is_too_large(self, op: Op) -> bool:
-        """Whether an op would take the tiles' registers past the budget. A read's are taken only a few at a time."""
-        gain = sum(self.registers.get(x, 0) for x in op.results) - sum(self.registers[x] for x in self.last_used(op))
-        lent = {mma.operands[0] for mma in self.in_flight} & self.registers.keys()
-        taken = sum(self.registers[x] for x in self.live | lent)
-        return gain > 0 and op.name != "stage.read" and taken + gain > self.budget
-
-    def last_used(self, op: Op) -> set[Value]:
-        own = self.live.intersection(op.operands[2:] if op.name == "stage.mma" else inputs(op)) - self.outliving
-        return {x for x in own if all(user is op or user not in self.unplaced for user in self.users[x])}
-
-    def place(self, op: Op) -> None:
-        del self.unplaced[op]
-        self.live |= self.registers.keys() & op.results
-        self.live = {x for x in self.live if x in self.outliving or not self.unplaced.keys().isdisjoint(self.users[x])}
-        if op.name == "stage.mma":
-            self.in_flight.append(op)
-            self.most = max(self.most, len(self.in_flight))
-        if op.name != "stage.wait":
-            self.order.append(op)
-            return
-        product = self.in_flight.pop(0)
-        if self.order[-1].name != "stage.wait":
-            self.order.append(Op("stage.wait", location=op.location))
-        wait = self.order[-1]
-        wait.attributes["pending"] = len(self.in_flight)
-        if op in self.users[product.result]:  # or else the product that adds into it hands it on
-            wait.operands.append(product.result)
-            wait.results.append(op.result)
-            op.result.source = wait
+    That gains nothing where they must meet before the next product.
+    """
+    meetings = [op for op in ops if find(op, "stage.sync", "stage.arrive")]
+    events = [op for op in ops if op.name == "stage.mma" or op in meetings]
+    for _, run in itertools.groupby(list(ops), lambda op: op in meetings or bool(find(op, "stage.wait"))):
+        if len(burst := products(run)) > 1 and events[(events.index(burst[-1]) + 1) % len(events)] not in meetings:
+            take, give = (
+                Op("stage.turn", attributes={"to": to}, location=burst[0].location) for to in ("take", "pass")
+            )
+            ops.insert(ops.index(burst[0]), take)
+            ops.insert(ops.index(burst[-1]) + 1, give)
+    return ops

@@ -21,7 +21,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Projection, TensorType, ValueType, binds
 from cutile.lowering.analysis.index_widths import Sum, Widths
-from cutile.lowering.analysis.integers import reaches_edge
+from cutile.lowering.analysis.integers import affine_form, reaches_edge
 from cutile.lowering.analysis.ir import constant_of
 from cutile.lowering.rewrite import Index, Rewriter, digits, product
 from cutile.lowering.to_loops.narrow_indices import FAR_OUTSIDE, project, tamed
@@ -38,6 +38,7 @@ class Window:
     multiple: int = 1  # divides the window's length
     steps: tuple[Value, ...] = ()  # the counters of the walks whose steps it lies in
     longest: int | None = None  # that constant bounds let it be
+    even: bool = False  # whether its bounds are a constant apart, before they are clipped
 
     @property
     def full(self) -> bool:
@@ -236,7 +237,9 @@ class _Windows:
         start = self.clipped(op.operands[1], old.start, end)
         first, stop = map(constant_of, op.operands[1:])
         longest = _least(old.longest, None if stop is None else max(stop - max(first or 0, 0), 0))
-        new = Window(start, self.clipped(op.operands[2], start, end), old.size, steps=old.steps, longest=longest)
+        even = first is None and not affine_form(op.operands[2]).plus(affine_form(op.operands[1]), -1).terms
+        limit = self.clipped(op.operands[2], start, end)
+        new = Window(start, limit, old.size, steps=old.steps, longest=longest, even=even)
         self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: new}
 
     def route(self, op: Op) -> None:
@@ -276,7 +279,8 @@ class _Windows:
         if op.get("unroll") and attributes["unroll"] is None:
             message = "this walk cannot be unrolled, as the extent that it walks is known only at run time"
             raise TileError(message, "give it a constant stop, walk within a tile, or drop unroll", op.location)
-        return b.loop(start, total.named("steps"), op.operands[1:], step, **attributes)
+        even = op.operands[0] not in self.limited and all(self.window(op.operands[0], axis).even for axis in tiles)
+        return b.loop(start, total.named("steps"), op.operands[1:], step, even=even or None, **attributes)
 
     def dimension(self, dim: Projection, region: Region, wide: bool) -> tuple[Index, str | None]:
         """A dimension's index, and the axis along which that grows by one."""

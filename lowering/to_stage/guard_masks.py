@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.analysis.ir import constant_of, find, is_tile, maker
-from cutile.lowering.analysis.uses import users
+from cutile.lowering.analysis.uses import leading_to, users
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.to_stage.steady_steps import may_cut
 from cutile.lowering.transforms.dce import dce
@@ -26,7 +26,7 @@ def guard_masks(kernel: Op) -> Op:
         """Masks on one another share a branch."""
         if op not in kept or op in inner:
             return None
-        chain = [op]
+        chain, step = [op], b.block.ops
         while (whole := chain[0].operands[kept[chain[0]]]).source in inner:
             chain.insert(0, maker(whole))
         with b.inside(Block()) as test:
@@ -35,7 +35,8 @@ def guard_masks(kernel: Op) -> Op:
             return None
 
         def masked() -> list[Value]:
-            b.copy(chain, copies := dict[Value, Value]())
+            tests = leading_to([mask.operands[0] for mask in chain], step)
+            b.copy([*(op for op in tests if is_tile(op.results[0].type)), *chain], copies := dict[Value, Value]())
             return [copies[op.result]]
 
         b.block.ops += test.ops

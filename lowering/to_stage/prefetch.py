@@ -63,6 +63,7 @@ def _gather_indices(loop: Op) -> list[Op]:
     sources = [x for take in loop.body.ops if take.name == "stage.take" for x in sources_of(take)]
     indices = [x for source in sources if source.get("delivery") == "async" for x in source.operands]
     loads = [op for op in leading_to(indices, loop.body.ops) if op.name == "stage.load"]
+    loads = [load for load in loads if is_known_early(load.operands, (loop,))]
     needed = ancestry(x for load in loads for x in load.operands)
     return [load for load in loads if is_tile(load.result.type) and load.result not in needed]
 

@@ -17,7 +17,8 @@ from cutile.grammar.schedule import ResolvedSchedule, Split, Spread
 from cutile.lowering.analysis.grid import Grid, fixed_blocks
 from cutile.lowering.analysis.ir import enclosing, find, find_with, has_trait, inner_scope, is_hollow, made_by
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, largest_tile
-from cutile.lowering.analysis.rings import delivery_of, only_accumulates, ring_of, sources_of
+from cutile.lowering.analysis.products import only_accumulates
+from cutile.lowering.analysis.rings import delivery_of, ring_of, sources_of
 from cutile.lowering.analysis.teams import SCOPE_THREADS, partition
 from cutile.lowering.diagnostics import note, refusal
 from cutile.lowering.rewrite import Replacement, Rewriter, check_bounds, rewrite

@@ -67,7 +67,7 @@ def _simplified(b: Rewriter, op: Op) -> list[Value] | None:
         start, stop = constant_of(op.operands[0]), constant_of(op.operands[1])
         if op.operands[0] is op.operands[1] or (start is not None and stop is not None and stop <= start):
             return op.operands[2:]
-        if start is not None and stop == start + 1 and op.attributes.keys() <= {"unroll", "edge"}:
+        if start is not None and stop == start + 1 and op.attributes.keys() <= {"unroll", "edge", "even"}:
             return _inlined(b, op.body, [op.operands[0], *op.operands[2:]])
     if op.name.startswith("math."):
         value = _pointwise(b, op)

@@ -77,9 +77,7 @@ def test_scores_keep_their_values(backend, name):
 
 
 def test_scores_that_add_two_products_are_overlapped():
-    assert find(
-        lower(attend.trace(*attention_arguments(), score=SCORES["two products"][0]).ir, "stage"), "stage.anchor"
-    )
+    assert find(lower(attend.trace(*attention_arguments(), score=SCORES["two products"][0]).ir), "stage.anchor")
 
 
 @pytest.mark.parametrize(("factors", "expected"), [((1e30, 1e30), 1e30), ((1e-30, 1e-30), 1e-30)])

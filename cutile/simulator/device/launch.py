@@ -38,6 +38,15 @@ def _for(interpreter: Interpreter, op: Op, start: Array, stop: Array, *initial: 
     return carried
 
 
+@handles("stage.find")
+def _find(interpreter: Interpreter, op: Op, start: Array, stop: Array) -> Running:
+    for counter in range(int(start), int(stop)):
+        (found,) = yield from interpreter.run(op.body, [np.asarray(counter, start.dtype)])
+        if found:
+            return [np.asarray(counter, start.dtype)]
+    return [np.maximum(start, stop)]
+
+
 @handles("stage.dimension")
 def _dimension(interpreter: Interpreter, op: Op, tensor: Tensor) -> Results:
     return [np.asarray(tensor.array.shape[op["number"]], np.int64)]

@@ -118,6 +118,13 @@ def _acquire(warp: Warp, op: Op, handle: Op) -> Running:
     return [buffer.at(slot) for buffer in ring.buffers]
 
 
+@on_device("stage.reacquire")
+def _reacquire(warp: Warp, op: Op, handle: Op) -> Results:
+    ring = _Ring.of(warp, handle)
+    slot, _ = ring.advance(warp, "reread")
+    return [buffer.at(slot) for buffer in ring.buffers]
+
+
 @on_device("stage.take")
 def _take(warp: Warp, op: Op, handle: Op, *sources: _Source) -> Running:
     yield from _put(warp, op, handle, *sources)
@@ -139,7 +146,7 @@ def _release(warp: Warp, op: Op, handle: Op) -> Results:
 
 @on_device("stage.skip")
 def _skip(warp: Warp, op: Op, handle: Op, count: Any) -> Results:
-    for cursor in ("read", "freed"):
+    for cursor in ("read", "reread", "freed"):
         _Ring.of(warp, handle).advance(warp, cursor, int(count))
     return ()
 

@@ -1,0 +1,145 @@
+"""Orders straight code on the graph of its dependences, under a budget of registers.
+
+Each product is issued as early as its operands and the registers allow, and each wait gives way to any other work.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator
+
+from cutile.grammar.nodes import Op, Value
+from cutile.grammar.types import BufferType
+from cutile.lowering.analysis.ir import find, is_plain, within
+from cutile.lowering.analysis.liveness import registers_in_layout
+from cutile.lowering.analysis.products import products, slot_of
+from cutile.lowering.analysis.uses import inputs, wait_for
+
+_ON_RINGS = ("stage.acquire", "stage.reacquire", "stage.release", "stage.put", "stage.publish", "stage.skip")
+
+
+def resources(op: Op) -> Iterator[tuple[Hashable, bool]]:
+    """What an op must take its turn at, and whether it only reads that, which others may do beside it.
+
+    Slots are acquired in the order in which they are filled. Scratch buffers may share their memory, so they count as
+    one with all other memory.
+    """
+    for inner in within(op):
+        slots = [slot_of(x) for x in inner.operands if isinstance(x.type, BufferType) and inner.name != "stage.view"]
+        for slot in slots:
+            yield (slot.operands[0], True) if slot else ("memory", inner.name == "stage.mma")
+        if inner.name in _ON_RINGS:
+            yield inner.operands[0], False
+            if inner.name not in ("stage.reacquire", "stage.release"):
+                yield "slots", False
+        elif not slots and not inner.bodies and inner.name != "stage.wait" and not is_plain(inner):
+            yield "memory", False
+
+
+class Graph:
+    """For each op of a stretch, those that must come `before` it. Some values are `live` into it, some `outlive` it.
+
+    A product reads until its wait. One that only adds into another's result is `chained` to it, with no wait between.
+    """
+
+    def __init__(self, ops: list[Op], live: set[Value], outlive: set[Value]) -> None:
+        self.ops, self.live, self.outlive = ops, live, outlive
+        self.waits = {mma: wait_for(mma, ops) for mma in products(ops)}
+        self.users: defaultdict[Value, list[Op]] = defaultdict(list)
+        self.before: dict[Op, set[Op]] = {}
+        self.chained: dict[Op, Op] = {}
+        own, queues = set(ops), defaultdict[Hashable, list[Op | None]](lambda: [None])  # the last writer, then readers
+        for op in ops:
+            found = [x.source for x in inputs(op)]
+            for resource, reads in resources(op):
+                found += queues[resource][:1] if reads else queues[resource]
+                queues[resource] = [*queues[resource], self.waits.get(op, op)] if reads else [op]
+            self.before[op] = own.intersection(found) - {op}
+            for value in inputs(op):
+                self.users[value].append(op)
+        for mma, wait in self.waits.items():
+            later = products(users := self.users[wait.result])
+            if later and len(users) == 1 and later[0].operands[2:] == wait.results and wait.result not in outlive:
+                self.chained[later[0]] = mma
+                self.users[mma.result], self.users[wait.result] = later, []
+                self.before[later[0]] = self.before[later[0]] - {wait} | {mma}
+
+
+class ListScheduler:
+    """Places ops one by one, and keeps count of the tiles that are live and of the waits `due` for products."""
+
+    def __init__(self, graph: Graph, budget: int, due: dict[Op, list[Op]] | None = None) -> None:
+        self.graph, self.budget, self.waits, self.users = graph, budget, graph.waits, graph.users
+        values = graph.live.union(*(op.results for op in graph.ops))
+        self.registers = {x: count for x in values if (count := registers_in_layout(x))}
+        self.live = graph.live & self.registers.keys()
+        self.needs: dict[Op, set[Op]] = {}  # all that must come before an op
+        for op in graph.ops:
+            self.needs[op] = graph.before[op].union(*(self.needs[earlier] for earlier in graph.before[op]))
+        self.unplaced, self.order, self.due = dict.fromkeys(graph.ops), list[Op](), due or {}
+
+    def finish(self, trailing: Collection[Op] = ()) -> list[Op]:
+        """The order of all the ops, but for the waits for `trailing` products where nothing needs them."""
+        while pending := products(self.unplaced):
+            self.reach(min((mma for mma in pending if self.needs[mma].isdisjoint(pending)), key=self.priority))
+        late = {self.waits[mma] for mma in trailing}
+        for op in [*self.due, *self.unplaced]:
+            if op not in late:
+                self.reach(op)
+        return self.order
+
+    def priority(self, mma: Op) -> tuple[int, bool]:
+        """First the product that can start soonest, and of those one whose result leaves work to do under the rest."""
+        awaited = [place for place, wait in enumerate(self.due) if wait in self.needs[mma]]
+        return max(awaited, default=-1), not self.leads_to_work(mma)
+
+    def leads_to_work(self, mma: Op) -> bool:
+        adding = products(self.users[mma.result])
+        return bool(self.users[self.waits[mma].result]) or any(map(self.leads_to_work, adding))
+
+    def reach(self, goal: Op) -> None:
+        """Places an op after all that it needs. A wait, and what is short of registers, give way to other work."""
+        while goal in self.unplaced:
+            op = next(op for op in self.unplaced if op in self.needs[goal] or op is goal)
+            if op.name == "stage.wait" or self.is_too_large(op):
+                op = self.spare_work(op) or next(iter(self.due), op)
+            self.place(op)
+
+    def free_of(self, held: set[Op]) -> list[Op]:
+        """The unplaced ops that need no further product or wait, nor any of some others."""
+        blocked = held | {op for op in self.unplaced if op.name in ("stage.mma", "stage.wait")}
+        return [op for op in self.unplaced if op not in blocked and blocked.isdisjoint(self.needs[op])]
+
+    def spare_work(self, held: Op) -> Op | None:
+        """A release of a slot that nothing reads, or else the next op toward a load or a use of a finished product."""
+        free = self.free_of({held})
+        releases = (op for op in free if op.name == "stage.release" and self.unplaced.keys().isdisjoint(self.needs[op]))
+        loads = (op for op in free if is_plain(op) and find(op, "stage.load") and not self.is_too_large(op))
+        uses = (op for op in free if not self.needs[op].isdisjoint(self.waits.values()))
+        goal = next(itertools.chain(releases, loads, uses), None)
+        return goal and next(op for op in free if op in self.needs[goal] or op is goal)
+
+    def is_too_large(self, op: Op) -> bool:
+        """Whether an op would take the tiles' registers past the budget. A read's are taken only a few at a time."""
+        gain = sum(self.registers.get(x, 0) for x in op.results) - sum(self.registers[x] for x in self.last_used(op))
+        lent = {mma.operands[0] for mmas in self.due.values() for mma in mmas} & self.registers.keys()
+        taken = sum(self.registers[x] for x in self.live | lent)
+        return gain > 0 and op.name != "stage.read" and taken + gain > self.budget
+
+    def last_used(self, op: Op) -> set[Value]:
+        read = op.operands[2:] if op.name == "stage.mma" else inputs(op)
+        read = self.graph.chained[op].results if op in self.graph.chained else read
+        own = self.live.intersection(read) - self.graph.outlive
+        return {x for x in own if all(user is op or user not in self.unplaced for user in self.users[x])}
+
+    def place(self, op: Op) -> None:
+        del self.unplaced[op]
+        self.order.append(op)
+        self.live |= self.registers.keys() & op.results
+        waiting = self.unplaced.keys()
+        self.live = {x for x in self.live if x in self.graph.outlive or not waiting.isdisjoint(self.users[x])}
+        if op.name == "stage.mma":
+            self.due[self.waits[op]] = [op]
+        elif op.name == "stage.wait":
+            del self.due[op]
