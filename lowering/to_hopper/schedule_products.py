@@ -258,6 +258,7 @@ def _work_under(scheduler: ListScheduler, trail: _Trail) -> None:
 
 
 def _anchor(scheduler: ListScheduler, tiles: list[Value]) -> None:
+    tiles = sorted(tiles, key=lambda x: x.tile.count)
     scheduler.order += [Op("stage.anchor", [x], location=maker(x).location) for x in tiles]
 
 

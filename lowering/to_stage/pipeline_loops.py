@@ -134,8 +134,9 @@ def _fits(kernel: Op, stages: _Stages) -> bool:
         note(kernel, f"{walk_name(loop)} is not overlapped: that would take three slots of {shared[0].result.name}")
         return False
     threads, liveness = WARPGROUP * (1 if resolved.pingpong else resolved.warpgroups), Liveness(loop)
-    needed = max(liveness.pressure(mma, threads) for mma in products(stages.rest))
-    needed += registers_of(stages.results, threads) + SPARE_REGISTERS
+    *others, last = products(stages.rest)
+    in_flight = {*stages.results, *(mma.operands[0] for mma in others)} - {last.operands[0]}
+    needed = liveness.pressure(last, threads) + registers_of(in_flight, threads) + SPARE_REGISTERS
     if not schedule_of(kernel).overlap and needed > consumer_registers(kernel):
         note(kernel, f"{walk_name(loop)} is not overlapped: that would take about {needed} registers")
         return False
