@@ -39,6 +39,7 @@ from cutile.lowering.to_layout.lower_topk import lower_topk
 from cutile.lowering.to_layout.share_operands import share_operands
 from cutile.lowering.to_layout.sink_reductions import sink_reductions
 from cutile.lowering.to_loops.eliminate_masks import eliminate_masks
+from cutile.lowering.to_loops.factor_scales import factor_scales
 from cutile.lowering.to_loops.legalize_dot import legalize_dot
 from cutile.lowering.to_loops.lower_regions import lower_regions
 from cutile.lowering.to_loops.lower_slices import lower_slices
@@ -86,6 +87,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(lower_regions, _TIDY),
         Pass(gathers_to_boxes, optional=True),
         Pass(saturate_indices, _TIDY, optional=True),
+        Pass(factor_scales, optional=True),
         Pass(split_reduction),
         Pass(legalize_dot),
         Pass(lower_slices),

@@ -29,6 +29,8 @@ from cutile.lowering.diagnostics import note, walk_name
 from cutile.lowering.rewrite import Rewriter
 from cutile.lowering.to_hopper.list_scheduler import Graph, ListScheduler, resources
 
+_MUCH_WORK = 5  # tiles of a lone product's size in a step, from which its work is worth taking turns for
+
 
 class _Trail(NamedTuple):
     """What a loop leaves in flight from step to step."""
@@ -119,7 +121,7 @@ class _Scheduler:
     def reorder(self, owner: Op, block: Block) -> None:
         stretches, block.ops = [list(ops) for _, ops in itertools.groupby(block.ops, _is_fixed)], []
         for ops in stretches:
-            if len(products(ops)) > 1:
+            if products(ops):
                 graph = Graph(ops, *self.lives(ops))
                 ops = self.with_waits(owner, graph, ListScheduler(graph, self.budget).finish())
             block.ops += ops
@@ -262,6 +264,11 @@ def _anchor(scheduler: ListScheduler, tiles: list[Value]) -> None:
     scheduler.order += [Op("stage.anchor", [x], location=maker(x).location) for x in tiles]
 
 
+def _passes_over(tile: Value, ops: list[Op]) -> int:
+    """How many ops make a tile as large as this one."""
+    return sum(is_tile(x.type) and x.tile.count >= tile.tile.count for op in ops for x in op.results)
+
+
 def _with_turns(ops: list[Op]) -> list[Op]:
     """Has warpgroups issue each burst of products in turn, so that one's other work runs under the next one's burst.
 
@@ -269,8 +276,9 @@ def _with_turns(ops: list[Op]) -> list[Op]:
     """
     meetings = [op for op in ops if find(op, "stage.sync", "stage.arrive")]
     events = [op for op in ops if op.name == "stage.mma" or op in meetings]
+    least = 1 if len(events) == 1 and _passes_over(events[0].result, ops) >= _MUCH_WORK else 2
     for _, run in itertools.groupby(list(ops), lambda op: op in meetings or bool(find(op, "stage.wait"))):
-        if len(burst := products(run)) > 1 and events[(events.index(burst[-1]) + 1) % len(events)] not in meetings:
+        if len(burst := products(run)) >= least and events[(events.index(burst[-1]) + 1) % len(events)] not in meetings:
             take, give = (
                 Op("stage.turn", attributes={"to": to}, location=burst[0].location) for to in ("take", "pass")
             )

@@ -62,13 +62,13 @@ def pipeline_loops(kernel: Op) -> Op:
             rotated.append(loop)
             freed.extend(rings := _only_led_from(b.block.ops, stages, uses))
             return _Rotation(b, stages, rings).build()
-        if not is_tile(products(loop.body.ops)[0].operands[0].type):  # or nothing could start before the wait
-            _mark_late(kernel, loop, [mma for mma, untouched in sums.items() if untouched])
+        in_place = [mma for mma, untouched in sums.items() if untouched and not is_tile(mma.operands[0].type)]
+        _mark_late(kernel, loop, in_place)  # for the others, the next step would soon have to wait
         return None
 
     rewrite(kernel, rule)
     if schedule.overlap and not rotated and not is_hollow(kernel):
-        reason = "no walk has products of which the first feed the last, with rings that a producer fills"
+        reason = "no walk has two products of which the first feeds the second, with rings that a producer fills"
         raise refusal(kernel, "overlap", reason, "leave overlap unset, or give the rings more depth")
     return kernel
 

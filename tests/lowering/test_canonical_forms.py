@@ -76,6 +76,11 @@ def test_scores_keep_their_values(backend, name):
     assert_allclose(run(backend, attend, *arguments, score=score), weights @ v / weights.sum(1)[:, None], atol=4e-3)
 
 
+def test_two_products_under_one_scale_add_into_each_other():
+    apart, together = (lambda dot, other: dot / 8 + other() / 8), (lambda dot, other: (dot + other()) / 8)
+    assert tile_ops_in_loops(apart) == tile_ops_in_loops(together)
+
+
 def test_scores_that_add_two_products_are_overlapped():
     assert find(lower(attend.trace(*attention_arguments(), score=SCORES["two products"][0]).ir), "stage.anchor")
 

@@ -21,9 +21,9 @@ from tests.support import pipelines
 from tests.support.pipelines import ordering_ops, without
 
 # With one step in each tile, only the wait for Q's slot holds the producer back, and only the first fill's fence
-# stands before the product.
+# stands before the product. With no step, Q's slot is freed before the walk.
 FURTHER_CALLS = {
-    "attention": [pipelines.attention_case(keys=20).arguments],
+    "attention": [pipelines.attention_case(keys=keys).arguments for keys in (20, 0)],
     "by syncs": [pipelines.matmul_case(200, 264, 56).arguments],
     "latent": [pipelines.latent_case(keys=300).arguments],  # whose last step stops at the array's edge
 }
