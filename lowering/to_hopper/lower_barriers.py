@@ -77,7 +77,8 @@ class _Ring:
 def _has_published(block: Block) -> bool:
     """Whether the threads have fenced and then met since they last read any buffer."""
     names = [op.name for op in block.ops if op.name == "hopper.fence" or op.get("wait") or find(op, *_READS)]
-    return names[-2:] == ["hopper.fence", "hopper.meet"]
+    before = [name for name in names if name != "hopper.meet"]
+    return names[-1:] == ["hopper.meet"] and before[-1:] == ["hopper.fence"]
 
 
 def lower_barriers(kernel: Op) -> Op:

@@ -24,12 +24,12 @@ from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, consume
 from cutile.lowering.analysis.products import is_straight, products, rings_read, running_sums, slot_of, waits_for_each
 from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
 from cutile.lowering.analysis.shared_memory import spare_bytes
-from cutile.lowering.analysis.uses import inputs, wait_for
+from cutile.lowering.analysis.uses import following_from, inputs, wait_for
 from cutile.lowering.diagnostics import note, walk_name
 from cutile.lowering.rewrite import Rewriter
 from cutile.lowering.to_hopper.list_scheduler import Graph, ListScheduler, resources
 
-_MUCH_WORK = 5  # tiles of a lone product's size in a step, from which its work is worth taking turns for
+_MUCH_WORK = 4  # tiles of a product's size that are made from it
 
 
 class _Trail(NamedTuple):
@@ -119,12 +119,15 @@ class _Scheduler:
         )
 
     def reorder(self, owner: Op, block: Block) -> None:
+        is_lone = is_straight(owner) and len(products(block.ops)) == 1
         stretches, block.ops = [list(ops) for _, ops in itertools.groupby(block.ops, _is_fixed)], []
         for ops in stretches:
-            if products(ops):
+            if len(products(ops)) > 1:
                 graph = Graph(ops, *self.lives(ops))
                 ops = self.with_waits(owner, graph, ListScheduler(graph, self.budget).finish())
             block.ops += ops
+        if is_lone and not owner.get("edge") and _has_much_work(block.ops):
+            block.ops = self.with_turns(block.ops, 1)
 
     def trail_of(self, loop: Op) -> _Trail | None:
         """The products that may trail, if they are the last to be issued: a later one's wait would cover them."""
@@ -205,9 +208,31 @@ class _Scheduler:
             return ops
         if most > 1 and not owner.get("edge"):
             note(self.kernel, f"{walk_name(owner)} keeps up to {most} products in flight")
+        return self.with_turns(ops, 2) if any(op.name == "stage.wait" and op.results for op in ops) else ops
+
+    def with_turns(self, ops: list[Op], least: int) -> list[Op]:
+        """Has warpgroups issue each burst of so many products in turn, so that one's work runs under the next's burst.
+
+        That gains nothing where they must meet before the next product.
+        """
         resolved = resolved_of(self.kernel)
-        shares = resolved.producer and resolved.warpgroups > 1 and not resolved.pingpong
-        return _with_turns(ops) if shares and any(op.name == "stage.wait" and op.results for op in ops) else ops
+        if not resolved.producer or resolved.warpgroups == 1 or resolved.pingpong:
+            return ops
+        meetings = [op for op in ops if find(op, "stage.sync", "stage.arrive")]
+        events = [op for op in ops if op.name == "stage.mma" or op in meetings]
+        for _, run in itertools.groupby(list(ops), lambda op: op in meetings or bool(find(op, "stage.wait"))):
+            burst = products(run)
+            if len(burst) >= least and events[(events.index(burst[-1]) + 1) % len(events)] not in meetings:
+                for to, mma, offset in (("take", burst[0], 0), ("pass", burst[-1], 1)):
+                    ops.insert(ops.index(mma) + offset, Op("stage.turn", attributes={"to": to}, location=mma.location))
+        return ops
+
+
+def _has_much_work(ops: list[Op]) -> bool:
+    """Whether threads take about as long over a step's only product as the tensor cores may."""
+    (mma,) = products(ops)
+    made = [x for op in following_from(mma.results, ops) for x in op.results if is_tile(x.type)]
+    return sum(x.tile.count >= mma.result.tile.count for x in made) >= _MUCH_WORK
 
 
 def _await(b: Rewriter, sums: list[Value], users: list[Op]) -> Op:
@@ -262,26 +287,3 @@ def _work_under(scheduler: ListScheduler, trail: _Trail) -> None:
 def _anchor(scheduler: ListScheduler, tiles: list[Value]) -> None:
     tiles = sorted(tiles, key=lambda x: x.tile.count)
     scheduler.order += [Op("stage.anchor", [x], location=maker(x).location) for x in tiles]
-
-
-def _passes_over(tile: Value, ops: list[Op]) -> int:
-    """How many ops make a tile as large as this one."""
-    return sum(is_tile(x.type) and x.tile.count >= tile.tile.count for op in ops for x in op.results)
-
-
-def _with_turns(ops: list[Op]) -> list[Op]:
-    """Has warpgroups issue each burst of products in turn, so that one's other work runs under the next one's burst.
-
-    That gains nothing where they must meet before the next product.
-    """
-    meetings = [op for op in ops if find(op, "stage.sync", "stage.arrive")]
-    events = [op for op in ops if op.name == "stage.mma" or op in meetings]
-    least = 1 if len(events) == 1 and _passes_over(events[0].result, ops) >= _MUCH_WORK else 2
-    for _, run in itertools.groupby(list(ops), lambda op: op in meetings or bool(find(op, "stage.wait"))):
-        if len(burst := products(run)) >= least and events[(events.index(burst[-1]) + 1) % len(events)] not in meetings:
-            take, give = (
-                Op("stage.turn", attributes={"to": to}, location=burst[0].location) for to in ("take", "pass")
-            )
-            ops.insert(ops.index(burst[0]), take)
-            ops.insert(ops.index(burst[-1]) + 1, give)
-    return ops

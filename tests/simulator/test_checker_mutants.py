@@ -10,7 +10,7 @@ import pytest
 
 import cutile as ct
 from cutile import Module
-from cutile.lowering.analysis.ir import find
+from cutile.lowering.analysis.ir import constant_of, find
 from cutile.lowering.pipeline import lower
 from cutile.runtime.launch import workspace
 from cutile.simulator import Fault, check
@@ -50,6 +50,11 @@ def fault_in(kernel, calls, seed=0):
     return None
 
 
+def is_turn(op):
+    """Those within a step are only for speed. Each warpgroup has its own barrier for them."""
+    return op.name == "hopper.meet" and constant_of(op.operands[0]) is None
+
+
 def calls_of(name):
     return [pipelines.case(name).arguments, *FURTHER_CALLS.get(name, ())]
 
@@ -70,7 +75,7 @@ def test_each_deletion_from_a_step_of_several_products_is_caught(name):
     """But for the wait that frees `d_out`: its next fill follows that of `q`, which is freed after a later wait."""
     kernel, calls = pipelines.case(name).lowered(), calls_of(name)
     walk = next(loop for loop in find(kernel, "stage.for") if any(op.name == "hopper.wgmma" for op in loop.body.ops))
-    victims = [op for op in ordering_ops(walk) if op.get("pending") != 2]
+    victims = [op for op in ordering_ops(walk) if op.get("pending") != 2 and not is_turn(op)]
     assert len(victims) >= 8 and fault_in(kernel, calls) is None
     for seed, victim in enumerate(victims):
         assert fault_in(without(kernel, victim), calls, seed), f"op {seed}, {victim.name}, can be deleted unnoticed"
