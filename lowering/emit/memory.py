@@ -39,17 +39,25 @@ def shared_address(w: Writer, buffer: Value, at: Mapping[str, str]) -> str:
     )
 
 
-def _own_address(w: Writer, buffer: Value, layout: Layout, offsets: Sequence[Value] = ()) -> str:
-    """Where a thread's element is. If it and the register set different bits, the register's swizzle is a constant."""
+def _own_address(w: Writer, buffer: Value, layout: Layout, offsets: Sequence[Value] = (), flip: str = "") -> str:
+    """Where a thread's element is. If it and the register set different bits, the register's swizzle is a constant.
+
+    The bits to `flip` are the thread's own, so they are flipped before that constant is added, and one sum serves many.
+    """
     type, sizes = buffer.buffer, [digit.size for digit in layout.threads + layout.registers]
     own = {axis: w.thread_place(layout, axis) for axis in type.sizes}
     step = {axis: w.register_place(axis) for axis in type.sizes}
     binary = all(size.bit_count() == 1 for size in [*sizes, *type.sizes.values()])
     if binary and type.swizzle > HOPPER.vector_bytes and all(constant_of(offset) == 0 for offset in offsets):
-        parts = f"{byte_offset(type, own)}, {byte_offset(type, step)}"
+        parts = f"{_flipped(byte_offset(type, own), flip)}, {byte_offset(type, step)}"
         return f"{grouped(w[buffer])}.toint() + swizzle_sum({parts}, {type.swizzle})"
     starts = dict(zip(type.sizes, (w.element(x) if x.tile.shape else w.number(x) for x in offsets), strict=False))
-    return shared_address(w, buffer, {axis: total(starts.get(axis, ""), own[axis], step[axis]) for axis in type.sizes})
+    at = {axis: total(starts.get(axis, ""), own[axis], step[axis]) for axis in type.sizes}
+    return _flipped(shared_address(w, buffer, at), flip)
+
+
+def _flipped(place: str, bits: str) -> str:
+    return f"({place}) ^ ({bits})" if bits else place
 
 
 def pointer(w: Writer, buffer: Value, offset: str, multiple: int) -> str:
@@ -81,7 +89,9 @@ def _shared_access(w: Writer, op: Op) -> None:
     layout, vector = w.layout_of(tile), op["vector"]
     registers = w.allocate(tile) if op.results else w.registers(tile)
     with w.each_register(layout, vector) as r:
-        address = w.assign("place", _own_address(w, buffer, layout, offsets))
+        address = w.assign(
+            "place", _own_address(w, buffer, layout, offsets, "(thread & 4) << 4" * op.get("staggered", 0))
+        )
         first = " & ".join(w.is_first_replica(layout)) or "True"
         if op.name == "stage.scatter":
             first = f"below({w.element(offsets[-1])}, {buffer.buffer.shape[-1][1]}) & {first}".removesuffix(" & True")

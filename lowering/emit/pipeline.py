@@ -134,8 +134,9 @@ def _operand_kind(dtype: DType) -> str:
     return "cutlass.TFloat32" if dtype is F32 else dtype.cute
 
 
-def _operand(w: Writer, buffer: Value, over: str) -> str:
-    tile = f"shared_tile({w[buffer]}, {_operand_kind(buffer.dtype)}, {_geometry(buffer.buffer)})"
+def _operand(w: Writer, buffer: Value, mma: Op) -> str:
+    start = f"by_way_of({mma['afresh']}, {w[buffer]}, thread)" if "afresh" in mma.attributes else w[buffer]
+    over, tile = mma["over"], f"shared_tile({start}, {_operand_kind(buffer.dtype)}, {_geometry(buffer.buffer)})"
     return w.assign(f"{w.hints[buffer]}_view", tile if buffer.buffer.shape[-1][0] == over else f"transposed({tile})")
 
 
@@ -146,7 +147,7 @@ def _wgmma(w: Writer, op: Op) -> None:
     rows, shared = sizes[op["rows"]], isinstance(a.type, BufferType)
     groups = rows // HOPPER.mma_rows * sizes[op["columns"]] // (2 * layout_of(op.result).register_count)
     group, parts = digit_of("warp", 4, groups, None) if groups > 1 else "0", column_parts(layout_of(op.result))
-    left, right = _operand(w, a, op["over"]) if shared else w[a], _operand(w, b, op["over"])
+    left, right = _operand(w, a, op) if shared else w[a], _operand(w, b, op)
     held = "" if shared else f", a_kind={_operand_kind(a.dtype)}"
     share = f"({rows}, {group}, {groups // parts}, {parts})"
     w.line(f"wgmma({result}, {left}, {right}, {share}, adds={bool(addend)}{held})")

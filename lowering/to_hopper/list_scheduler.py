@@ -12,11 +12,12 @@ from collections.abc import Collection, Hashable, Iterator
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering.analysis.ir import find, is_plain, within
-from cutile.lowering.analysis.liveness import registers_in_layout
+from cutile.lowering.analysis.liveness import SPARE_REGISTERS, registers_in_layout
 from cutile.lowering.analysis.products import products, slot_of
 from cutile.lowering.analysis.uses import inputs, wait_for
 
 _ON_RINGS = ("stage.acquire", "stage.reacquire", "stage.release", "stage.put", "stage.publish", "stage.skip")
+_FETCHES = ("stage.read", "hopper.permute")
 
 
 def resources(op: Op) -> Iterator[tuple[Hashable, bool]]:
@@ -66,10 +67,39 @@ class Graph:
                 self.before[later[0]] = self.before[later[0]] - {wait} | {mma}
 
 
-class ListScheduler:
-    """Places ops one by one, and keeps count of the tiles that are live and of the waits `due` for products."""
+def schedule(graph: Graph, budget: int) -> list[Op]:
+    """An order of the ops, which is a frugal one if the results of early products would leave too few registers."""
+    eager = ListScheduler(graph, budget)
+    eager.finish()
+    if eager.peak <= budget + SPARE_REGISTERS // 2:
+        return eager.order
+    frugal = ListScheduler(graph, budget - SPARE_REGISTERS, frugal=True)
+    frugal.finish()
+    return _anchored(frugal) if frugal.peak < eager.peak else eager.order
 
-    def __init__(self, graph: Graph, budget: int, due: dict[Op, list[Op]] | None = None) -> None:
+
+def _anchored(scheduler: ListScheduler) -> list[Op]:
+    """Holds in place each narrowed tile that waits long for its use. ptxas would put it off, and keep the wide one."""
+    order, issued = list[Op](), list(itertools.accumulate(op.name == "stage.mma" for op in scheduler.order))
+    times = dict(zip(scheduler.order, issued, strict=True))
+    for op in scheduler.order:
+        order.append(op)
+        if op.name == "math.cast" and scheduler.registers.get(op.result, 0) < scheduler.registers.get(
+            op.operands[0], 0
+        ):
+            if min((times[user] for user in scheduler.users[op.result]), default=0) > times[op] + 2:
+                order.append(Op("stage.anchor", [op.result], location=op.location))
+    return order
+
+
+class ListScheduler:
+    """Places ops one by one, and keeps count of the tiles that are live and of the waits `due` for products.
+
+    A `frugal` one issues a product early only if that makes room, and fetches a tile only just before its use.
+    """
+
+    def __init__(self, graph: Graph, budget: int, due: dict[Op, list[Op]] | None = None, frugal: bool = False) -> None:
+        self.frugal, self.peak = frugal, 0
         self.graph, self.budget, self.waits, self.users = graph, budget, graph.waits, graph.users
         values = graph.live.union(*(op.results for op in graph.ops))
         self.registers = {x: count for x in values if (count := registers_in_layout(x))}
@@ -82,7 +112,8 @@ class ListScheduler:
     def finish(self, trailing: Collection[Op] = ()) -> list[Op]:
         """The order of all the ops, but for the waits for `trailing` products where nothing needs them."""
         while pending := products(self.unplaced):
-            self.reach(min((mma for mma in pending if self.needs[mma].isdisjoint(pending)), key=self.priority))
+            ready = (mma for mma in pending if self.needs[mma].isdisjoint(pending))
+            self.reach(max(ready, key=self.makes_room) if self.frugal else min(ready, key=self.priority))
         late = {self.waits[mma] for mma in trailing}
         for op in [*self.due, *self.unplaced]:
             if op not in late:
@@ -94,6 +125,13 @@ class ListScheduler:
         awaited = [place for place, wait in enumerate(self.due) if wait in self.needs[mma]]
         return max(awaited, default=-1), not self.leads_to_work(mma)
 
+    def makes_room(self, mma: Op) -> bool:
+        """Whether a product and the work on its result are the last to need as many registers as that result takes."""
+        others = set(products(self.unplaced)) - {mma}
+        ops = {op for op in self.unplaced if mma in self.needs[op] and others.isdisjoint([op, *self.needs[op]])}
+        left = {x: self.unplaced.keys() & self.users[x] for x in self.live - self.graph.outlive}
+        return sum(self.registers[x] for x in left if left[x] <= ops | {mma}) >= self.registers[mma.result]
+
     def leads_to_work(self, mma: Op) -> bool:
         adding = products(self.users[mma.result])
         return bool(self.users[self.waits[mma].result]) or any(map(self.leads_to_work, adding))
@@ -101,10 +139,17 @@ class ListScheduler:
     def reach(self, goal: Op) -> None:
         """Places an op after all that it needs. A wait, and what is short of registers, give way to other work."""
         while goal in self.unplaced:
-            op = next(op for op in self.unplaced if op in self.needs[goal] or op is goal)
+            op = self.next_toward(goal)
             if op.name == "stage.wait" or self.is_too_large(op):
                 op = self.spare_work(op) or next(iter(self.due), op)
             self.place(op)
+
+    def next_toward(self, goal: Op) -> Op:
+        needed = (op for op in self.unplaced if op in self.needs[goal])
+        if self.frugal:
+            goal = next((op for op in needed if op.name not in _FETCHES), goal)
+            needed = (op for op in self.unplaced if op in self.needs[goal])
+        return next(needed, goal)
 
     def free_of(self, held: set[Op]) -> list[Op]:
         """The unplaced ops that need no further product or wait, nor any of some others."""
@@ -118,14 +163,16 @@ class ListScheduler:
         loads = (op for op in free if is_plain(op) and find(op, "stage.load") and not self.is_too_large(op))
         uses = (op for op in free if not self.needs[op].isdisjoint(self.waits.values()))
         goal = next(itertools.chain(releases, loads, uses), None)
-        return goal and next(op for op in free if op in self.needs[goal] or op is goal)
+        return goal and self.next_toward(goal)
 
     def is_too_large(self, op: Op) -> bool:
         """Whether an op would take the tiles' registers past the budget. A read's are taken only a few at a time."""
         gain = sum(self.registers.get(x, 0) for x in op.results) - sum(self.registers[x] for x in self.last_used(op))
+        return gain > 0 and op.name != "stage.read" and self.taken() + gain > self.budget
+
+    def taken(self) -> int:
         lent = {mma.operands[0] for mmas in self.due.values() for mma in mmas} & self.registers.keys()
-        taken = sum(self.registers[x] for x in self.live | lent)
-        return gain > 0 and op.name != "stage.read" and taken + gain > self.budget
+        return sum(self.registers[x] for x in self.live | lent)
 
     def last_used(self, op: Op) -> set[Value]:
         read = op.operands[2:] if op.name == "stage.mma" else inputs(op)
@@ -143,3 +190,4 @@ class ListScheduler:
             self.due[self.waits[op]] = [op]
         elif op.name == "stage.wait":
             del self.due[op]
+        self.peak = max(self.peak, self.taken())

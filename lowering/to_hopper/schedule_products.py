@@ -27,7 +27,7 @@ from cutile.lowering.analysis.shared_memory import spare_bytes
 from cutile.lowering.analysis.uses import following_from, inputs, wait_for
 from cutile.lowering.diagnostics import note, walk_name
 from cutile.lowering.rewrite import Rewriter
-from cutile.lowering.to_hopper.list_scheduler import Graph, ListScheduler, resources
+from cutile.lowering.to_hopper.list_scheduler import Graph, ListScheduler, resources, schedule
 
 _MUCH_WORK = 4  # tiles of a product's size that are made from it
 
@@ -124,7 +124,7 @@ class _Scheduler:
         for ops in stretches:
             if len(products(ops)) > 1:
                 graph = Graph(ops, *self.lives(ops))
-                ops = self.with_waits(owner, graph, ListScheduler(graph, self.budget).finish())
+                ops = self.with_waits(owner, graph, schedule(graph, self.budget))
             block.ops += ops
         if is_lone and not owner.get("edge") and _has_much_work(block.ops):
             block.ops = self.with_turns(block.ops, 1)

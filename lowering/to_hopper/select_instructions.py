@@ -15,12 +15,15 @@ from cutile.grammar.dtypes import BF16, F16, F32
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.lowering.analysis.copy_engines import aligned_elements, edge_multiple
 from cutile.lowering.analysis.integers import multiple_of
-from cutile.lowering.analysis.ir import constant_of, find
+from cutile.lowering.analysis.ir import constant_of, find, made_by, within
+from cutile.lowering.analysis.products import products
+from cutile.lowering.analysis.rings import unviewed
 from cutile.lowering.analysis.uses import users
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import HOPPER, WARP
 from cutile.lowering.to_layout.algebra import column_parts, fragment_axes, layout_of
 
+_MANY_PRODUCTS = 5
 _RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
 
 
@@ -31,6 +34,9 @@ def select_instructions(kernel: Op) -> Op:
     maps: dict[tuple[Value, str], Value] = {}
     interleaved = {space.result for space in find(kernel, "stage.workspace") if _can_interleave(kernel, space.result)}
     multiplied = {operand for mma in find(kernel, "stage.mma") for operand in mma.operands}
+
+    for block in (body for op in within(launch) for body in op.bodies):
+        _refresh_descriptors(products(block.ops))
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name in ("stage.load", "stage.store"):
@@ -69,6 +75,15 @@ def select_instructions(kernel: Op) -> Op:
                 host.op("hopper.prefetch", map)
         launch.body.ops[:0] = first.ops
     return kernel
+
+
+def _refresh_descriptors(mmas: list[Op]) -> None:
+    """In a long step, ptxas would spill to keep a product's descriptors for a much later one that reads its slot."""
+    read: set[Value] = set()
+    for number, (earlier, mma) in enumerate(zip(mmas, mmas[2:], strict=False)) if len(mmas) > _MANY_PRODUCTS else ():
+        read.update(unviewed(x) for x in earlier.operands if made_by(unviewed(x), "stage.slot"))
+        if any(unviewed(x) in read for x in mma.operands[:2]):
+            mma.attributes["afresh"] = number % WARP
 
 
 def _own_columns(tile: Value, buffer: Value, *offsets: Value) -> int | None:

@@ -54,3 +54,10 @@ def test_each_chunk_is_stored_by_tma():
 def test_merged_syncs_leave_no_race(delta_rule):
     arguments, constants = chunked(delta_rule)
     assert linear_attention.check(*arguments, **constants).errors["out"] < 0.02
+
+
+@pytest.mark.gpu
+def test_a_step_of_seventeen_products_neither_spills_nor_is_serialised():
+    arguments, constants = chunked(True)
+    used = linear_attention.trace(*arguments, **constants).compile().resources
+    assert not used.spills and not used.serialised_wgmma

@@ -24,6 +24,11 @@ def shared_memory() -> cute.Pointer:
     return pointer("shared", cute.arch.make_warp_uniform(cute.arch.get_dyn_smem(Uint8, 1024).toint()), align=1024)
 
 
+def by_way_of(lane: int, start: cute.Pointer, thread: Int32) -> cute.Pointer:
+    """The same place, through a shuffle that hides this from ptxas."""
+    return pointer("shared", cute.arch.shuffle_sync(start.toint() + ((thread & 31) ^ lane), lane), align=128)
+
+
 def aligned(start: cute.Pointer, offset: Int32, multiple: int) -> cute.Pointer:
     return start + cute.assume(offset, divby=multiple)
 
@@ -86,7 +91,7 @@ def store_staggered(tile: cute.Tensor, first: Int32, place: Numeric, thread: Int
     words, pair, odd = viewed(tile, Uint32), registers(2, Uint32), thread & 4
     for i in range(2):
         pair[i] = where(odd != 0, words[(first ^ 8) + i], words[first + i])
-    store(pair, "shared", place ^ (odd << 4))
+    store(pair, "shared", place)
 
 
 def add_atomically(held: cute.Tensor, kind: str, place: Numeric, enabled: Boolean | bool) -> None:
