@@ -24,6 +24,7 @@ from cutile.lowering.to_buffers.unroll_taps import unroll_taps
 from cutile.lowering.to_buffers.unroll_topk import unroll_topk
 from cutile.lowering.to_buffers.widen_arithmetic import widen_arithmetic
 from cutile.lowering.to_hopper.allocate_shared import allocate_shared
+from cutile.lowering.to_hopper.alternate_scratch import alternate_scratch
 from cutile.lowering.to_hopper.batch_copies import batch_copies
 from cutile.lowering.to_hopper.fuse_pointwise import fuse_pointwise
 from cutile.lowering.to_hopper.guard_rescale import guard_rescale
@@ -135,6 +136,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(merge_syncs, optional=True),
         Pass(schedule_products, optional=True),
         Pass(tma_store, optional=True),
+        Pass(alternate_scratch, optional=True),
         Pass(allocate_shared),
         Pass(lower_barriers, _TIDY),
         Pass(select_instructions, _TIDY),

@@ -211,20 +211,25 @@ class _Scheduler:
         return self.with_turns(ops, 2) if any(op.name == "stage.wait" and op.results for op in ops) else ops
 
     def with_turns(self, ops: list[Op], least: int) -> list[Op]:
-        """Has warpgroups issue each burst of so many products in turn, so that one's work runs under the next's burst.
+        """Has warpgroups issue a burst of so many products in turn, so that one's work runs under the next's burst.
 
-        That gains nothing where they must meet before the next product.
+        They then stay out of step until they meet. So it is once a step, or else after each meeting, unless they meet
+        again before the next product.
         """
         resolved = resolved_of(self.kernel)
         if not resolved.producer or resolved.warpgroups == 1 or resolved.pingpong:
             return ops
         meetings = [op for op in ops if find(op, "stage.sync", "stage.arrive")]
         events = [op for op in ops if op.name == "stage.mma" or op in meetings]
-        for _, run in itertools.groupby(list(ops), lambda op: op in meetings or bool(find(op, "stage.wait"))):
-            burst = products(run)
-            if len(burst) >= least and events[(events.index(burst[-1]) + 1) % len(events)] not in meetings:
-                for to, mma, offset in (("take", burst[0], 0), ("pass", burst[-1], 1)):
-                    ops.insert(ops.index(mma) + offset, Op("stage.turn", attributes={"to": to}, location=mma.location))
+        runs = itertools.groupby(ops, lambda op: op in meetings or bool(find(op, "stage.wait")))
+        bursts = [burst for _, run in runs if len(burst := products(run)) >= least]
+        if meetings:
+            places = {op: place for place, op in enumerate(events)}
+            bursts = [x for x in bursts if events[places[x[0]] - 1] in meetings]
+            bursts = [x for x in bursts if events[(places[x[-1]] + 1) % len(events)] not in meetings]
+        for burst in bursts if meetings else bursts[:1]:
+            for to, mma, offset in (("take", burst[0], 0), ("pass", burst[-1], 1)):
+                ops.insert(ops.index(mma) + offset, Op("stage.turn", attributes={"to": to}, location=mma.location))
         return ops
 
 
