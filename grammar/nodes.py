@@ -69,10 +69,15 @@ class Block:
 
     def walk(self) -> Iterator[Op]:
         """Every op within, in order, each before those in its own bodies."""
-        for op in self.ops:
-            yield op
-            for body in op.bodies:
-                yield from body.walk()
+        open_blocks = [iter(self.ops)]  # nested generators would hand each op up through all the levels
+        while open_blocks:
+            for op in open_blocks[-1]:
+                yield op
+                if op.bodies:
+                    open_blocks += [iter(body.ops) for body in reversed(op.bodies)]
+                    break
+            else:
+                open_blocks.pop()
 
     @property
     def yielded(self) -> list[Value]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from cutile.grammar.nodes import Op, resolved_of
@@ -38,12 +38,11 @@ def spare_bytes(kernel: Op) -> int:
     return HOPPER.shared_bytes - rounded_up(place_scratch(kernel)[1], RING_ALIGNMENT) - rings
 
 
-def team_count(kernel: Op, team: int) -> int:
-    """How many teams of that size need buffers of their own. A producer's comes after the consumers'."""
+def team_counts(kernel: Op, sizes: Mapping[Op, int], ops: Iterable[Op]) -> dict[Op, int]:
+    """How many teams of each op's size need buffers of their own. A producer's comes after the consumers'."""
     threads = resolved_of(kernel).warpgroups * WARPGROUP
-    if any(find(together(roles.bodies[1].ops), "stage.scratch") for roles in find(kernel, "stage.roles")):
-        threads += WARPGROUP * (team == WARPGROUP)
-    return max(threads // team, 1)
+    producer = any(find(together(roles.bodies[1].ops), "stage.scratch") for roles in find(kernel, "stage.roles"))
+    return {op: max(threads // sizes[op] + (producer and sizes[op] == WARPGROUP), 1) for op in ops}
 
 
 def place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
@@ -52,9 +51,9 @@ def place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
     if not buffers:
         return {}, 0
     paths, liveness, sizes = enclosing(kernel), Liveness(kernel), teams(kernel)
-    placed: dict[Op, _Place] = {}
+    counts, placed = team_counts(kernel, sizes, buffers), dict[Op, _Place]()
     for buffer in buffers:
-        count, team = team_count(kernel, sizes[buffer]), [op for op in paths[buffer] if op.name == "stage.team"]
+        count, team = counts[buffer], [op for op in paths[buffer] if op.name == "stage.team"]
         size = footprint(buffer.result.buffer) * buffer.get("copies", 1) * count
         life = range(len(liveness.times)) if buffer.get("private") else liveness.lives[buffer.result]
         new = _Place(0, size, life, (*team, sizes[buffer], size) if count > 1 or team else None)

@@ -89,9 +89,8 @@ def _shared_access(w: Writer, op: Op) -> None:
     layout, vector = w.layout_of(tile), op["vector"]
     registers = w.allocate(tile) if op.results else w.registers(tile)
     with w.each_register(layout, vector) as r:
-        address = w.assign(
-            "place", _own_address(w, buffer, layout, offsets, "(thread & 4) << 4" * op.get("staggered", 0))
-        )
+        flip = "(thread & 4) << 4" if op.get("staggered") else ""
+        address = w.assign("place", _own_address(w, buffer, layout, offsets, flip))
         first = " & ".join(w.is_first_replica(layout)) or "True"
         if op.name == "stage.scatter":
             first = f"below({w.element(offsets[-1])}, {buffer.buffer.shape[-1][1]}) & {first}".removesuffix(" & True")

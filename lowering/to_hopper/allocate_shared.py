@@ -12,7 +12,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, resolved_of
 from cutile.lowering.analysis.ir import find, maker, within
 from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
-from cutile.lowering.analysis.shared_memory import place_scratch, spare_bytes, team_count
+from cutile.lowering.analysis.shared_memory import place_scratch, spare_bytes, team_counts
 from cutile.lowering.analysis.teams import teams
 from cutile.lowering.diagnostics import note
 from cutile.lowering.positions import team_number
@@ -42,7 +42,7 @@ def allocate_shared(kernel: Op) -> Op:
         note(kernel, f"the ring of {ring.result.name} has {ring['depth']} slots of {slot_bytes(ring):,} bytes")
     find(kernel, "stage.launch")[0].attributes["shared"] = end
 
-    needless, counts = _needless_sync(kernel), {op: team_count(kernel, sizes[op]) for op in offsets}
+    needless, counts = _needless_sync(kernel), team_counts(kernel, sizes, offsets)
     spans_blocks = needless is not None and sizes[needless] > resolved_of(kernel).warpgroups * WARPGROUP
 
     def rule(b: Rewriter, op: Op) -> Replacement:

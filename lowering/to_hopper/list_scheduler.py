@@ -84,10 +84,9 @@ def _anchored(scheduler: ListScheduler) -> list[Op]:
     times = dict(zip(scheduler.order, issued, strict=True))
     for op in scheduler.order:
         order.append(op)
-        if op.name == "math.cast" and scheduler.registers.get(op.result, 0) < scheduler.registers.get(
-            op.operands[0], 0
-        ):
-            if min((times[user] for user in scheduler.users[op.result]), default=0) > times[op] + 2:
+        if op.name == "math.cast" and op.result.dtype.size < op.operands[0].dtype.size:
+            idle = min((times[user] for user in scheduler.users[op.result]), default=0) - times[op]
+            if idle > 2 and scheduler.registers.get(op.result, 0) > 1:
                 order.append(Op("stage.anchor", [op.result], location=op.location))
     return order
 
@@ -95,7 +94,8 @@ def _anchored(scheduler: ListScheduler) -> list[Op]:
 class ListScheduler:
     """Places ops one by one, and keeps count of the tiles that are live and of the waits `due` for products.
 
-    A `frugal` one issues a product early only if that makes room, and fetches a tile only just before its use.
+    A `frugal` one issues a product ahead of the longest chain only if that makes room, and fetches a tile only just
+    before its use.
     """
 
     def __init__(self, graph: Graph, budget: int, due: dict[Op, list[Op]] | None = None, frugal: bool = False) -> None:
@@ -113,7 +113,7 @@ class ListScheduler:
         """The order of all the ops, but for the waits for `trailing` products where nothing needs them."""
         while pending := products(self.unplaced):
             ready = (mma for mma in pending if self.needs[mma].isdisjoint(pending))
-            self.reach(max(ready, key=self.makes_room) if self.frugal else min(ready, key=self.priority))
+            self.reach(max(ready, key=self.urgency) if self.frugal else min(ready, key=self.priority))
         late = {self.waits[mma] for mma in trailing}
         for op in [*self.due, *self.unplaced]:
             if op not in late:
@@ -124,6 +124,10 @@ class ListScheduler:
         """First the product that can start soonest, and of those one whose result leaves work to do under the rest."""
         awaited = [place for place, wait in enumerate(self.due) if wait in self.needs[mma]]
         return max(awaited, default=-1), not self.leads_to_work(mma)
+
+    def urgency(self, mma: Op) -> tuple[bool, int, int]:
+        """First a product that makes room, then the one that most others wait for, and then the smallest."""
+        return self.makes_room(mma), sum(mma in self.needs[other] for other in self.waits), -self.registers[mma.result]
 
     def makes_room(self, mma: Op) -> bool:
         """Whether a product and the work on its result are the last to need as many registers as that result takes."""

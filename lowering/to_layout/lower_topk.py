@@ -19,7 +19,7 @@ from cutile.grammar.layout import Digit
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.analysis.liveness import registers_of
-from cutile.lowering.analysis.shared_memory import spare_bytes, team_count
+from cutile.lowering.analysis.shared_memory import spare_bytes, team_counts
 from cutile.lowering.analysis.teams import teams
 from cutile.lowering.diagnostics import note
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
@@ -37,7 +37,7 @@ def lower_topk(kernel: Op) -> Op:
     if not find(kernel, "tile.topk"):
         return kernel
     (launch,), sizes = find(kernel, "stage.launch"), teams(kernel)
-    counts = {op: team_count(kernel, sizes[op]) for op in find(kernel, "tile.topk")}
+    counts = team_counts(kernel, sizes, find(kernel, "tile.topk"))
     spare = spare_bytes(kernel) * 3 // 4  # the rest is for reductions and conversions
 
     def rule(b: Rewriter, op: Op) -> Replacement:

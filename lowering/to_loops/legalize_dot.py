@@ -111,7 +111,7 @@ def _is_better_swapped(dot: Op, dots: list[Op], partner: Sequence[str]) -> bool:
     operands, (_, left, right, _) = dot.operands[:2], Contraction.of(dot)
     sides = [math.prod(x.tile.sizes[axis] for axis in own) for x, own in zip(operands, (left, right), strict=True)]
     loaded = [is_loaded(x) for x in operands]
-    chained = [any(other.result in ancestry([x]) for other in dots) for x in operands]
+    chained = [not ancestry([x]).isdisjoint(other.result for other in dots) for x in operands]
     for i in (0, 1):  # a large decoded operand beside a thin one
         if (
             not loaded[i]
@@ -122,7 +122,7 @@ def _is_better_swapped(dot: Op, dots: list[Op], partner: Sequence[str]) -> bool:
             return i == 1
     if partner and {*partner} in ({*left}, {*right}):
         return {*partner} == {*right}
-    for later in dots:  # so that the result is laid out as the next products' left operand
+    for later in dots[dots.index(dot) + 1 :]:  # so that the result is laid out as the next products' left operand
         if dot.result in ancestry(later.operands[:2]):
             return not set(_usual_depth(dot.result, dots) or later["over"]).isdisjoint(left)
     padding = [-sides[i] % HOPPER.mma_rows * sides[1 - i] for i in (0, 1)]
