@@ -19,7 +19,15 @@ from cutile.lowering.positions import rank_along
 from cutile.lowering.rewrite import Index, Places, Replacement, Rewriter, digits, product, rewrite
 from cutile.lowering.target import WARP, WARPGROUP
 from cutile.lowering.to_stage.rasterization import Order, to_and_fro
-from cutile.lowering.to_stage.stream_k import LEAST_STEPS, TILE_STEPS, Steps, even_stretch, own_steps, surveyed_stretch
+from cutile.lowering.to_stage.stream_k import (
+    LEAST_STEPS,
+    TILE_STEPS,
+    Steps,
+    even_stretch,
+    idle_steps,
+    own_steps,
+    surveyed_stretch,
+)
 
 # From a walk's steps, a part's first step, its stop and its number, how many parts there are, and the slot of part 0.
 PartOf = Callable[[Index], list[Index]]
@@ -169,14 +177,17 @@ class _Blocks:
         """
         b = self.b
         if steps.is_even:
-            each = steps.at(b, {}).max(1).widened()
+            each, room = steps.at(b, {}).max(1).widened(), self.room()
+            share = (self.tiles * each).ceil_divide(room).max(1)
+            idle = idle_steps(each, share)
+            each += idle
             total = self.tiles * each
-            clusters = total.ceil_divide(total.ceil_divide(self.room()).max(1)).narrowed()  # more would end no sooner
+            clusters = (idle > 0).where(room, total.ceil_divide(share).narrowed())  # more would end no sooner
             with b.inside(device):
                 stretch = even_stretch(each, total, clusters)
         elif steps.is_plain:
             note(self.kernel, "the steps differ from tile to tile, so each warp first adds them up to find its stretch")
-            clusters = (self.tiles > 0).where(self.room(), 0)
+            idle, clusters = b.index(TILE_STEPS), (self.tiles > 0).where(self.room(), 0)
             with b.inside(device):
                 stretch = surveyed_stretch(b, steps, self.order, clusters)
         else:
@@ -195,7 +206,7 @@ class _Blocks:
                 return [*own, b.position("cluster") - first, last - first + 1, first * 2]
 
             self.run(places, part_of)
-            return [(after + (0 if steps.is_even else TILE_STEPS)).value]
+            return [(after + idle).value]
 
         with b.inside(device):
             start, stop = own_steps(stretch.total, stretch.clusters)

@@ -21,6 +21,7 @@ from cutile.lowering.to_stage.rasterization import Order
 
 LEAST_STEPS = 4  # in a part of a walk that is split to fill the device
 TILE_STEPS = 4  # idle steps after each surveyed tile, which stand for the cost of starting on one
+_PARKING_STEPS = 2  # a part is stored and then counted in, and each trip to memory takes about as long as a step
 _SURVEYED = "tiles.surveyed"
 _AT_ONCE = 128
 
@@ -68,6 +69,15 @@ def own_steps(total: Index, clusters: Index) -> tuple[Index, Index]:
     """Where this cluster's stretch starts and stops. It need not be a whole share, so equal tiles can be cut alike."""
     me = total.builder.position("cluster")
     return total * me // clusters, total * (me + 1) // clusters
+
+
+def idle_steps(each: Index, share: Index) -> Index:
+    """Those that follow each of equal tiles, so that a cluster which must park a part on its way gets less to do.
+
+    There are none if stretches are short, or begin and end with tiles.
+    """
+    crosses = (share > 4 * _PARKING_STEPS) & (each % share > 0) & (share % each > 0)
+    return crosses.where(_PARKING_STEPS, 0).named("idle_steps")
 
 
 def even_stretch(each: Index, total: Index, clusters: Index) -> Stretch:

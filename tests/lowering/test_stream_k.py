@@ -119,3 +119,20 @@ def test_a_spare_block_stores_nothing(backend):
     kernel(backend.array(a), backend.array(b), counts)
     assert_array_equal(backend.numpy(counts), (a.astype(float) @ b).sum(0) + 3)
     assert kernel.check(a, b, np.zeros(32, np.float32)).errors == {"counts": 0}
+
+
+@pytest.mark.parametrize(("rows", "blocks"), [(5, 8), (3, 13), (7, 3), (2, 9), (4, 8)])
+def test_equal_tiles_whose_stretches_cross_from_one_into_the_next(backend, rows, blocks):
+    @ct.kernel(x=ct.read(M, K), out=ct.write(M))
+    def kernel(x, out):
+        for block in ct.blocks({M: 1}):
+            total = ct.full(block.shape(M), 7.0)
+            for step in block.walk({K: 8}):
+                total += x[step].sum(K)
+            out[block] = total
+
+    x, streamed = small_integers(rows, 330), kernel.with_schedule(ct.Schedule(split="stream", blocks=blocks))
+    if backend.name == "simulator":
+        assert_array_equal(streamed.check(x, np.zeros(rows, np.float32)).outputs["out"], 7 + x.sum(1))
+    streamed(backend.array(x), out := backend.array(np.zeros(rows, np.float32)))
+    assert_array_equal(backend.numpy(out), 7 + x.sum(1))
