@@ -34,7 +34,8 @@ from cutile.runtime.arrays.memory import ArrayInfo
 from cutile.runtime.binding import assumptions, specialization
 from cutile.runtime.binding.aliasing import check_outputs, in_place
 from cutile.runtime.binding.specialization import Call
-from cutile.runtime.launch.dispatch import Launcher, Variant, log
+from cutile.runtime.launch.dispatch import Launcher, log
+from cutile.runtime.launch.variants import Variant
 from cutile.runtime.pytorch.watchers import is_traced
 
 if TYPE_CHECKING:
@@ -101,6 +102,7 @@ class Program(Launcher):
         """Works out a call without running it. Arrays on a GPU are copied to the host."""
         args = self._positional(args, keywords)
         ir, call = self._ir_for(args, keywords)
+        ir = Variant(ir).fitted(call).ir
         if aliases := check_outputs(ir, call)[1]:
             ir = in_place(ir, aliases)
         values = [to_numpy(x) if is_array(x) else number for x, number in zip(args, call.values, strict=True)]

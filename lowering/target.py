@@ -16,7 +16,7 @@ WARPGROUP = 128
 
 
 class Target(NamedTuple):
-    """Rates are rough, for choosing among tiles. They count cycles of one multiprocessor."""
+    """Rates are rough, for the cost estimator. They count cycles of one multiprocessor."""
 
     processors: int = 132  # of an H100 SXM. Only choices depend on it; launches ask the device.
     block_threads: int = 1024
@@ -41,13 +41,41 @@ class Target(NamedTuple):
     mma_columns: int = 256
     mma_depth_bytes: int = 32
 
+    l2_bytes: int = 50 * 2**20
+
+    # The widths of a multiprocessor's units.
+    cycles_a_second: float = 1.755e9
     mma_bytes_a_cycle: int = 4096  # of depth, summed over the elements of the result
-    l2_bytes_a_cycle: int = 4864  # for the whole GPU
-    dram_bytes_a_cycle: int = 1664
-    block_l2_bytes_a_cycle: int = 64  # for one block
+    lanes: int = 128  # of float32 arithmetic
+    special_lanes: int = 16
+    shared_bytes_a_cycle: int = 128
+    banks: int = 32
+    sector_bytes: int = 32
+    # For an element, the ordinary and the special-function instructions of the ops that do not take one and none.
+    instructions: Mapping[str, tuple[float, float]] = {
+        **dict.fromkeys(("math.bitcast", "math.neg", "math.abs", "math.rescale", "tile.broadcast"), (0, 0)),
+        **dict.fromkeys(("math.exp2", "math.rcp", "math.rsqrt", "math.sqrt"), (0, 1)),
+        **dict.fromkeys(("math.exp", "math.div", "math.div_fast"), (5, 1)),
+        **dict.fromkeys(("math.erf", "math.tanh", "math.expm1", "math.floordiv", "math.mod", "math.quot"), (10, 1)),
+        **dict.fromkeys(("math.log", "math.log2", "math.log1p", "math.sin", "math.cos"), (20, 0)),
+        **dict.fromkeys(("math.pow", "math.fmod", "tile.topk"), (50, 1)),
+        "tile.cumsum": (4, 0),
+    }
+
+    # Memory. The first two are for the whole GPU, and the rest for one block.
+    dram_bytes_a_cycle: int = 1664  # a device copy on an H100
+    l2_bytes_a_cycle: int = 4864
     block_dram_bytes_a_cycle: int = 23
-    block_merge_bytes_a_cycle: int = 48  # of a split walk's parts
-    merge_cycles: int = 6000  # before the first part, from timing split and whole products on an H100
+    block_l2_bytes_a_cycle: int = 64
+    block_store_bytes_a_cycle: int = 48
+    # Where threads fill a ring. The first two are from one matmul under each delivery on an H100.
+    fill_bytes_a_cycle: Mapping[str, int] = {"async": 38, "sync": 15, "gather": 21}
+    load_cycles: int = 600  # the latency
+    exposed_traffic: float = 0.15  # the share of the L2's or DRAM's time that does not hide under other work
+
+    # From timing kernels on an H100.
+    merge_cycles: int = 6000  # of a split walk, before its first part is read
+    wait_cycles: int = 200  # in a step, for each product that it must wait for, and for a fill by threads
 
 
 HOPPER = Target()

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import cutile as ct
+from cutile.lowering.cost.search import fastest
 from cutile.ops._checks import FLOATS, require_dtype, require_number
-from cutile.ops._hardware import processors
 from cutile.ops._library import library_op
-from cutile.ops._plans import ABSENT, MaybeOperand, Plan, Planner, new_array, specialise
+from cutile.ops._plans import ABSENT, MaybeOperand, Plan, Planner, new_array, specialise, work_of
 from cutile.ops._views import view
 from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.launch.occupancy import processors
 
 B, H, Q, S, D, E = ct.axes("B H Q S D E")
 
 _WIDEST_HEAD = 256
 _FEW_KEYS = 1024
-_THREE_WARPGROUPS = 0.82  # their time for a row, against two, where narrow heads leave the softmax as the bound
 _LONG_SEQUENCE = 2**29  # beyond this, a place plus a window may not fit 32 bits
 
 
@@ -82,24 +83,42 @@ def _quick_tanh(x: ct.Tile) -> ct.Tile:
     return ct.fma(1 / (1 + ct.exp2(x * (2 * math.log2(math.e)))), -2.0, 1.0)
 
 
-def choose(
-    dtype: ct.DType, width: int, heads: int, queries: int, keys: int, room: int, causal: bool
-) -> tuple[int, int, bool]:
-    """The queries and the keys in a tile, and whether to split the keys, for `heads` sequences on `room` blocks."""
-    tiles = heads * math.ceil(queries / (64 if dtype.size == 2 else 32))
-    splits = 2 * tiles <= room and keys > _FEW_KEYS
+def tiles(dtype: ct.DType, width: int, keys: int, causal: bool) -> list[tuple[int, int]]:
+    """The queries and the keys in each tile that is worth trying: for so many queries, the most that do not spill."""
     if dtype.size > 2:
-        return 32, 32, splits
-    bq = 16 if splits and queries <= 16 else 64 if queries <= 64 or tiles <= room else 128  # few rows merge sooner
+        return [(32, 32)]
     if width > 128:
-        return bq, 80 if bq == 128 and keys > _FEW_KEYS else 64, splits
+        return [(64, 64), (128, 80 if keys > _FEW_KEYS else 64)]
+    return [(64, 128), (128, 128), *([] if width > 64 else [(192, 128)] if causal else [(192, 160), (192, 128)])]
 
-    def rows_in_turn(rows: int) -> int:
-        return math.ceil(heads * math.ceil(queries / rows) / room) * rows
 
-    if width <= 64 and bq == 128 and _THREE_WARPGROUPS * rows_in_turn(192) < rows_in_turn(128):
-        return 192, 128 if causal else 160, splits  # too many to overlap steps, and the most that do not spill
-    return bq, 128, splits
+def choose(
+    kernel_for: Callable[[int, int], ct.Kernel],
+    arrays: Sequence[ArrayInfo],
+    scalars: Sequence[Any],
+    causal: bool,
+    splits: bool,
+) -> tuple[int, int, ct.Schedule]:
+    """The tile and the schedule for a dense batch of q, k and v. One kernel is profiled, and stands for the others."""
+    q, k, v = arrays
+    shapes = tiles(q.dtype, max(q.shape[-1], v.shape[-1]), k.shape[-2], causal)
+    if q.is_empty or k.is_empty:
+        return *shapes[0], ct.Schedule()
+    out = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype)
+    work = work_of(kernel_for(*shapes[0]), [q, k, v, None, None, out, None], scalars)
+    options = [(shape, ct.Schedule(cluster={})) for shape in shapes]
+    if splits:  # few rows merge sooner
+        bq = 16 if q.shape[-2] <= 16 and q.dtype.size == 2 else shapes[0][0]
+        options.append(((bq, shapes[0][1]), ct.Schedule(cluster={}, split="fill")))
+    works = [((bq, bs), work.retiled({Q: bq, S: bs}), schedule) for (bq, bs), schedule in options]
+    shape, schedule = fastest(works, processors(q.device))
+    return *shape, ct.Schedule(split=schedule.split)
+
+
+def _typical(info: ArrayInfo, batch: int) -> ArrayInfo:
+    """A ragged batch as a dense one of equal sequences."""
+    tokens, heads, width = info.shape
+    return new_array(info, (batch, heads, -(-tokens // max(batch, 1)), width), info.dtype)
 
 
 def head_rules(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, shared: int) -> dict[str, bool]:
@@ -186,20 +205,21 @@ def _plan(
     out = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype)
     lse = new_array(q, q.shape[:-1], q.dtype.arithmetic) if return_lse else None
     operands = views = [q, k, v, q_ends, k_ends, out, lse]
-    heads, group = q.shape[1], max(q.shape[1] // max(k.shape[1], 1), 1)
+    group = max(q.shape[1] // max(k.shape[1], 1), 1)
     if queries == 1 and group > 1 and not ragged and window is None:  # a group's heads all see every key
         views = [_heads_as_queries(q, group), *operands[1:5], *(x and _heads_as_queries(x, group) for x in (out, lse))]
-        heads, queries, group, causal = heads // group, group, 1, False
-    batch = q_ends.shape[0] if q_ends else q.shape[0]
-    typical = (queries // max(batch, 1), 0) if ragged else (queries, min(keys, window or keys))
-    bq, bs, splits = choose(q.dtype, max(q.shape[-1], v.shape[-1]), batch * heads, *typical, processors(q), causal)
+        group, causal = 1, False
     flags = {
         "causal": causal,
         "tanh": None if soft_cap is None else _quick_tanh if q.dtype.size == 2 and soft_cap <= 256 else ct.tanh,
         "windowed": window is not None,
     }
-    last_first = [Q] if ragged and causal else None  # a run's last tiles have the most work
-    schedule = ct.Schedule(reverse=last_first, split="fill" if splits else None)
+    dense = [_typical(x, q_ends.shape[0]) for x in (q, k, v)] if q_ends else [views[0] or q, k, v]
+    splits = not ragged and min(keys, window or keys) > _FEW_KEYS
+    sample = functools.partial(specialise, attend, _specs(group, False, False), None, **flags)
+    bq, bs, schedule = choose(lambda bq, bs: sample(bq=bq, bs=bs), dense, scalars, causal, splits)
+    if ragged and causal:  # a run's last tiles have the most work
+        schedule = ct.Schedule(reverse=[Q])
     kernel = specialise(attend, _specs(group, ragged, return_lse), schedule, bq=bq, bs=bs, **flags)
     return Plan(kernel, operands, views, scalars)
 

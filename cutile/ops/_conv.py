@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import cutile as ct
-from cutile.lowering.target import HOPPER
+from cutile.lowering.cost.search import fastest
 from cutile.ops._checks import FLOATS, require_dtype
-from cutile.ops._hardware import merge_cycles, processors, suits_tma
 from cutile.ops._library import library_op
-from cutile.ops._plans import Plan, Planner, new_array, specialise
-from cutile.ops._views import Shape
+from cutile.ops._plans import Plan, Planner, new_array, specialise, work_of
 from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.launch.occupancy import processors
 
 B, H, W, N, R, S, C = ct.axes("B H W N R S C")
 PIXELS, PLACES, TAPS = ct.fuse(B, H, W), ct.fuse(H, W), ct.fuse(R, S, C)
@@ -23,7 +23,6 @@ Pair = int | tuple[int, int]
 
 _LARGEST_OPTION = 2**20
 _FEW_CHANNELS = 16
-_GATHERED_BYTES_A_CYCLE = 21
 _TILES = [(128, 256), (256, 128), (128, 128), (256, 64), (128, 64), (64, 64)]
 
 
@@ -40,36 +39,25 @@ def convolve(x: ct.Operand, w: ct.Operand, out: ct.Operand, *, tile: Tile, by_im
         out[block] = acc
 
 
-def choose(x: ArrayInfo, w: ArrayInfo, shape: Shape) -> tuple[Tile, bool, ct.Schedule]:
-    """For a result of some shape, the rows, outputs and channels of a tile, whether rows are images, and a schedule."""
-    if x.dtype.size > 2:
+def choose(
+    kernel_for: Callable[[Tile, bool], ct.Kernel], x: ArrayInfo, w: ArrayInfo, out: ArrayInfo
+) -> tuple[Tile, bool, ct.Schedule]:
+    """The rows, outputs and channels of a tile, whether rows are images, and a schedule."""
+    if x.dtype.size > 2 or any(info.is_empty for info in (x, w, out)):
         return (64, 64, 16), False, ct.Schedule()
-    (batch, height, width, outputs), channels, room = shape, x.shape[3], processors(x)
-    bk = 32 if channels <= 32 else 64
-    steps = w.shape[1] * w.shape[2] * math.ceil(channels / bk)
-
-    def cycles(option: tuple[int, int, bool, bool]) -> float:
-        """A step is bound by its products, by the L2, from which two blocks share the filters, or by its gather."""
-        bm, bn, by_image, streams = option
-        rows = (
-            math.ceil(batch / bm) * math.ceil(height * width / 2) * 2
-            if by_image
-            else math.ceil(math.prod(shape[:3]) / bm)
-        )
-        waves = rows * math.ceil(outputs / bn) / room
-        products, loads = bm * bn / HOPPER.mma_bytes_a_cycle, (bm + bn / 2) * room / HOPPER.l2_bytes_a_cycle
-        step = 2 * bk * max(products, loads, 0 if by_image else bm / _GATHERED_BYTES_A_CYCLE)
-        merge = 2 * merge_cycles(bm * bn, 1 + 1 / max(waves, 0.01))  # at each end of a block's stretch
-        return waves * steps * step + merge if streams else math.ceil(waves) * steps * step
-
-    tiles = [tile for tile in _TILES if tile[1] < 2 * max(outputs, 64)]
-    boxes = channels >= _FEW_CHANNELS and suits_tma(x, -1) and suits_tma(w, -1)
-    bm, bn, by_image, streams = min(
-        ((*tile, by_image, streams) for tile in tiles for by_image in {False, boxes} for streams in (False, True)),
-        key=cycles,
-    )
-    schedule = ct.Schedule(split="stream" if streams else None, cluster={PLACES: 2} if by_image else None)
-    return (bm, bn, bk), by_image, schedule
+    bk, options = 32 if x.shape[3] <= 32 else 64, []
+    for by_image in (False, True) if x.shape[3] >= _FEW_CHANNELS else (False,):
+        work = work_of(kernel_for((128, 128, bk), by_image), [x, w, out])
+        if by_image and any(transfer.way != "tma" for phase in work.phases[1:] for transfer in phase.transfers):
+            continue
+        cluster = {PLACES: 2} if by_image else None
+        for bm, bn in (tile for tile in _TILES if tile[1] < 2 * max(w.shape[0], 64)):
+            each = work.retiled({B if by_image else PIXELS: bm, N: bn})
+            options += [
+                (((bm, bn, bk), by_image), each, ct.Schedule(split=s, cluster=cluster)) for s in (None, "stream")
+            ]
+    (tile, by_image), schedule = fastest(options, processors(x.device))
+    return tile, by_image, schedule
 
 
 def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
@@ -97,10 +85,10 @@ def _plan(x: ArrayInfo, w: ArrayInfo, stride: Any, padding: Any, dilation: Any) 
         windows.append(step * place + gap * tap - pad)
         sizes.append(slack // step + 1)
     out = new_array(x, (x.shape[0], *sizes, w.shape[0]), x.dtype)
-    tile, by_image, schedule = choose(x, w, out.shape)
     specs = {"x": ct.read(B, *windows, C), "w": ct.read(N, R, S, C), "out": ct.write(B, H, W, N)}
-    kernel = specialise(convolve, specs, schedule, tile=tile, by_image=by_image, fused=x.shape[3] < _FEW_CHANNELS)
-    return Plan(kernel, [x, w, out], [x, w, out])
+    kernel_for = functools.partial(specialise, convolve, specs, fused=x.shape[3] < _FEW_CHANNELS)
+    tile, by_image, schedule = choose(lambda tile, by_image: kernel_for(tile=tile, by_image=by_image), x, w, out)
+    return Plan(kernel_for(schedule, tile=tile, by_image=by_image), [x, w, out], [x, w, out])
 
 
 _CONVOLUTIONS = Planner(_plan, ["x", "w"])

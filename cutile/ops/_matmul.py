@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 import cutile as ct
-from cutile.lowering.target import HOPPER
+from cutile.lowering.cost.search import fastest, schedules
 from cutile.ops._checks import FLOATS, FP8, default_dtype, element_type, require_dtype
-from cutile.ops._hardware import merge_cycles, processors, suits_tma
 from cutile.ops._library import library_op
-from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise
+from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise, work_of
 from cutile.ops._views import Dim, Shape, merge, numbered_axes, view
 from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.launch.occupancy import processors
 
 M, N, K = ct.axes("M N K")
 
@@ -26,6 +26,7 @@ _ACTIVATIONS = {"relu": ct.relu, "gelu": ct.gelu, "silu": ct.silu}
 _PRECISIONS = {"tf32": (ct.float32,), "fast": FP8}
 _SHAPES = [*((128, n) for n in range(256, 32, -32)), (64, 128), (64, 64)]
 
+_FEW_ROWS = 32
 _LINE = 128  # the bytes in one row of a step's tile
 
 
@@ -60,70 +61,39 @@ class Tiling(NamedTuple):
     k: int
 
 
-class Problem(NamedTuple):
-    """What the choice of tiles depends on."""
-
-    batch: int
-    m: int
-    n: int
-    k: int
-    dtype: ct.DType
-    precision: Precision
-    processors: int
-    weights: int = 1  # the products that share the left operand
-    activation: str | None = None
-    by_tma: bool = True  # whether TMA can deliver every operand, as multicast needs
-
-    def cycles(self, tile: Tiling, cluster: Mapping[ct.Axis, int], split: Literal["fill"] | None) -> float:
-        """A rough time: each wave's steps are bound by products or by loads, and an epilogue may hide under them."""
-        along_m, along_n, columns = cluster.get(M, 1), cluster.get(N, 1), tile.n * self.weights
-        m_tiles, n_tiles = math.ceil(self.m / tile.m / along_m), math.ceil(self.n / tile.n / along_n)
-        tiles, lines = self.batch * m_tiles * along_m * n_tiles * along_n, math.ceil(self.k * self.dtype.size / _LINE)
-        parts = max(min(self.processors // max(tiles, 1), self.k // tile.k // 4), 1) if split else 1
-        waves, rest = divmod(tiles * parts, self.processors)
-        from_l2, from_dram = tile.m / along_n + columns / along_m, columns / max(m_tiles * along_m, 1)
-        loads = max((tile.m + columns) / HOPPER.block_l2_bytes_a_cycle, from_dram / HOPPER.block_dram_bytes_a_cycle)
-        alone = _LINE * max(tile.m * columns / HOPPER.mma_bytes_a_cycle, loads)
-        from_dram += tile.m / max(n_tiles * along_n, 1)
-        shared = _LINE * max(from_l2 / HOPPER.l2_bytes_a_cycle, from_dram / HOPPER.dram_bytes_a_cycle)
-        step = waves * max(alone, shared * self.processors) + bool(rest) * max(alone, shared * rest)
-        step += 0.15 * shared * (waves * self.processors + rest)  # loads never hide completely
-        epilogue = tile.m * tile.n / (5 if self.activation in ("gelu", "silu") else 24)
-        hidden = tile.m * columns <= 128 * 128 and self.dtype not in FP8  # by ping-pong
-        merge = merge_cycles(min(tile.m, self.m) * columns, parts) if split else 0
-        return step * math.ceil(lines / parts) + epilogue * (1 if hidden else waves + bool(rest)) + merge
+def _tilings(dtype: ct.DType, rows: int, widest: int) -> list[Tiling]:
+    """Those worth trying on the tensor cores."""
+    depth = _LINE // dtype.size
+    if rows <= _FEW_ROWS:  # the weights stream from memory, so long steps keep more bytes in flight
+        return [Tiling(16 if rows <= 16 else 32, 64, lines * depth) for lines in (4, 2)]
+    return [Tiling(m, n, depth) for m, n in _SHAPES if n <= widest]
 
 
-def choose(problem: Problem) -> tuple[Tiling, ct.Schedule]:
-    """The tiles and the schedule for a product."""
-    dtype, m, depth = problem.dtype, problem.m, _LINE // problem.dtype.size
-    if dtype.size >= 4 and problem.precision is None:  # on the ordinary units
-        fills = problem.batch * m * problem.n >= 128 * 128 * problem.processors
-        side = 128 if fills and dtype.size * problem.weights == 4 else 64
+def choose(
+    kernel_for: Callable[[Tiling], ct.Kernel], views: Mapping[str, ArrayInfo | None], precision: Precision
+) -> tuple[Tiling, ct.Schedule]:
+    """The tiles and the schedule for a product. One kernel is profiled, and stands for the others."""
+    a, b, up, _, out = views.values()
+    assert a and b and out
+    room, rows, weights = processors(a.device), out.shape[-2], 2 if up else 1
+    if a.dtype.size >= 4 and precision is None:  # on the ordinary units
+        side = 128 if math.prod(out.shape) >= 128 * 128 * room and a.dtype.size * weights == 4 else 64
         return Tiling(side, side, 16), ct.Schedule()
-    if m <= 32:  # the weights stream from memory, so long steps keep more bytes in flight
-        tiles = [Tiling(16 if m <= 16 else 32, 64, lines * depth) for lines in (4, 2)]
-    else:
-        tiles = [Tiling(*shape, depth) for shape in _SHAPES]
-    promoted = dtype in FP8 and problem.precision is None  # which holds a second sum
-    widest = 256 if not promoted else 192 if problem.by_tma else 128
-    tiles = [tile for tile in tiles if tile.n * problem.weights <= widest]
-    clusters = [{}, {M: 2}, {N: 2}] if problem.by_tma and m > 32 else [{}]
-    options = [(tile, cluster, split) for tile in tiles for cluster in clusters for split in _splits(problem, tile)]
-    tile, cluster, split = min(options, key=lambda option: problem.cycles(*option))
-    return tile, ct.Schedule(cluster=cluster, split=split)
-
-
-def _splits(problem: Problem, tile: Tiling) -> list[Literal["fill"] | None]:
-    """Merging parts takes registers for a second sum."""
-    return [None, "fill"] if tile.m * tile.n * problem.weights <= 128 * 128 else [None]
-
-
-def _feeds_by_tma(info: ArrayInfo, depth: int) -> bool:
-    """Only 16-bit matrices may lie either way round. `depth` is the position of this one's K."""
-    return min(info.shape) > 1 and any(
-        suits_tma(info, unit) for unit in ([-1, -2] if info.dtype.size == 2 else [depth])
-    )
+    sample = _tilings(a.dtype, rows, 128 // weights)[0]
+    if a.is_empty or out.is_empty:
+        return sample, ct.Schedule()
+    work = work_of(kernel_for(sample), views.values())
+    by_tma = all(transfer.way == "tma" for phase in work.phases[1:] for transfer in phase.transfers)
+    promoted = a.dtype in FP8 and precision is None  # which holds a second sum
+    widest = 256 if not promoted else 192 if by_tma else 128
+    if rows <= _FEW_ROWS or not by_tma:
+        work = work._replace(schedule=ct.Schedule(cluster={}))
+    options = []
+    for tile in _tilings(a.dtype, rows, widest // weights):
+        each = work.retiled({M: tile.m, N: tile.n, K: tile.k})
+        merges = tile.m * tile.n * weights <= 128 * 128  # which takes registers for a second sum
+        options += [(tile, each, schedule) for schedule in schedules(each, [None, "fill"] if merges else [None])]
+    return fastest(options, room)
 
 
 def _result_shape(a: ArrayInfo, weights: dict[str, ArrayInfo]) -> Shape:
@@ -206,12 +176,9 @@ def _plan(
         dims = _dims(name, info, batch, rows, place, shape[-1]) if info else {}
         specs[name] = info and (ct.write if name == "out" else ct.read)(*dims)
         views[name] = info and view(info, list(dims.values()))
-    sizes = math.prod(dim.extent for dim in batch), rows.extent, shape[-1], a.shape[-1]
-    by_tma = all(_feeds_by_tma(x, depth) for name, depth in [("a", -1), ("b", -2), ("up", -2)] if (x := views[name]))
-    tile, schedule = choose(Problem(*sizes, a.dtype, precision, processors(a), len(weights), activation, by_tma))
-    kernel = specialise(
-        product, specs, schedule, batches=len(batch), tile=tile, activation=activation, precision=precision
-    )
+    constants = {"batches": len(batch), "activation": activation, "precision": precision}
+    tile, schedule = choose(lambda tile: specialise(product, specs, None, tile=tile, **constants), views, precision)
+    kernel = specialise(product, specs, schedule, tile=tile, **constants)
     return Plan(kernel, list(operands.values()), list(views.values()))
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import cutile as ct
 from cutile.ops._attention import head_rules, merge_softmax, score_scale
 from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
-from cutile.ops._hardware import processors
 from cutile.ops._library import library_op
 from cutile.ops._plans import Plan, Planner, new_array, specialise
 from cutile.ops._views import view
 from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.launch.occupancy import processors
 
 B, H, G, S, J, D, E = ct.axes("B H G S J D E")
 
@@ -113,7 +113,7 @@ def _plan(
         "lengths": ct.read(B),
         "out": ct.write(B, H, G, E),
     }
-    bg, bs, schedule = choose(q.dtype, k.dtype, group, max(q.shape[-1], v.shape[-1]), processors(q))
+    bg, bs, schedule = choose(q.dtype, k.dtype, group, max(q.shape[-1], v.shape[-1]), processors(q.device))
     kernel, cache = specialise(decode_attention, specs, schedule, bg=bg, bs=bs), [k, v, table, lengths]
     views = [_by_kv_head(q, heads, group), *cache, _by_kv_head(out, heads, group)]
     return Plan(kernel, [q, *cache, out], views, [score_scale(q, scale) * k_scale, v_scale])

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 import cutile as ct
 from cutile.common.tables import remember
+from cutile.lowering.cost.work import Work
 from cutile.ops._views import Shape
 from cutile.runtime.arrays import device, empty_like, keep_until_done, restride, torch_dtype
 from cutile.runtime.arrays.memory import HOST, ArrayInfo, dense_strides
-from cutile.runtime.binding.specialization import describe_operand
+from cutile.runtime.binding.specialization import Described, describe_operand
 from cutile.runtime.launch.dispatch import Direct
 from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot
 
@@ -136,6 +137,13 @@ def specialise(
     """The one kernel for these specs and this schedule. Its constants are defaults, which cost a call the least."""
     given = tuple((name, spec) for name, spec in specs.items() if spec)
     return _specialised(function, given, tuple(constants.items()), schedule)
+
+
+def work_of(kernel: ct.Kernel, views: Iterable[ArrayInfo | None], scalars: Sequence[Any] = ()) -> Work:
+    """What a launch would ask of the GPU. The kernel is traced and profiled once for each compile key."""
+    arrays = [Described(x._replace(address=max(x.address, 0))) if x else ABSENT for x in views]
+    variant, call = kernel._resolve([*arrays, *scalars], {})
+    return variant.work(call)
 
 
 def new_array(like: ArrayInfo, shape: Shape, dtype: ct.DType) -> ArrayInfo:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import cutile as ct
+from cutile.lowering.cost.search import ranked
 from cutile.ops._checks import FLOATS, require_dtype
 from cutile.ops._formats import STORED_TILE, K, N, specs
-from cutile.ops._hardware import processors
 from cutile.ops._library import library_op
-from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise
+from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise, work_of
 from cutile.ops._views import Dim, Shape, as_rows, merge, numbered_axes
 from cutile.ops._weights import QuantizedWeight
 from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.launch.occupancy import processors
 
 (M,) = ct.axes("M")
+
+Tile = tuple[int, int, int]
+
+_FEW_ROWS = [ct.Schedule(split="fill", persistent=False, cluster={}), ct.Schedule(split="stream", cluster={})]
+_SHORT = 0.1  # of a call's time
 
 
 def quantized_product(
@@ -26,7 +35,7 @@ def quantized_product(
     out: ct.Operand,
     *,
     batches: int,
-    tile: tuple[int, int, int],
+    tile: Tile,
 ) -> None:
     bm, bn, bk = tile
     for block in ct.blocks({**dict.fromkeys(numbered_axes("B", batches), 1), N: bn, M: bm}):
@@ -42,18 +51,22 @@ def gather(a: ct.Operand, order: ct.Operand, out: ct.Operand, *, batches: int) -
         out[block] = a[block.at({K: order[block]})]
 
 
-def choose(dtype: ct.DType, rows: int, depth: int, columns: int, room: int) -> tuple[tuple[int, int, int], ct.Schedule]:
+def choose(kernel_for: Callable[[Tile], ct.Kernel], views: Sequence[ArrayInfo | None]) -> tuple[Tile, ct.Schedule]:
     """The tile's M, N and K, and the schedule."""
-    if dtype.size > 2:
+    a, out = views[0], views[-1]
+    assert a and out
+    if a.dtype.size > 2:
         return (16, 32, 32), ct.Schedule()
-    bm = next(size for size in (8, 16, 32, 64, 128) if rows <= size or size == 128)
-    tile = bm, STORED_TILE, STORED_TILE
-    if rows > 16:
+    rows = a.shape[-2]
+    tile = next(size for size in (8, 16, 32, 64, 128) if rows <= size or size == 128), STORED_TILE, STORED_TILE
+    if rows > 16 or a.is_empty or out.is_empty:
         return tile, ct.Schedule(split="stream" if rows <= 128 else None)
-    if 2 * columns <= room * STORED_TILE:
-        return tile, ct.Schedule(split="fill", persistent=False, cluster={})
-    is_short = depth * columns < 100 * room * STORED_TILE**2  # so it pays to keep memory's queue short for the merges
-    return tile, ct.Schedule(split="stream", cluster={}, depth=4 if is_short else None)
+    work = work_of(kernel_for(tile), views)
+    _, schedule, found = ranked([(tile, work, schedule) for schedule in _FEW_ROWS], processors(a.device))[0]
+    merging = sum(cost.cycles for cost in found.costs if cost.cause == "merging")
+    if schedule.split == "stream" and merging > _SHORT * found.cycles:  # it pays to keep memory's queue short for them
+        return tile, replace(schedule, depth=4)
+    return tile, schedule
 
 
 def _rows(a: ArrayInfo, words: ArrayInfo, shape: Shape, width: int) -> tuple[ArrayInfo, list[ct.Axis], list[ArrayInfo]]:
@@ -81,9 +94,10 @@ def _plan(a: ArrayInfo, *rest: Any) -> Plan:
     words, _, zeros, _ = arrays
     out, rows, (a_view, out_view) = _rows(a, words, shape, shape[1])
     every = specs(format, group, zeros is not None, a.dtype) | {"a": ct.read(*rows, K), "out": ct.write(*rows, N)}
-    tile, schedule = choose(a.dtype, a_view.shape[-2], shape[0], shape[1], processors(a))
-    kernel = specialise(quantized_product, every, schedule, batches=len(rows) - 1, tile=tile)
-    return Plan(kernel, [a, *arrays, out], [a_view, *arrays, out_view])
+    kernel_for = functools.partial(specialise, quantized_product, every, batches=len(rows) - 1)
+    views = [a_view, *arrays, out_view]
+    tile, schedule = choose(lambda tile: kernel_for(tile=tile), views)
+    return Plan(kernel_for(schedule, tile=tile), [a, *arrays, out], views)
 
 
 _GATHERS = Planner(_plan_gather, ["a", "order"])

@@ -18,7 +18,8 @@ from cutile.runtime.binding import assumptions
 from cutile.runtime.binding.aliasing import Aliases
 from cutile.runtime.binding.specialization import Call
 from cutile.runtime.launch import loader
-from cutile.runtime.launch.dispatch import Function, Launcher, Variant
+from cutile.runtime.launch.dispatch import Launcher
+from cutile.runtime.launch.variants import Function, Variant
 
 
 def build(kernels: Sequence[Op], folder: Path) -> list[Path]:
@@ -49,6 +50,9 @@ class _BuiltVariant(Variant):
     def __init__(self, ir: Op, library: Path) -> None:
         super().__init__(ir)
         self.library = library
+
+    def fitted(self, call: Call) -> Variant:
+        return self
 
     def load(self, aliases: Aliases) -> Function:
         if aliases:

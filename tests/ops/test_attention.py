@@ -45,10 +45,8 @@ def inputs(queries, keys, size=64, width=None, heads=(2, 2), batch=1, dtype=bflo
 @pytest.fixture
 def full_tiles(monkeypatch):
     """The tiles of a problem that fills the chip, whatever the sizes are."""
-    choose = _attention.choose
-    monkeypatch.setattr(
-        _attention, "choose", lambda dtype, width, *rest: choose(dtype, width, *[1000] * 3, 1, rest[-1])
-    )
+    tiles = _attention.tiles
+    monkeypatch.setattr(_attention, "tiles", lambda *facts: [max(tiles(*facts))])
     monkeypatch.setattr(_attention._ATTENTIONS, "plans", {})
 
 

@@ -16,7 +16,7 @@ from cutile.runtime.arrays.device import DeviceArray
 from cutile.runtime.arrays.memory import HOST
 from cutile.runtime.binding import assumptions, specialization
 from cutile.runtime.launch import loader, occupancy
-from cutile.runtime.launch.dispatch import Variant
+from cutile.runtime.launch.variants import Variant
 from cutile.simulator import simulate
 
 MULTIPROCESSORS = 132

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,7 +71,15 @@ def size_class(extent: int) -> SizeClass:
     raise TileError(f"an extent of {extent} is too large", "keep extents, and those of fused axes, at or below 2^62")
 
 
+class Described(NamedTuple):
+    """Stands for an array in a call that is only traced."""
+
+    info: ArrayInfo
+
+
 def describe_operand(name: str, array: Any) -> ArrayInfo:
+    if type(array) is Described:
+        return array.info
     try:
         info = describe(array)
     except TileError as error:
@@ -189,14 +197,23 @@ def all_extents(kernel: Op, extents: Mapping[str, int]) -> dict[str, int]:
     return {**extents, **{name: math.prod(extents[part] for part in parts) for name, parts in fused.items()}}
 
 
-def count_tiles(kernel: Op, extents: Mapping[str, int]) -> int | None:
-    """How many tiles the block level has at most, or None if lowering has distributed it. Refuses too large a call."""
-    level = next((op for op in kernel.body.ops if op.name == "tile.level"), None)
-    if level is None:
-        return None
+def block_level(kernel: Op) -> Op | None:
+    """None once it has been lowered."""
+    return next((op for op in kernel.body.ops if op.name == "tile.level"), None)
+
+
+def tiles_along(level: Op, extents: Mapping[str, int]) -> dict[str, int]:
     counts = {axis: -(-extents[axis] // size) for axis, size in level["tiles"].items()}
     if level.operands:  # each run may end in a partial tile
         counts[level["runs"]] += extents[level.operands[0].tensor.axes[0]]
+    return counts
+
+
+def count_tiles(kernel: Op, extents: Mapping[str, int]) -> int | None:
+    """How many tiles the block level has at most, or None if lowering has distributed it. Refuses too large a call."""
+    if (level := block_level(kernel)) is None:
+        return None
+    counts = tiles_along(level, extents)
     tiles: int = math.prod(counts.values())
     ops = [kernel, *kernel.body.walk()]
     parts = max([1, *(op["split"] for op in ops if isinstance(op.get("split"), int))])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from sys import modules
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,51 +15,27 @@ from cutile.common.signature import outputs_of
 from cutile.common.tables import remember
 from cutile.common.tracebacks import present
 from cutile.grammar.errors import TileError
-from cutile.grammar.nodes import Op, launch_extents
+from cutile.grammar.nodes import launch_extents
 from cutile.runtime import driver
 from cutile.runtime.arrays import current_stream, dlpack, is_array, is_foreign, keep_until_done, to_numpy
 from cutile.runtime.arrays.device import DeviceArray
 from cutile.runtime.arrays.memory import HOST, ArrayInfo
 from cutile.runtime.binding import specialization
-from cutile.runtime.binding.aliasing import Aliases, Pair, check_outputs, in_place
+from cutile.runtime.binding.aliasing import Aliases, Pair, check_outputs
 from cutile.runtime.binding.specialization import GREATEST_POSITIVE, LEAST_POSITIVE, Call
 from cutile.runtime.launch.occupancy import usable_processors
+from cutile.runtime.launch.variants import Function, Variant
 from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot, is_torch, is_traced, watcher
-
-if TYPE_CHECKING:
-    from cutile.language.python_state.guards import Guard
 
 log = logging.getLogger("cutile")
 
 _UNKEYED = object()  # in a key, an argument for which no plan is kept
 
-Function = Callable[..., None]
 _Meetings = tuple[int | None, ...]
-
-
-def _always() -> bool:
-    return True
 
 
 def _skip(*arguments: Any) -> None:
     """Stands for the launch of a call that has no tiles."""
-
-
-class Variant:
-    """A kernel's IR for one compile key. It stands for its source while `holds()`, which depends on its `reads`."""
-
-    def __init__(self, ir: Op, guard: Guard | None = None) -> None:
-        self.ir, self.holds, self.reads = ir, guard.holds if guard else _always, guard.reads if guard else {}
-        self._functions: dict[Aliases, Function] = {}
-
-    def load(self, aliases: Aliases) -> Function:
-        function: Function = imported("cutile.runtime.launch.loader").function_for(in_place(self.ir, aliases))
-        return function
-
-    def function(self, aliases: Aliases) -> Function:
-        if aliases not in self._functions:
-            self._functions[aliases] = self.load(aliases)
-        return self._functions[aliases]
 
 
 class _Plan:
@@ -97,7 +73,7 @@ def _launch_of(variant: Variant, call: Call, aliases: Aliases) -> tuple[Function
     extents = specialization.all_extents(variant.ir, call.extents)
     tiles = specialization.count_tiles(variant.ir, extents)
     tail = [*(extents[axis] for axis in launch_extents(variant.ir)), usable_processors(variant.ir, call.device())]
-    return _skip if tiles == 0 else variant.function(aliases), tail
+    return _skip if tiles == 0 else variant.fitted(call).function(aliases), tail
 
 
 class Direct:

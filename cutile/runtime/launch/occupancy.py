@@ -10,15 +10,22 @@ import functools
 import math
 
 from cutile.grammar.nodes import Op
+from cutile.lowering.target import HOPPER
 from cutile.runtime import driver
+from cutile.runtime.arrays.memory import HOST
 
 _EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty()\n{\nret;\n}\n\0"
+
+
+def processors(ordinal: int) -> int:
+    """The multiprocessors of a GPU. Choices for the simulator are those for an H100."""
+    return HOPPER.processors if ordinal == HOST else driver.hopper(ordinal).multiprocessors
 
 
 def usable_processors(kernel: Op, ordinal: int) -> int:
     """The multiprocessors that a kernel's clusters can cover. They come in pairs, so clusters of two cover them all."""
     blocks = math.prod(kernel.get("cluster", {}).values())
-    return driver.hopper(ordinal).multiprocessors if blocks <= 2 else blocks * _resident_clusters(blocks, ordinal)
+    return processors(ordinal) if blocks <= 2 else blocks * _resident_clusters(blocks, ordinal)
 
 
 @functools.cache

@@ -1,0 +1,61 @@
+"""Chooses among tiles and schedules by their estimates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from cutile.grammar.schedule import Schedule, Split
+from cutile.lowering.cost.estimator import Estimate, estimate
+from cutile.lowering.cost.work import Work
+
+Choice = TypeVar("Choice")
+
+SPLITS: tuple[Split | None, ...] = (None, "fill", "stream")
+
+_TIE = 1.001
+
+
+def clusters(work: Work) -> list[dict[str, int]]:
+    """None, and a pair along each axis along which some step's tile can be multicast."""
+    shared = {axis for phase in work.phases[1:] for transfer in phase.transfers for axis in transfer.multicast}
+    return [{}, *({axis: 2} for axis in work.grid if axis in shared)]
+
+
+def schedules(work: Work, splits: Sequence[Split | None] = SPLITS) -> list[Schedule]:
+    """The work's schedule with each `cluster` and `split` that it leaves open. Lowering may still refuse a split."""
+    own = work.schedule
+    if work.split or work.walk is None:
+        splits = [own.split]
+    shapes = clusters(work) if own.cluster is None and not own.blocks and not own.sequential else [own.cluster]
+    return [replace(own, cluster=shape, split=split) for shape in shapes for split in splits]
+
+
+def ranked(
+    options: Iterable[tuple[Choice, Work, Schedule]], processors: int
+) -> list[tuple[Choice, Schedule, Estimate]]:
+    """Best first, and in the order given where they all but tie with the best.
+
+    An option is left out if its split is one that the work does not ask for, and would not split anything.
+    """
+    estimated = [(choice, work, schedule, estimate(work, schedule, processors)) for choice, work, schedule in options]
+    useful = [(c, s, x) for c, work, s, x in estimated if s.split != "fill" or x.parts > 1 or work.split]
+    tied = _TIE * min((found.cycles for *_, found in useful), default=0)
+    return sorted(useful, key=lambda option: max(option[2].cycles, tied))
+
+
+def fastest(options: Iterable[tuple[Choice, Work, Schedule]], processors: int) -> tuple[Choice, Schedule]:
+    return ranked(options, processors)[0][:2]
+
+
+def better_cluster(work: Work, processors: int) -> dict[str, int] | None:
+    """A cluster to use instead of the default one, if that one's spare blocks would cost a wave. Stream-K has none."""
+    if work.split == "stream":
+        return None
+    options = [replace(work.schedule, cluster=cluster) for cluster in clusters(work)]
+    shares = [estimate(work, schedule, processors).share for schedule in options]
+    if estimate(work, None, processors).share <= shares[0]:
+        return None
+    fitting = ((None, work, x) for x, share in zip(options, shares, strict=True) if share <= shares[0])
+    return dict(fastest(fitting, processors)[1].cluster or {})
