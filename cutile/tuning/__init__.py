@@ -1,1 +1,1 @@
-"""Autotuning: picks a kernel's constants and schedule by timing them on the GPU."""
+"""Autotuning: picks a kernel's constants and schedule by timing them on the GPU, or by the cost estimator."""

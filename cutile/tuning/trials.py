@@ -7,8 +7,7 @@ import hashlib
 import itertools
 import statistics
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -20,29 +19,23 @@ from cutile.common.shelter import imported, sheltered
 from cutile.grammar.dtypes import Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.printer import to_text
+from cutile.lowering.cost.estimator import estimate
+from cutile.lowering.cost.profile import can_profile
 from cutile.runtime import cache, driver
 from cutile.runtime.arrays import current_stream
 from cutile.runtime.binding.aliasing import check_outputs, in_place
 from cutile.runtime.cache import workers
 from cutile.runtime.launch import loader
 from cutile.runtime.launch.dispatch import Launcher
+from cutile.runtime.launch.occupancy import processors
 from cutile.tuning import records
-from cutile.tuning.candidates import Candidate, rounded_up
+from cutile.tuning.candidates import Candidate, Trial, none_fit, rounded_up
 from cutile.tuning.timing import StandIns, Stopwatch
 
 _ROUNDS = 9
+_ALWAYS_TIMED, _HOPELESS = 8, 2.0  # beyond the best few, one that is estimated at so many times the best is not timed
 
 Item = TypeVar("Item")
-
-
-@dataclass
-class Trial:
-    """What became of a candidate: its median `seconds`, or why it was `dropped`."""
-
-    candidate: Candidate
-    launch: Callable[..., None]
-    seconds: float | None = None
-    dropped: str | None = None
 
 
 def _shown(items: Iterable[Item], count: int, label: str) -> Iterator[Item]:
@@ -59,7 +52,7 @@ class Tuning:
         self, kernels: Sequence[tuple[Candidate, Launcher]], args: Sequence[Any], keywords: Mapping[str, Any]
     ) -> None:
         self.name, self.args, self.trials = kernels[0][1].name, args, []
-        self._texts, self._kernels = {}, {}
+        self._texts, self._variants = {}, {}
         refusals = []
         for place, (candidate, kernel) in enumerate(kernels):
             named = {**keywords, **candidate.constants}
@@ -71,9 +64,9 @@ class Tuning:
                 refusals.append(error)
                 self.trials[place].dropped = f"refused: {error.message}"
             else:
-                self._kernels[place] = in_place(variant.ir, self.aliases)
-                self._texts[place] = to_text(self._kernels[place], locations=False)
-        if not self._kernels:
+                self._variants[place] = variant
+                self._texts[place] = to_text(in_place(variant.ir, self.aliases), locations=False)
+        if not self._variants:
             raise refusals[0]
 
     def choose(self, tolerance: float | None, afresh: bool = False) -> int:
@@ -85,7 +78,7 @@ class Tuning:
 
         def recorded() -> int | None:
             place = None if afresh else records.winner(key)
-            return place if type(place) is int and self.screen(only=place) else None  # the compiler may have changed
+            return place if type(place) is int and self._compile([place]) else None  # the compiler may have changed
 
         if (place := recorded()) is None:
             with records.turn():
@@ -95,22 +88,39 @@ class Tuning:
                     records.save(key, {"winner": place, "candidate": repr(best.candidate), "seconds": best.seconds})
         return place
 
-    def screen(self, only: int | None = None) -> list[Trial]:
-        """Compiles the candidates, or only one, and returns those that are fit to time."""
+    def screen(self) -> list[Trial]:
+        """The candidates that are fit to time. Those with no hope are not compiled, unless a better one has failed."""
+        room = processors(self.call.device())
+        if not all(can_profile(variant.ir) for variant in self._variants.values()):
+            return [self.trials[place] for place in self._compile(list(self._variants))]
+        for place, variant in self._variants.items():
+            with self.trials[place].refusable():
+                self.trials[place].estimate = estimate(variant.fitted(self.call).work(self.call), None, room).seconds
+        estimates = {place: seconds for place in self._variants if (seconds := self.trials[place].estimate)}
+        waiting, fit = sorted(estimates, key=estimates.__getitem__), list[int]()
+        while waiting:
+            best = estimates[(fit or waiting)[0]]
+            count = max(_ALWAYS_TIMED - len(fit), sum(estimates[place] <= _HOPELESS * best for place in waiting))
+            if not count:
+                break
+            fit, waiting = fit + self._compile(waiting[:count]), waiting[count:]
+        for place in waiting:
+            self.trials[place].dropped = f"estimated at {estimates[place] / best:.1f} times the best"
+        return [self.trials[place] for place in sorted(fit)]
+
+    def _compile(self, places: Sequence[int]) -> list[int]:
+        """Returns those of the candidates that are not refused, and do not spill."""
         jobs: dict[int, workers.Job] = {}
-        for place, kernel in self._kernels.items():
-            try:
-                if only in (None, place):
-                    jobs[place] = self.name, loader.source_for(kernel)
-            except TileError as error:
-                self.trials[place].dropped = f"refused: {error.message}"
+        for place in (place for place in places if place in self._variants):
+            with self.trials[place].refusable():
+                ir = in_place(self._variants[place].fitted(self.call).ir, self.aliases)
+                jobs[place] = self.name, loader.source_for(ir)
         distinct = list(dict.fromkeys(jobs.values()))
         compiled = workers.compile_all(distinct)
-        binaries = dict(_shown(compiled, len(distinct), f"compiling {self.name}") if only is None else compiled)
+        binaries = dict(_shown(compiled, len(distinct), f"compiling {self.name}") if places[1:] else compiled)
         for place, job in jobs.items():
-            if (used := binaries[job].resources).spills:
-                self.trials[place].dropped = f"spills {used.spill_store_bytes} bytes of registers"
-        return [self.trials[place] for place in jobs if not self.trials[place].dropped]
+            self.trials[place].drop_if_spilling(binaries[job].resources)
+        return [place for place in jobs if not self.trials[place].dropped]
 
     def run(self, tolerance: float | None) -> int:
         """The place of the fastest candidate."""
@@ -120,8 +130,7 @@ class Tuning:
             raise TileError(f"{self.name} cannot be tuned during graph capture", "make this call once before capturing")
         fit = self.screen()
         if not fit:
-            reasons = "".join(f"\n  {trial.candidate}: {trial.dropped}" for trial in self.trials)
-            raise TileError(f"no candidate for {self.name} can be used:{reasons}", "add one with smaller tiles")
+            raise none_fit(self.name, self.trials)
         with driver.on(device), tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", device), stream):
             stand_ins = StandIns(self.ir, self.call, self.args, self.aliases, stream)
             self._require_agreement(fit, stand_ins, tolerance)

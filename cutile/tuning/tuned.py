@@ -1,23 +1,27 @@
-"""A kernel that takes the fastest of its candidates for each size class of its calls."""
+"""A kernel that takes the fastest of its candidates for each call: by timing them, or by their estimates."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from cutile.common.shelter import imported
 from cutile.common.tables import remember
 from cutile.common.tracebacks import Result, user_facing
 from cutile.grammar.errors import TileError
+from cutile.grammar.phases import is_lowered
+from cutile.grammar.schedule import Schedule
 from cutile.kernels import Kernel, Module
 from cutile.runtime.arrays.memory import HOST
 from cutile.runtime.binding.aliasing import check_outputs
 from cutile.runtime.binding.specialization import Call, all_extents, count_tiles
-from cutile.runtime.launch.dispatch import Launcher, Variant
-from cutile.tuning.candidates import Candidate, rounded_up
+from cutile.runtime.launch.dispatch import Launcher
+from cutile.runtime.launch.variants import Variant
+from cutile.tuning.candidates import Candidate, Trial, rounded_up
 
 if TYPE_CHECKING:
-    from cutile.tuning.trials import Trial, Tuning
+    from cutile.tuning.ranking import Ranking
+    from cutile.tuning.trials import Tuning
 
 
 class Tuned(Launcher):
@@ -26,7 +30,8 @@ class Tuned(Launcher):
     def __init__(self, kernel: Kernel | Module, candidates: Sequence[Candidate], tolerance: float | None) -> None:
         super().__init__(kernel.name, kernel.parameters)
         self.kernel, self.candidates, self.tolerance = kernel, candidates, tolerance
-        self._kernels = [(x, kernel if x.schedule is None else kernel.with_schedule(x.schedule)) for x in candidates]
+        self._scheduled: dict[Schedule | None, Kernel | Module] = {None: kernel}
+        self._kernels = [(candidate, self._kernel_for(candidate)) for candidate in candidates]
         self._tuned = {name for candidate in candidates for name in candidate.constants}
         self._winners: dict[Hashable, int] = {}
 
@@ -58,6 +63,12 @@ class Tuned(Launcher):
         tuning: Tuning = imported("cutile.tuning.trials").Tuning(self._kernels, args, keywords)
         return tuning
 
+    def _kernel_for(self, candidate: Candidate) -> Kernel | Module:
+        schedule = candidate.schedule
+        if not isinstance(schedule, Schedule | None) or (schedule and schedule not in self._scheduled):
+            self._scheduled[schedule] = self.kernel.with_schedule(schedule)  # which refuses anything else
+        return self._scheduled[schedule]
+
     def _defaults(self) -> Sequence[Any]:
         return self.kernel._defaults()
 
@@ -80,10 +91,21 @@ class Tuned(Launcher):
         if len(refusals) == len(self.candidates):
             raise refusals[0]
 
-    def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
+    def _first(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
+        """The call under the first candidate that traces."""
         self._require_untuned(keywords)
-        variant, call = next(self._unrefused(lambda place: self._resolve_as(place, args, keywords)))
-        if call.device() == HOST or count_tiles(variant.ir, all_extents(variant.ir, call.extents)) == 0:
+        return next(self._unrefused(lambda place: self._resolve_as(place, args, keywords)))
+
+    def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
+        variant, call = self._first(args, keywords)
+        if count_tiles(variant.ir, all_extents(variant.ir, call.extents)) == 0:
+            return variant, call
+        return self._choose(variant, call, args, keywords)
+
+    def _choose(
+        self, variant: Variant, call: Call, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[Variant, Call]:
+        if call.device() == HOST:
             return variant, call
         key = variant, call.device(), check_outputs(variant.ir, call)[1], *rounded_up(call.extents).values()
         if key not in self._winners:
@@ -91,12 +113,53 @@ class Tuned(Launcher):
         return self._resolve_as(self._winners[key], args, keywords)
 
 
-@user_facing
-def autotune(kernel: Kernel | Module, candidates: Iterable[Candidate], *, tolerance: float | None = None) -> Tuned:
-    """The kernel under whichever candidate is fastest for a call's device and size class.
+class Modelled(Tuned):
+    """Its choice follows a call's exact extents, as they decide the waves."""
 
-    Candidates' results must agree to within `tolerance` of an output's largest element.
+    def __init__(self, kernel: Kernel | Module, candidates: Sequence[Candidate]) -> None:
+        super().__init__(kernel, candidates, None)
+        self._chosen: dict[Hashable, Candidate] = {}
+        self._flaws: dict[Hashable, str | None] = {}
+
+    @user_facing
+    def tune(self, /, *args: Any, **keywords: Any) -> list[Trial]:
+        """Ranks the candidates for these arguments, which may be on the CPU. The first is what a GPU would run."""
+        ranking = self._ranking(self._positional(args, keywords), keywords)
+        ranking.winner(self._flaws, compiling=True)
+        return sorted(ranking.trials, key=lambda trial: trial.dropped is not None)
+
+    def _ranking(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Ranking:
+        self._first(args, keywords)
+        ranking: Ranking = imported("cutile.tuning.ranking").Ranking(self._kernel_for, self.candidates, args, keywords)
+        return ranking
+
+    def _choose(
+        self, variant: Variant, call: Call, args: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> tuple[Variant, Call]:
+        key = variant, call.device(), check_outputs(variant.ir, call)[1], *call.extents.values()
+        if key not in self._chosen:
+            remember(self._chosen, key, self._ranking(args, keywords).winner(self._flaws, call.device() != HOST))
+        return self._kernel_for(self._chosen[key])._resolve(args, {**keywords, **self._chosen[key].constants})
+
+
+@user_facing
+def autotune(
+    kernel: Kernel | Module,
+    candidates: Iterable[Candidate] = (Candidate(),),
+    *,
+    by: Literal["time", "model"] = "time",
+    tolerance: float | None = None,
+) -> Tuned:
+    """The kernel under whichever candidate is fastest for a call.
+
+    By "time" they are run on the GPU, once for each size class, and their results must agree to within `tolerance` of
+    an output's largest element. By "model" nothing is run: the cost estimator chooses, and also picks the `cluster` and
+    the `split` that a candidate leaves unset.
     """
+    if by not in ("time", "model"):
+        raise TileError(f"autotune was given by={by!r}", 'use "time" or "model"')
+    if by == "model" and tolerance is not None:
+        raise TileError('a tuning by="model" runs nothing, so has no results to compare', "leave tolerance unset")
     if not isinstance(kernel, Kernel | Module):
         raise TileError(f"autotune was given {kernel!r}", "pass a function under @ct.kernel, or a module")
     listed = list(candidates) if isinstance(candidates, Iterable) else []
@@ -106,4 +169,6 @@ def autotune(kernel: Kernel | Module, candidates: Iterable[Candidate], *, tolera
         raise TileError(f"{kernel.name} has no constant {name}", "tune keyword-only parameters and ct.Schedule fields")
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise TileError(f"the tolerance is {tolerance!r}", "give a number, 0 or more")
-    return Tuned(kernel, listed, tolerance)
+    if by == "model" and isinstance(kernel, Module) and is_lowered(kernel.ir):
+        raise TileError(f"{kernel.name} is lowered, so its schedule is built in", "tune the first-level module")
+    return Modelled(kernel, listed) if by == "model" else Tuned(kernel, listed, tolerance)

@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from cutile.runtime import cache, driver
 from cutile.runtime.cache import workers
 from cutile.tuning import records, trials
 from cutile.tuning.timing import Stopwatch
+from examples.matmul import matmul
 from tests.support import ROOT
 
 M, N, R = ct.axes("M N R")
@@ -70,6 +72,11 @@ def test_on_the_cpu_the_first_candidate_that_traces_runs(recorded):
         (lambda args: ct.autotune(shift, ct.candidates(depth=[2])), "no constant depth"),
         (lambda args: ct.autotune(shift, ct.candidates({"depth": 2})), "pass a ct.Schedule"),
         (lambda args: ct.autotune(shift, ROWS, tolerance=-1), "0 or more"),
+        (lambda args: ct.autotune(shift, ROWS, by="guess"), '"time" or "model"'),
+        (lambda args: ct.autotune(shift, ROWS, by="model", tolerance=0.1), "no results to compare"),
+        (lambda args: ct.autotune(shift, ROWS, by="model")(*args, bm=2), "passes bm, which is tuned"),
+        (lambda args: ct.autotune(shift, ROWS, by="model").tune(args[0][:3], *args[1:]), "axis M is 3"),
+        (lambda args: ct.autotune(shift, ct.candidates(ct.Schedule(split=2)), by="model")(*args), "no candidate"),
         (lambda args: ct.candidates(bm=4), r"bm=\[4\]"),
         (lambda args: ct.autotune(shift, ROWS)(*args, bm=2), "passes bm, which is tuned"),
         (lambda args: ct.autotune(shift, ROWS)(args[0][:3], *args[1:]), "axis M is 3"),
@@ -183,6 +190,7 @@ def test_nans_and_infinities_must_lie_in_the_same_places():
 def test_processes_that_record_at_once_lose_nothing(empty_cache):
     script = """
 import sys
+from types import SimpleNamespace
 from cutile.tuning import records
 for number in range(30):
     with records.turn():
@@ -193,3 +201,31 @@ for number in range(30):
     assert [records.winner(f"{rank}{number}") for rank in "abc" for number in range(30)] == [*range(30)] * 3
     cache.clear()
     assert records.winner("a0") is None
+
+
+def product_arrays(m, n, k, place=np.asarray):
+    return [place(np.empty(shape, ct.bfloat16.numpy)) for shape in [(m, k), (k, n), (m, n)]]
+
+
+def test_hopeless_candidates_are_not_compiled(monkeypatch):
+    compiled = []
+
+    def compile_all(jobs):
+        compiled.extend(jobs)
+        return [(job, SimpleNamespace(resources=SimpleNamespace(spills=False))) for job in jobs]
+
+    monkeypatch.setattr(workers, "compile_all", compile_all)
+    tiles = ct.candidates(bm=[64, 128], bn=[16, 32, 64, 128, 192, 256])
+    tuning = ct.autotune(matmul, tiles).tuning(*product_arrays(4096, 4096, 4096))
+    fit = tuning.screen()
+    assert len(compiled) == len(fit) == 8 and tuning.trials[-1] in fit
+    assert all(trial in fit or trial.dropped.startswith("estimated at") for trial in tuning.trials)
+    assert max(trial.estimate for trial in fit) <= min(trial.estimate for trial in tuning.trials if trial.dropped)
+
+
+def test_a_winner_that_the_first_release_recorded_is_found(pretend, recorded, monkeypatch):
+    key = "matmul at M<=8192 K<=64 N<=1024 on pretend with 132 SMs, b3dba9ed383ebc45f8eba8081a59ec26"
+    recorded.write_text(json.dumps({key: {"winner": 1, "candidate": "Candidate(bn=256)", "seconds": 1e-5}}))
+    monkeypatch.delattr(trials.Tuning, "run")
+    arrays = product_arrays(4224, 1024, 64, pretend.array)
+    assert ct.autotune(matmul, ct.candidates(bn=[128, 256])).tuning(*arrays).choose(None) == 1
