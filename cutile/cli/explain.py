@@ -1,4 +1,4 @@
-"""`cutile explain`: what lowering chose and why, what the kernel takes, and a picture of its pipeline."""
+"""`cutile explain`: what bounds a kernel, what lowering chose and why, what it takes, and a picture of its pipeline."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from cutile.kernels import Module
 @click.option("--svg", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also draw the pipeline.")
 @click.option("--no-compile", is_flag=True, help="Leave out registers and spills, which take a compile.")
 def explain(module: Module, words: tuple[str, ...], svg: Path | None, no_compile: bool) -> None:
-    """Show a kernel's choices, resources and pipeline.
+    """Show what bounds a kernel, and its choices, resources and pipeline.
 
-    NAME=VALUE sets the operands, extents and scalars that the picture is drawn for, as for `run`.
+    NAME=VALUE sets the operands, extents and scalars that it is estimated and drawn for, as for `run`.
     """
     from cutile.explain import explain_file
 

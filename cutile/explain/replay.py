@@ -8,19 +8,11 @@ from typing import NamedTuple
 
 from cutile.grammar.nodes import Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.target import WARPGROUP
+from cutile.lowering.cost.demands import instructions_of
+from cutile.lowering.target import HOPPER, WARPGROUP
 from cutile.simulator.device.warps import WARPS_IN_GROUP, Event, Warp
 
-# In cycles, roughly those of an H100's multiprocessor.
-_LATENCY = 600
-_FROM_GLOBAL = ("hopper.load", "hopper.copy", "hopper.gather", "hopper.bulk", "hopper.tma_load")  # these have it
-_BYTES_IN_CYCLE = 96
-_BYTE_PRODUCTS_IN_CYCLE = 4096  # multiply-adds of one-byte operands; wider ones take longer in proportion
-_SPECIAL_FUNCTIONS = "exp exp2 expm1 log log2 log1p pow div rcp sqrt rsqrt tanh erf sin cos"
-_CYCLES_FOR_REGISTER = {  # of the ops that do not take 1
-    **dict.fromkeys(("hopper.move", "tile.rename", "tile.full", "tile.iota", "tile.yield"), 0),
-    **{f"math.{name}": 8 for name in _SPECIAL_FUNCTIONS.split()},
-}
+_FROM_GLOBAL = ("hopper.load", "hopper.copy", "hopper.gather", "hopper.bulk", "hopper.tma_load")  # these have a latency
 
 
 class Timed(NamedTuple):
@@ -51,7 +43,7 @@ def replay(log: Mapping[Warp, Sequence[Event]]) -> list[Timed]:
         after_copies = done[warp] if event.op.get("by") == "copies" else 0
         start = max(now[warp], {"work": 0, "signal": after_copies}.get(event.kind, done[event.kind]))
         stop = done[event.kind] = start + _length(event)
-        end = stop + _LATENCY * (event.op.name in _FROM_GLOBAL)
+        end = stop + HOPPER.load_cycles * (event.op.name in _FROM_GLOBAL)
         if event.kind == "work" or event.op.name == "hopper.write" or event.op.get("by") in ("sync", "transpose"):
             now[warp] = end
         elif event.kind == "multiply":
@@ -73,9 +65,9 @@ def _length(event: Event) -> float:
     op = event.op
     if event.kind == "multiply":
         b = op.operands[1].buffer
-        return _registers(op.result) * WARPGROUP * b.sizes[op["over"]] * b.dtype.size / _BYTE_PRODUCTS_IN_CYCLE
+        return _registers(op.result) * WARPGROUP * b.sizes[op["over"]] * b.dtype.size / HOPPER.mma_bytes_a_cycle
     if event.kind == "work":
-        return _registers(*op.results, *op.operands) * sum(
-            _CYCLES_FOR_REGISTER.get(inner.name, 1) for inner in (op.body.ops if op.bodies else [op])
-        )
-    return event.bytes * (WARPS_IN_GROUP if event.kind == "drain" else 1) / _BYTES_IN_CYCLE
+        counts = [instructions_of(inner) for inner in op.body.ops] if op.bodies else [(op.name != "hopper.move", 0)]
+        lanes = sum(ordinary / HOPPER.lanes + special / HOPPER.special_lanes for ordinary, special in counts)
+        return _registers(*op.results, *op.operands) * WARPGROUP * lanes
+    return event.bytes * (WARPS_IN_GROUP if event.kind == "drain" else 1) / HOPPER.block_l2_bytes_a_cycle

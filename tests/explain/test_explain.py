@@ -40,8 +40,15 @@ def test_the_command(tmp_path):
 
 
 def test_a_lowered_file_is_explained_alike():
-    lowered = cutile("lower", MATMUL)
-    assert cutile("explain", "-", "--no-compile", input=lowered) == cutile("explain", MATMUL, "--no-compile")
+    """Only the estimate, which opens an explanation, needs an earlier phase."""
+    first, *rest = cutile("explain", MATMUL, "--no-compile").split("\n\n")
+    explained = {
+        phase: cutile("explain", "-", "--no-compile", input=cutile("lower", MATMUL, "--to", phase)).split("\n\n")
+        for phase in ("buffers", "hopper")
+    }
+    assert explained["hopper"][1:] == rest
+    assert explained["buffers"][0].splitlines()[-2:] == first.splitlines()[-2:]
+    assert "not estimated" in explained["hopper"][0]
 
 
 @pytest.mark.parametrize("name", pipelines.NAMES)
