@@ -89,7 +89,7 @@ def tiles(dtype: ct.DType, width: int, keys: int, causal: bool) -> list[tuple[in
         return [(32, 32)]
     if width > 128:
         return [(64, 64), (128, 80 if keys > _FEW_KEYS else 64)]
-    return [(64, 128), (128, 128), *([] if width > 64 else [(192, 128)] if causal else [(192, 160), (192, 128)])]
+    return [(64, 128), (128, 128), *[(192, 128 if causal else 160)] * (width <= 64)]
 
 
 def choose(
@@ -99,7 +99,7 @@ def choose(
     causal: bool,
     splits: bool,
 ) -> tuple[int, int, ct.Schedule]:
-    """The tile and the schedule for a dense batch of q, k and v. One kernel is profiled, and stands for the others."""
+    """The tile and the schedule for a dense q, k and v. One kernel is profiled, and stands for those of other rows."""
     q, k, v = arrays
     shapes = tiles(q.dtype, max(q.shape[-1], v.shape[-1]), k.shape[-2], causal)
     if q.is_empty or k.is_empty:
@@ -110,8 +110,7 @@ def choose(
     if splits:  # few rows merge sooner
         bq = 16 if q.shape[-2] <= 16 and q.dtype.size == 2 else shapes[0][0]
         options.append(((bq, shapes[0][1]), ct.Schedule(cluster={}, split="fill")))
-    works = [((bq, bs), work.retiled({Q: bq, S: bs}), schedule) for (bq, bs), schedule in options]
-    shape, schedule = fastest(works, processors(q.device))
+    shape, schedule = fastest([(x, work.retiled({Q: x[0]}), each) for x, each in options], processors(q.device))
     return *shape, ct.Schedule(split=schedule.split)
 
 

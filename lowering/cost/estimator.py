@@ -18,7 +18,8 @@ from cutile.lowering.target import HOPPER
 from cutile.lowering.to_stage.stream_k import LEAST_STEPS
 
 _DEEPEST = 8
-_SLACK = 0.005  # of a block's own time, so that of two steps with one bound the lighter wins
+# What a step and a call add of the time that does not bound them, so that of two with one bound the lighter wins.
+_STEP_SLACK, _CALL_SLACK = 0.005, 0.05
 _IN_TURN = 1.25  # times its busier unit, from which a step is blamed on the turns that the two take
 _THREADS = ("arithmetic", "special functions", "shared memory")
 
@@ -109,9 +110,7 @@ class _Step(NamedTuple):
     def among(self, blocks: float) -> Cost:
         traffic = self.traffic.times(blocks)
         cycles, cause, op = _greatest([self.alone, traffic])
-        exposed = self.alone.cycles if traffic.cause == "DRAM" else cycles  # DRAM's own rate is a measured one
-        cycles = max(cycles, exposed + HOPPER.exposed_traffic * traffic.cycles)
-        return Cost(cycles + _SLACK * self.alone.cycles, cause, op)
+        return Cost(cycles + HOPPER.exposed_traffic * traffic.cycles + _STEP_SLACK * self.alone.cycles, cause, op)
 
 
 class _Launch:
@@ -161,7 +160,9 @@ class _Launch:
         dram = _total("DRAM", [(self._dram_bytes(x) * p.steps, x.op) for p in phases for x in p.transfers])
         dram = dram.times(self.tiles / HOPPER.dram_bytes_a_cycle)
         if dram.cycles > sum(cost.cycles for cost in costs):
-            costs = [dram]
+            costs = [dram, *(cost.times(_CALL_SLACK) for cost in costs)]
+        else:
+            costs.append(dram.times(_CALL_SLACK))
         cycles = sum(cost.cycles for cost in costs) + HOPPER.load_cycles
         tensor = sum(x.cycles * p.steps for p in phases for x in p.demands if x.unit == "tensor cores")
         tiles = math.prod(self.work.grid.values())

@@ -100,10 +100,14 @@ MEASURED = {
     "4096x4096x4096-pingpong=True": lambda: product(*_CUBE, {"bn": 128}, pingpong=True),
     "512x512x32768-split=4": lambda: product(*_LONG, split=4),
     "512x512x32768-split=fill": lambda: product(*_LONG, split="fill"),
-    "512x512x32768-split=stream": lambda: product(*_LONG, split="stream"),
     "512x512x512-sequential=[block]": lambda: product(512, 512, 512, sequential=["block"]),
     "4096x128-causal": lambda: attention(4096, 128, 64),
 }
+
+
+def test_stream_k_loses_what_tiles_share_in_the_l2():
+    filled, streamed = (estimate(product(*_LONG, split=split)) for split in ("fill", "stream"))
+    assert streamed.bound.cause == "DRAM" and streamed.cycles > 1.8 * filled.cycles
 
 
 @pytest.mark.parametrize("label", MEASURED)
