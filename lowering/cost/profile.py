@@ -16,7 +16,7 @@ from cutile.grammar.phases import phase_of
 from cutile.grammar.types import Projection, TensorType
 from cutile.lowering.analysis.grid import Grid
 from cutile.lowering.analysis.ir import find, made_by, within
-from cutile.lowering.analysis.rings import only_accumulates
+from cutile.lowering.analysis.products import only_accumulates
 from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.cost.demands import demands_of
 from cutile.lowering.cost.scalars import Numbers, Scalars
