@@ -1,5 +1,6 @@
 """Fixtures for tests that run both in the simulator and as compiled kernels."""
 
+import itertools
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -72,6 +73,7 @@ def empty_cache(monkeypatch, tmp_path):
 
 def pytest_addoption(parser):
     parser.addoption("--fill-cache", action="store_true", help="compile what the gpu tests launch, but simulate it")
+    parser.addoption("--cases", type=int, help="run at most so many cases of each test, spread from first to last")
 
 
 def pytest_configure(config):
@@ -79,11 +81,19 @@ def pytest_configure(config):
         PretendGpu(pytest.MonkeyPatch(), compiles=True)
 
 
+def _spread(items, most):
+    tests = [list(cases) for _, cases in itertools.groupby(items, lambda item: (item.path, item.originalname))]
+    return {cases[round(place)] for cases in tests for place in np.linspace(0, len(cases) - 1, most)}
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """A default `-m` in the configuration would not do, as `-m gpu` replaces it."""
-    if "exhaustive" not in config.getoption("markexpr"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    whole = "exhaustive" in config.getoption("markexpr")
+    kept = [item for item in items if whole or not item.get_closest_marker("exhaustive")]
+    kept = _spread(kept, most) if (most := config.getoption("--cases", None)) else set(kept)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_runtest_setup(item):
