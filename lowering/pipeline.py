@@ -24,6 +24,7 @@ from cutile.lowering.to_buffers.unroll_taps import unroll_taps
 from cutile.lowering.to_buffers.unroll_topk import unroll_topk
 from cutile.lowering.to_buffers.widen_arithmetic import widen_arithmetic
 from cutile.lowering.to_hopper.allocate_shared import allocate_shared
+from cutile.lowering.to_hopper.alternate_scratch import alternate_scratch
 from cutile.lowering.to_hopper.batch_copies import batch_copies
 from cutile.lowering.to_hopper.fuse_pointwise import fuse_pointwise
 from cutile.lowering.to_hopper.guard_rescale import guard_rescale
@@ -40,6 +41,7 @@ from cutile.lowering.to_layout.lower_topk import lower_topk
 from cutile.lowering.to_layout.share_operands import share_operands
 from cutile.lowering.to_layout.sink_reductions import sink_reductions
 from cutile.lowering.to_loops.eliminate_masks import eliminate_masks
+from cutile.lowering.to_loops.factor_scales import factor_scales
 from cutile.lowering.to_loops.legalize_dot import legalize_dot
 from cutile.lowering.to_loops.lower_regions import lower_regions
 from cutile.lowering.to_loops.lower_slices import lower_slices
@@ -49,12 +51,12 @@ from cutile.lowering.to_loops.order_reductions import order_reductions
 from cutile.lowering.to_loops.pad_tiles import pad_tiles
 from cutile.lowering.to_loops.simplify_gathers import dedupe_loads, gathers_to_boxes
 from cutile.lowering.to_loops.split_reduction import split_reduction
-from cutile.lowering.to_stage.async_accumulate import async_accumulate
 from cutile.lowering.to_stage.bound_depths import bound_depths
 from cutile.lowering.to_stage.distribute_tiles import distribute_tiles
+from cutile.lowering.to_stage.flatten_loops import flatten_loops
 from cutile.lowering.to_stage.guard_masks import guard_masks
-from cutile.lowering.to_stage.overlap_products import overlap_products
 from cutile.lowering.to_stage.peel_masked_steps import peel_masked_steps
+from cutile.lowering.to_stage.pipeline_loops import pipeline_loops
 from cutile.lowering.to_stage.prefetch import prefetch
 from cutile.lowering.to_stage.resolve_schedule import resolve_schedule
 from cutile.lowering.to_stage.warp_specialize import warp_specialize
@@ -87,6 +89,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(lower_regions, _TIDY),
         Pass(gathers_to_boxes, optional=True),
         Pass(saturate_indices, _TIDY, optional=True),
+        Pass(factor_scales, optional=True),
         Pass(split_reduction),
         Pass(legalize_dot),
         Pass(lower_slices),
@@ -113,8 +116,8 @@ PASSES_TO: dict[Phase, list[Pass]] = {
     "stage": [
         Pass(resolve_schedule),
         Pass(bound_depths),
-        Pass(overlap_products, optional=True),
-        Pass(async_accumulate, optional=True),
+        Pass(flatten_loops, optional=True),
+        Pass(pipeline_loops, optional=True),
         Pass(prefetch),
         Pass(peel_masked_steps, optional=True),
         Pass(guard_masks, optional=True),
@@ -133,6 +136,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(merge_syncs, optional=True),
         Pass(schedule_products, optional=True),
         Pass(tma_store, optional=True),
+        Pass(alternate_scratch, optional=True),
         Pass(allocate_shared),
         Pass(lower_barriers, _TIDY),
         Pass(select_instructions, _TIDY),
