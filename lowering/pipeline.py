@@ -34,6 +34,7 @@ from cutile.lowering.to_hopper.reuse_registers import reuse_registers
 from cutile.lowering.to_hopper.schedule_products import schedule_products
 from cutile.lowering.to_hopper.select_instructions import select_instructions
 from cutile.lowering.to_hopper.tma_store import tma_store
+from cutile.lowering.to_hopper.version_steps import version_steps
 from cutile.lowering.to_layout.infer_layouts import infer_layouts
 from cutile.lowering.to_layout.lower_cross_thread import lower_cross_thread
 from cutile.lowering.to_layout.lower_scan import lower_scan
@@ -138,6 +139,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(tma_store, optional=True),
         Pass(alternate_scratch, optional=True),
         Pass(allocate_shared),
+        Pass(version_steps, optional=True),
         Pass(lower_barriers, _TIDY),
         Pass(select_instructions, _TIDY),
         Pass(fuse_pointwise),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -393,10 +392,10 @@ def slot(op: Op, axes: Axes) -> list[Type]:
 
 @declare("stage.view", "buffer", typed=True, since="buffers")
 def view(op: Op, axes: Axes) -> list[Type]:
-    """The same memory as a buffer, under other names for its axes."""
+    """The same memory as a buffer, under other names for its axes, or with rows of another element type."""
     old, new = op.operands[0].buffer, op.result.buffer
-    if old.dimensions != new.dimensions or replace(old, shape=new.shape) != new:
-        raise TileError("stage.view changes more of a buffer than the names of its axes", "give it the buffer's sizes")
+    if len({(x.dimensions[:-1], x.bytes, x.swizzle, x.padded) for x in (old, new)}) > 1:
+        raise TileError("stage.view changes the rows of a buffer", "give it the buffer's rows, bytes and swizzle")
     return [new]
 
 

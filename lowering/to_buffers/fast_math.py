@@ -7,7 +7,8 @@
 
 A scale moves only if it is known to be positive. It folds into the exponent only for scores that come from a
 contraction, as only those are short of arithmetic units, and only if `m` is one for each of its rows. Of one for each
-column, a thread holds too many for that to pay.
+column, a thread holds too many for the test that large ones need. A loaded `m`, as in a backward pass, needs no test
+beside a scale that rounds: the difference already errs in proportion to it.
 """
 
 from __future__ import annotations
@@ -74,8 +75,12 @@ def fast_math(kernel: Op) -> Op:
             if difference and difference.operands[1].tile.count < x.tile.count:
                 scores, scale = scaled(difference.operands[0]) or (difference.operands[0], b.constant(1, F32))
                 by_rows = all((x.tile.shape, axis) not in columns for axis in difference.operands[1].tile.axes)
-                if is_product(scores) and scores.tile.shape == x.tile.shape and by_rows:
-                    return _fused_exponent(b, scores, scale, difference.operands[1], base)
+                if is_product(scores) and scores.tile.shape == x.tile.shape:
+                    top = difference.operands[1]
+                    if _is_inexact(scale) and _is_given(top):
+                        return _folded_exponent(b, scores, scale, top, base)
+                    if by_rows:
+                        return _fused_exponent(b, scores, scale, top, base)
             return b.math("exp2", b.math("mul", x, base))
         if op.name == "math.div" and x.dtype is F32 and 1 <= abs(constant_of(x) or 0) <= 2 and not x.tile.shape:
             return b.math("mul", b.math("rcp", op.operands[1]), x)
@@ -112,6 +117,22 @@ def _fused_exponent(b: Rewriter, scores: Value, scale: Value, top: Value, base: 
     """The fused form errs in proportion to `top`, so rows where that is not modest subtract it first."""
     fused = b.math("where", b.math("lt", _MODEST, b.math("abs", top)), 0.0, top)
     shifted = b.math("rescale", scores, scale, excess := b.math("sub", top, fused))
-    slope, bias = b.math("mul", scale, base), b.math("mul", fused, -base)
-    fused.name, excess.name, slope.name, bias.name = "modest_top", "excess", "scale_log2", "bias_log2"
-    return b.math("exp2", b.math("fma", shifted, slope, bias))
+    fused.name, excess.name = "modest_top", "excess"
+    return _folded_exponent(b, shifted, scale, fused, base)
+
+
+def _folded_exponent(b: Rewriter, scores: Value, scale: Value, top: Value, base: float) -> Value:
+    slope, bias = b.math("mul", scale, base), b.math("mul", top, -base)
+    slope.name, bias.name = "scale_log2", "bias_log2"
+    return b.math("exp2", b.math("fma", scores, slope, bias))
+
+
+def _is_inexact(scale: Value) -> bool:
+    """Whether multiplying by a scale may round."""
+    return math.frexp(constant_of(scale) or 0)[0] != 0.5
+
+
+def _is_given(top: Value) -> bool:
+    """Whether a tile comes straight from memory, so that nothing ties it to the way in which the scores are rounded."""
+    cast = made_by(top, "math.cast")
+    return made_by(cast.operands[0] if cast else top, "stage.load", "stage.read") is not None

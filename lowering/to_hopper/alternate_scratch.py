@@ -29,6 +29,8 @@ def _alternate(kernel: Op, block: Block, loop: Op, sync: Op) -> None:
     b, buffers, before = Rewriter.of(kernel, Block()), [*map(maker, sync.operands)], (block.ops, loop.body.ops)
     b.location, place = sync.location, block.ops.index(loop)
     pairs = [b.value("stage.scratch", type=x.type, copies=2) for x in sync.operands]
+    for pair, x in zip(pairs, sync.operands, strict=True):
+        pair.name = x.name or "scratch"
     b.op("stage.sync", *pairs)
     with b.inside(Block()) as head:
         parity = (b.index(loop.body.arguments[0]) % 2).narrowed().value

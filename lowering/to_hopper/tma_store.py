@@ -5,18 +5,20 @@
 
 Each warp stores its own 16 rows, so it waits for no other. The stores drain while the next chunk is computed, and then
 under the next tile's products, or the next step's. Into an `accumulate` operand, TMA adds. A tile whose columns are
-dealt to several warpgroups is one chunk.
+dealt to several warpgroups is one chunk. Stores share their buffers where they can.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import BOOL
-from cutile.grammar.nodes import Op, Value, axes_of, resolved_of
+from cutile.grammar.nodes import Block, Op, Value, axes_of, resolved_of
 from cutile.grammar.types import BufferType
 from cutile.lowering import scratch
 from cutile.lowering.analysis.copy_engines import why_no_tma_store
@@ -42,38 +44,95 @@ class _Staging:
     parts: int  # of the columns, each with warpgroups of its own
 
     @property
+    def width(self) -> int:
+        return self.buffer.sizes[self.columns]
+
+    @property
+    def bytes(self) -> int:
+        return footprint(self.buffer) * self.copies
+
+    @property
+    def form(self) -> Hashable:
+        """What decides which bytes each warp writes."""
+        axis, size = self.buffer.shape[0]
+        return axis == self.rows, size, self.buffer.bytes, self.buffer.swizzle, self.parts
+
+    @property
     def box_columns(self) -> int:
         own = self.buffer.sizes[self.columns] // self.parts
         return self.buffer.panel if self.buffer.shape[-1][0] == self.columns else own
 
 
 def tma_store(kernel: Op) -> Op:
-    paths, plans = enclosing(kernel), {}
+    paths = enclosing(kernel)
     stores = [op for op in find(kernel, "stage.store") if is_tile(op.operands[0].type)]
     stores = [op for op in stores if fragment_axes(layout_of(op.operands[0])) and op.operands[1].source is None]
     stores = [op for op in stores if all(outer.name != "stage.team" for outer in paths[op])]
     stores = [op for op in stores if not _is_rare(op, paths[op])]
-    teams = 2 if resolved_of(kernel).pingpong else 1
-    spare, depths = spare_bytes(kernel), {op: sum(outer.name == "stage.for" for outer in paths[op]) for op in stores}
-    for depth in sorted(set(depths.values()), reverse=True):  # the stores that run most often choose first
-        peers = [store for store in stores if depths[store] == depth]
-        room = min(spare, _STAGING_BYTES) // (len(peers) * teams)
-        for store in peers:
-            name, reason = store.operands[1].name, _obstacle(kernel, store)
-            if reason is None and (plan := _staging(store, room)):
-                plans[store] = plan
-                spare -= rounded_up(footprint(plan.buffer) * plan.copies * teams, RING_ALIGNMENT)
-                note(kernel, f"{name} is stored by TMA, {plan.buffer.sizes[plan.columns]} columns at a time")
-            else:
-                note(kernel, f"{name} is stored from registers, not by TMA: {reason or 'shared memory is too short'}")
+    alike: defaultdict[Hashable, list[Op]] = defaultdict(list)
+    for store in stores:
+        if reason := _obstacle(kernel, store):
+            note(kernel, f"{store.operands[1].name} is stored from registers, not by TMA: {reason}")
+        else:
+            alike[_form(store)].append(store)
+    (consumers,) = find(kernel, "stage.roles") or find(kernel, "stage.launch")
+    with (b := Rewriter.of(kernel)).inside(Block()) as head:
+        plans = _plans(b, kernel, list(alike.values()), paths)
+
+    sent: list[tuple[Block, Value | None, int]] = [(head, None, 0)]  # where each store went, and the chunks so far
 
     def rule(b: Rewriter, op: Op) -> Replacement:
-        return _store_in_chunks(b, op, plans[op]) if op in plans else None
+        """A store that follows one through the same buffers goes on round them, if both are sure to go by TMA."""
+        if op not in plans:
+            return None
+        (plan, buffers), is_sure = plans[op], not Access.of(op).counts and not op.get("anywhere")
+        block, through, count = sent[-1]
+        first = count if is_sure and block is b.block and through is buffers else 0
+        count = first + op.operands[0].tile.sizes[plan.columns] // plan.width
+        sent.append((b.block, buffers if is_sure else None, count))
+        return _store_in_chunks(b, op, plan, buffers, first)
 
     if plans:
-        (consumers,) = find(kernel, "stage.roles") or find(kernel, "stage.launch")
-        consumers.body.ops.append(Op("hopper.store_wait", attributes={"pending": 0}, location=consumers.location))
+        last = Op("hopper.store_wait", attributes={"pending": 0}, location=consumers.location)
+        consumers.body.ops = [*head.ops, *consumers.body.ops, last]
     return dce(rewrite(kernel, rule))
+
+
+def _form(store: Op) -> Hashable:
+    """What is the same for stores that are sure to share their buffers."""
+    value, layout = store.operands[0], layout_of(store.operands[0])
+    axes = fragment_axes(layout) or ()
+    return value.dtype, column_parts(layout), *((layout.shape[x], x == Access.of(store).unit_axis) for x in axes)
+
+
+def _plans(
+    b: Rewriter, kernel: Op, groups: list[list[Op]], paths: dict[Op, tuple[Op, ...]]
+) -> dict[Op, tuple[_Staging, Value]]:
+    """Each store's chunks and buffers. The groups that run most often choose first."""
+    teams, spare = 2 if resolved_of(kernel).pingpong else 1, spare_bytes(kernel)
+    plans: dict[Op, tuple[_Staging, Value]] = {}
+    depths = [max(sum(op.name == "stage.for" for op in paths[store]) for store in group) for group in groups]
+    for depth in sorted(set(depths), reverse=True):
+        room = min(spare, _STAGING_BYTES) // (depths.count(depth) * teams)
+        for store in (store for group, own in zip(groups, depths, strict=True) if own == depth for store in group):
+            name, b.location = store.operands[1].name, store.location
+            if shared := next(filter(None, (_beside(store, *other) for other in plans.values())), None):
+                plans[store] = shared
+            elif plan := _staging(store, room):
+                plans[store] = plan, b.value("stage.scratch", type=plan.buffer, copies=plan.copies, private=True)
+                plans[store][1].name = f"{name}_staging"
+                spare -= rounded_up(plan.bytes * teams, RING_ALIGNMENT)
+            else:
+                note(kernel, f"{name} is stored from registers, not by TMA: shared memory is too short")
+                continue
+            note(kernel, f"{name} is stored by TMA, {plans[store][0].width} columns at a time")
+    return plans
+
+
+def _beside(store: Op, other: _Staging, buffers: Value) -> tuple[_Staging, Value] | None:
+    """How a store can use another's buffers, if each warp would use the same bytes of them. It waits for its own."""
+    plan = _staging(store, other.bytes)
+    return (replace(plan, copies=other.copies), buffers) if plan and plan.form == other.form else None
 
 
 def _is_rare(store: Op, path: tuple[Op, ...]) -> bool:
@@ -119,20 +178,20 @@ def _staging(store: Op, room: int) -> _Staging | None:
     return None
 
 
-def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging) -> list[Value]:
+def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging, buffers: Value, first: int) -> list[Value]:
     value, access, width = store.operands[0], Access.of(store), plan.buffer.sizes[plan.columns]
     sides = {plan.rows: _WARP_ROWS, plan.columns: plan.box_columns}
     box = BufferType(value.dtype, tuple((axis, sides[axis]) for axis in plan.buffer.sizes), plan.buffer.swizzle)
     to = "add" if access.tensor.tensor.access == "accumulate" else "store"
     map = b.value("hopper.tensor_map", access.tensor, axes=access.axes, box=box, to=to)
-    buffers = b.value("stage.scratch", type=plan.buffer, copies=plan.copies, private=True)
-    buffers.name, local = f"{access.tensor.name}_staging", set(b.block.ops)
+    buffers = buffers if buffers.type == plan.buffer else b.value("stage.view", buffers, type=plan.buffer)
+    local = set(b.block.ops)
     fits = b.index(b.constant(True, BOOL))
     for axis, count in access.counts.items():
         fits &= b.index(count) >= value.tile.sizes[axis]
     for index in access.indices if store.get("anywhere") else ():
         fits &= b.index(index) >= 0
-    for number, start in enumerate(range(0, value.tile.sizes[plan.columns], width)):
+    for number, start in enumerate(range(0, value.tile.sizes[plan.columns], width), first):
         chunk = value if plan.parts > 1 else _Chunks(b, local, plan.columns, start, width).of(value)
         part = _shifted(b, access, plan.columns, start)
         b.location = store.location
