@@ -18,9 +18,9 @@ from cutile.lowering.rewrite import Rewriter
 def alternate_scratch(kernel: Op) -> Op:
     for block in [body for op in within(kernel) for body in op.bodies]:
         for loop in [op for op in block.ops if op.name == "stage.for" and products(op.body.ops) and not op.get("edge")]:
-            first, *others = [op for op in loop.body.ops if op.name == "stage.sync"] or [None]
-            if first and first.operands and others and all(maker(x) in loop.body.ops for x in first.operands):
-                _alternate(kernel, block, loop, first)
+            syncs = [op for op in loop.body.ops if op.name == "stage.sync"]
+            if syncs[1:] and syncs[0].operands and all(maker(x) in loop.body.ops for x in syncs[0].operands):
+                _alternate(kernel, block, loop, syncs[0])
     return kernel
 
 

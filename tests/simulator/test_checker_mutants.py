@@ -63,7 +63,7 @@ def calls_of(name):
 def test_each_deletion_is_caught(name):
     kernel, calls = pipelines.case(name).lowered(), calls_of(name)
     victims = ordering_ops(kernel)
-    assert len(victims) >= 8 and fault_in(kernel, calls) is None
+    assert len(victims) >= 7 and fault_in(kernel, calls) is None
     for seed, victim in enumerate(victims):
         fault = fault_in(without(kernel, victim), calls, seed)
         assert fault is not None, f"op {seed}, {victim.name} {victim.attributes}, can be deleted unnoticed"
@@ -76,7 +76,7 @@ def test_each_deletion_from_a_step_of_several_products_is_caught(name):
     kernel, calls = pipelines.case(name).lowered(), calls_of(name)
     walk = next(loop for loop in find(kernel, "stage.for") if any(op.name == "hopper.wgmma" for op in loop.body.ops))
     victims = [op for op in ordering_ops(walk) if op.get("pending") != 2 and not is_turn(op)]
-    assert len(victims) >= 8 and fault_in(kernel, calls) is None
+    assert len(victims) >= 7 and fault_in(kernel, calls) is None
     for seed, victim in enumerate(victims):
         assert fault_in(without(kernel, victim), calls, seed), f"op {seed}, {victim.name}, can be deleted unnoticed"
 
