@@ -18,9 +18,9 @@ from cutile.lowering.rewrite import Rewriter
 def alternate_scratch(kernel: Op) -> Op:
     for block in [body for op in within(kernel) for body in op.bodies]:
         for loop in [op for op in block.ops if op.name == "stage.for" and products(op.body.ops) and not op.get("edge")]:
-            first, *others = [op for op in loop.body.ops if op.name == "stage.sync"] or [None]
-            if first and first.operands and others and all(maker(x) in loop.body.ops for x in first.operands):
-                _alternate(kernel, block, loop, first)
+            syncs = [op for op in loop.body.ops if op.name == "stage.sync"]
+            if syncs[1:] and syncs[0].operands and all(maker(x) in loop.body.ops for x in syncs[0].operands):
+                _alternate(kernel, block, loop, syncs[0])
     return kernel
 
 
@@ -29,6 +29,8 @@ def _alternate(kernel: Op, block: Block, loop: Op, sync: Op) -> None:
     b, buffers, before = Rewriter.of(kernel, Block()), [*map(maker, sync.operands)], (block.ops, loop.body.ops)
     b.location, place = sync.location, block.ops.index(loop)
     pairs = [b.value("stage.scratch", type=x.type, copies=2) for x in sync.operands]
+    for pair, x in zip(pairs, sync.operands, strict=True):
+        pair.name = x.name or "scratch"
     b.op("stage.sync", *pairs)
     with b.inside(Block()) as head:
         parity = (b.index(loop.body.arguments[0]) % 2).narrowed().value
