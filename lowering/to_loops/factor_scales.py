@@ -63,6 +63,8 @@ def _out_of_product(b: Rewriter, dot: Op) -> Value | None:
     are_narrow = all(x.stored.dtype.size == 1 and x.stored.dtype is not BOOL and is_loaded(x.stored) for x in sides)
     if not are_narrow or left.stored.dtype.is_float != right.stored.dtype.is_float or not left.scales + right.scales:
         return None
+    if not {*left.counts, *right.counts} <= {*dot["over"]}:  # padded rows stay zero, whatever their scales are
+        return None
     factor = reduce(partial(b.math, "mul"), (b.cast(scale, F32) for scale in left.scales + right.scales))
     for count in dict.fromkeys([*left.counts.values(), *right.counts.values()]):
         factor = b.math("where", b.index(count) > 0, factor, 0.0)  # the scale of mere overhang may be anything

@@ -60,3 +60,15 @@ def test_the_tensor_cores_read_them_as_they_are_stored(name):
     dtype, *settings = CASES[name]
     mmas = find(lower(block_scaled(*settings).bind(*arguments_of(dtype), 300)[0], "buffers"), "stage.mma")
     assert {x.buffer.dtype for mma in mmas for x in mma.operands[:2]} == {dtype}
+
+
+def test_padded_rows_are_zero_whatever_their_scales():
+    @ct.kernel(a=ct.read(M, K), scales=ct.read(M), b=ct.read(N, K), c=ct.write(M, N))
+    def product(a, scales, b, c):
+        for block in ct.blocks({M: 64, N: 64}):
+            some = block.within(M, 0, 40)
+            c[block] = ct.dot((a[some] * scales[some]).pad(0), b[block].astype(ct.float32), over=K)
+
+    a, scales = np.ones((64, 64), np.int8), np.float32([2] * 40 + [np.nan] * 24)
+    c = product.check(a, scales, a, np.empty((64, 64), np.float32)).outputs["c"]
+    assert (c[:40] == 128).all() and (c[40:] == 0).all()
