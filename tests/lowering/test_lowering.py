@@ -152,6 +152,18 @@ def test_a_row_of_huge_scaled_values_has_a_finite_softmax(backend):
     np.testing.assert_array_equal(backend.numpy(y), 1 / 64)
 
 
+def test_masked_scores_weigh_nothing_beside_a_loaded_maximum_that_is_the_least_float():
+    @ct.kernel(q=ct.read(Q, D), k=ct.read(S, D), top=ct.read(Q), y=ct.write(Q, S))
+    def weights(q, k, top, y):
+        for block in ct.blocks({Q: 64, S: 64}):
+            scores = ct.where(block.index(S) < block.index(Q), ct.dot(q[block], k[block], over=D), -math.inf)
+            y[block] = ct.exp(scores * 0.3 - top[block])
+
+    top = np.float32([np.finfo(np.float32).min] + [0] * 63)
+    y = weights.check(blank(64, 64), blank(64, 64), top, blank(64, 64)).outputs["y"]
+    np.testing.assert_array_equal(y, np.tri(64, k=-1))
+
+
 def test_a_conflict_of_layouts_is_converted_and_noted(backend):
     @ct.kernel(x=ct.read(M, N), y=ct.write(N, M))
     def transpose(x, y):
