@@ -60,7 +60,7 @@ def test_attention_backward_loads_each_tile_once_and_overlaps_its_products():
     assert loaded == ["d_out", "delta", "k", "lse", "q", "v"]
     assert all(mma.result.tile.layout.threads[-1].axis for mma in find(kernel, "stage.mma"))
     kernel = lower(kernel)
-    assert [wait["pending"] for wait in find(kernel, "hopper.wgmma_wait")] == [1, 1, 2, 1, 0]
+    assert [wait["pending"] for wait in find(kernel, "hopper.wgmma_wait")] == [1, 1, 2, 1, 0] * 2  # with masks, and not
     assert [map["to"] for map in find(kernel, "hopper.tensor_map") if map.operands[0].name == "d_q"] == ["add"]
 
 
