@@ -29,6 +29,11 @@ def is_straight(loop: Op) -> bool:
     return waits_for_each(ops) and products(ops) == find(loop, "stage.mma")
 
 
+def ends_with_none_in_flight(ops: list[Op]) -> bool:
+    """Whether some ops have products, and wait for them all in the end."""
+    return [op.get("pending") for op in ops if op.name in ("stage.mma", "stage.wait")][-1:] == [0]
+
+
 def slot_of(buffer: Value) -> Op | None:
     """The op that gave a buffer, if that is part of a ring's slot."""
     is_buffer = isinstance(buffer.type, BufferType)

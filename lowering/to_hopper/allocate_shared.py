@@ -69,7 +69,7 @@ def _may_shrink(kernel: Op) -> list[Op]:
 
 def _needless_sync(kernel: Op) -> Op | None:
     """The sync that waits for the last readers of the first scratch buffer's memory, if it can have had none."""
-    first = find(kernel, "stage.scratch")[:1]
+    first = [op for op in find(kernel, "stage.scratch") if not (op.get("private") and "copies" in op.attributes)][:1]
     syncs = (op for op in kernel.body.ops[-1].body.ops if op.name == "stage.sync")
     return next((op for op in syncs if op.operands and [maker(op.operands[0])] == first), None)
 

@@ -3,21 +3,24 @@
     for i: s = stage.scratch; sync (s); write s; sync; read s
     ->  both = stage.scratch [copies: 2]; sync (both); for i: s = stage.slot (both, i % 2); write s; sync; read s
 
-Whoever writes a copy has passed the sync of the step between, so all have finished with that copy.
+Whoever writes a copy has passed the sync of the step between, so all have finished with that copy. A loop whose
+products trail is left alone, as they may run on from the loop before it, past the first sync.
 """
 
 from __future__ import annotations
 
 from cutile.grammar.nodes import Block, Op
 from cutile.lowering.analysis.ir import maker, within
-from cutile.lowering.analysis.products import products
+from cutile.lowering.analysis.products import ends_with_none_in_flight
 from cutile.lowering.analysis.shared_memory import spare_bytes
 from cutile.lowering.rewrite import Rewriter
 
 
 def alternate_scratch(kernel: Op) -> Op:
     for block in [body for op in within(kernel) for body in op.bodies]:
-        for loop in [op for op in block.ops if op.name == "stage.for" and products(op.body.ops) and not op.get("edge")]:
+        for loop in [op for op in block.ops if op.name == "stage.for" and not op.get("edge")]:
+            if not ends_with_none_in_flight(loop.body.ops):
+                continue
             syncs = [op for op in loop.body.ops if op.name == "stage.sync"]
             if syncs[1:] and syncs[0].operands and all(maker(x) in loop.body.ops for x in syncs[0].operands):
                 _alternate(kernel, block, loop, syncs[0])

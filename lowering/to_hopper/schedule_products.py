@@ -76,16 +76,13 @@ def _handovers(kernel: Op, trails: dict[Op, _Trail]) -> dict[Op, Op]:
     firsts = {loop: loop for loop in trails}
     for body in (body for op in within(kernel) for body in op.bodies):
         for old, new in itertools.pairwise(op for op in body.ops if not is_plain(op)):
-            if (
-                old in trails
-                and new in trails
-                and new.operands[0] is old.operands[1]
-                and old.get("edge") != new.get("edge")
-            ):
-                marks = [(trails[x].places, [*map(ring_of, trails[x].releases)]) for x in (old, new)]
-                users = [op for op in body.ops if not set(old.results).isdisjoint(inputs(op))]
-                if marks[0] == marks[1] and new.operands[2:] == old.results and users == [new]:
-                    firsts[new] = firsts[old]
+            if old not in trails or new not in trails or old.get("edge") == new.get("edge"):
+                continue
+            marks = [(trails[x].places, [*map(ring_of, trails[x].releases)]) for x in (old, new)]
+            users = [op for op in body.ops if not set(old.results).isdisjoint(inputs(op))]
+            goes_on = new.operands[0] is old.operands[1] and new.operands[2:] == old.results
+            if goes_on and marks[0] == marks[1] and users == [new]:
+                firsts[new] = firsts[old]
     return firsts
 
 

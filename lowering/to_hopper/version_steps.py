@@ -13,6 +13,7 @@ from functools import partial, reduce
 
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.analysis.ir import find, is_plain, is_tile
+from cutile.lowering.analysis.products import ends_with_none_in_flight
 from cutile.lowering.analysis.uses import leading_to
 from cutile.lowering.rewrite import Rewriter
 
@@ -20,9 +21,8 @@ from cutile.lowering.rewrite import Rewriter
 def version_steps(kernel: Op) -> Op:
     for loop in find(kernel, "stage.for"):
         ops = loop.body.ops
-        last = [op for op in ops if op.name in ("stage.mma", "stage.wait")][-1:]
         guards = [op for op in ops if _is_guard(op, ops)]
-        if len(guards) > 1 and last and last[0].get("pending") == 0 and not loop.get("edge"):
+        if len(guards) > 1 and ends_with_none_in_flight(ops) and not loop.get("edge"):
             _version(kernel, loop, guards)
     return kernel
 
