@@ -158,7 +158,7 @@ class _Rotation:
         if steady.start:
             state = b.loop(self.start, steady.start, state, partial(self.overlapped_step, None), edge=True)
         state = b.loop(steady.start or self.start, steady.stop, state, partial(self.overlapped_step, steady))
-        return b.loop(steady.stop, self.stop, state, partial(self.last_step, steady), edge=True)[: len(initial)]
+        return b.loop(steady.stop, self.stop, state, self.last_step, edge=True)[: len(initial)]
 
     def lead(self, counter: Index, carried: list[Value]) -> list[Value]:
         mapping = dict(zip(self.loop.body.arguments, (counter.value, *carried), strict=True))
@@ -192,12 +192,11 @@ class _Rotation:
     def carried(self, mapping: dict[Value, Value]) -> list[Value]:
         return [mapping.get(value, value) for value in self.loop.body.yielded]
 
-    def last_step(self, steady: Steady, counter: Index, *state: Value) -> list[Value]:
-        """Unless masks end the steady steps early, no other follows this one."""
+    def last_step(self, counter: Index, *state: Value) -> list[Value]:
+        """Even where no step can follow, it tests for one. Without that, ptxas spills block-sparse attention."""
         self.free_unless(counter + 1)
         self.b.copy(self.stages.rest, now := self.enter(counter, state))
-        carried = self.carried(now)
-        return [*carried, *(self.lead_if_any(counter + 1, carried) if steady.settled else state[len(carried) :])]
+        return [*self.carried(now), *self.lead_if_any(counter + 1, self.carried(now))]
 
     def overlapped_step(self, steady: Steady | None, counter: Index, *state: Value) -> list[Value]:
         """The lead goes just before the other products and their takes, so that slots are filled as they are needed."""
