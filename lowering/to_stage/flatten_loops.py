@@ -97,7 +97,8 @@ class _Nest:
     def build(self) -> list[Value]:
         b = self.b
         b.location = self.inner.location
-        total, place = self.total().named("steps"), self.first_from(self.start, {})
+        first = dict(zip(self.loaded, self.at(self.start, self.loaded, {}), strict=True))  # to land during the count
+        total, place = self.total().named("steps"), self.first_from(self.start, first)
         state = [*self.outer.operands[2:], *place, *self.at(b.index(place[0]) + 1, self.loaded, {})]
         return b.loop(0, total, state, self.step, **self.inner.attributes)[: len(self.shared)]
 
