@@ -193,6 +193,7 @@ class _Rotation:
         return [mapping.get(value, value) for value in self.loop.body.yielded]
 
     def last_step(self, counter: Index, *state: Value) -> list[Value]:
+        """Even where no step can follow, it tests for one. Without that, ptxas spills block-sparse attention."""
         self.free_unless(counter + 1)
         self.b.copy(self.stages.rest, now := self.enter(counter, state))
         return [*self.carried(now), *self.lead_if_any(counter + 1, self.carried(now))]
