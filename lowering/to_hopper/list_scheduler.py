@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Iterator
 
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
-from cutile.lowering.analysis.ir import find, is_plain, within
+from cutile.lowering.analysis.ir import find, is_plain, is_tile, within
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, registers_in_layout
 from cutile.lowering.analysis.products import products, slot_of
 from cutile.lowering.analysis.uses import inputs, wait_for
@@ -24,8 +24,12 @@ def resources(op: Op) -> Iterator[tuple[Hashable, bool]]:
     """What an op must take its turn at, and whether it only reads that, which others may do beside it.
 
     Slots are acquired in the order in which they are filled. Scratch buffers may share their memory, so they count as
-    one with all other memory.
+    one with all other memory. A loop or a branch may make its results in the registers of any tile with elements of
+    their size, which a product could be reading.
     """
+    for tile in op.operands[:1] if op.name == "stage.mma" else op.results if op.bodies else ():
+        if is_tile(tile.type):
+            yield ("registers", tile.dtype.size), op.name == "stage.mma"
     for inner in within(op):
         slots = [slot_of(x) for x in inner.operands if isinstance(x.type, BufferType) and inner.name != "stage.view"]
         for slot in slots:

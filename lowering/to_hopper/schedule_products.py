@@ -257,8 +257,8 @@ def _held_back(graph: Graph, loop: Op, trail: _Trail) -> list[Op]:
     So must all products, if threads read a sum. Or else ptxas serialises the loop.
     """
     held = [x.source for mma in trail.products for x in _aliases(mma.operands[0], loop) if x.source]
-    if any(("memory", True) in resources(mma) for mma in trail.products):
-        held += [op for op in graph.ops if ("memory", False) in resources(op)]
+    read = {x for mma in trail.products for x, _ in resources(mma) if not isinstance(x, Value)}  # slots are kept apart
+    held += [op for op in graph.ops if any(x in read and not reads for x, reads in resources(op))]
     return held + (products(graph.ops) if graph.ops[0].results else [])
 
 

@@ -172,3 +172,21 @@ def test_threads_add_a_vector_at_a_time():
 def test_rings_give_way_to_the_scratch_that_a_step_needs():
     case = pipelines.backward_case(dim=208, bq=64)
     assert max(case.kernel.check(*case.arguments, **case.keywords).errors.values()) < 0.02
+
+
+def test_a_loop_does_not_overwrite_the_operand_of_a_running_product(backend):
+    @ct.kernel(a=ct.read(M, K), b=ct.read(N, K), before=ct.write(M, N), after=ct.write(M, N))
+    def twice(a, b, before, after):
+        for block in ct.blocks({M: 64, N: 64}):
+            x = a[block] * 2
+            first = ct.dot(x, b[block], over=K)
+            for _ in block.walk({N: 32}):
+                x = x * x
+            before[block], after[block] = first, ct.dot(x, b[block], over=K)
+
+    ones, outputs = np.ones((64, 64), np.float16), np.zeros((2, 64, 64), np.float32)
+    ops = find(lower(twice.bind(ones, ones, *outputs)[0]), "hopper.wgmma", "hopper.wgmma_wait", "stage.for")
+    after_first = ops[[op.name for op in ops].index("hopper.wgmma") + 1]
+    assert after_first.name == "hopper.wgmma_wait"
+    twice(*(arrays := [*map(backend.array, (ones, ones, *outputs))]))
+    assert (backend.numpy(arrays[2]) == 128).all() and (backend.numpy(arrays[3]) == 1024).all()
