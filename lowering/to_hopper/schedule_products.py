@@ -173,7 +173,7 @@ class _Scheduler:
         for op in _held_back(graph, loop, trail):
             graph.before[op].add(entry)
         scheduler = ListScheduler(graph, self.budget, {entry: trail.products})
-        if read:
+        if read or any(is_tile(mma.operands[0].type) for mma in trail.products):
             _work_under(scheduler, trail)
         order = scheduler.finish(trail.products)
         order[order.index(entry) + 1 : order.index(entry) + 1] = b.block.ops[1:]

@@ -172,6 +172,7 @@ def test_a_walk_with_no_step(walk):
 OVERLAPPED = {walk.__name__: Shape(walk) for walk in WALKS}
 OVERLAPPED |= {
     "keys as values": Shape(values="k"),
+    "no rescale": Shape(flipped=False),
     "two of each": Shape(leads=2, values="kv"),
     "bias": Shape(biased=True),
 }
