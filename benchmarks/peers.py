@@ -146,6 +146,10 @@ def fla(reference, *inputs, delta_rule):
     return lambda q, k, v, g, beta: chunk_simple_gla(q, k, v, g=g, scale=1.0)[0]
 
 
+def grouped_conv(reference, x, taps):
+    return lambda x, taps: functional.conv2d(x[None], taps[:, None], groups=len(x))[0]
+
+
 def block_scaled_mm(reference, *inputs):
     return functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
 

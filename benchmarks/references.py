@@ -95,6 +95,13 @@ def _experts_gradient(x, tokens, ends, d_out):
     return torch.stack([d.T @ rows for d, rows in zip(*runs, strict=True)])
 
 
+def _depthwise_conv(x, taps):
+    windows = x.unfold(1, taps.shape[1], 1).unfold(2, taps.shape[2], 1)
+    return sum(
+        windows[..., r, s] * taps[:, r, s, None, None] for r, s in itertools.product(*map(range, taps.shape[1:]))
+    )
+
+
 REFERENCES = {
     "matmul": lambda a, b: a @ b,
     "bias_gelu": lambda a, b, bias: functional.gelu(torch.addmm(bias, a, b)),
@@ -117,6 +124,6 @@ REFERENCES = {
     "norm_and_quantize": _norm_and_quantize,
     "experts_up": _experts_up,
     "experts_gradient": _experts_gradient,
-    "depthwise_conv": lambda x, taps: functional.conv2d(x[None], taps[:, None], groups=len(x))[0],
+    "depthwise_conv": _depthwise_conv,
     "top_k": lambda x, k: x.topk(k).values,
 }

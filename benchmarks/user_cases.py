@@ -111,6 +111,6 @@ GROUPS = [
     _group("experts_up", ("gathering_mm",), routed, [(*size, 2) for size in _EXPERTS], (2, 16, 32, 32, 2)),
     _group("experts_gradient", ("gathering_mm",), routed, [(*size, 0) for size in _EXPERTS], (2, 16, 32, 32, 0)),
     _group("norm_and_quantize", ("compiled",), norm, [(16384, 7168), (32768, 2048)], (8, 256)),
-    _group("depthwise_conv", ("eager",), depthwise, [(128, 512, 3), (512, 224, 7)], also=("copy",)),
+    _group("depthwise_conv", ("grouped_conv", "compiled"), depthwise, [(128, 512, 3), (512, 224, 7)], also=("copy",)),
     _group("top_k", ("eager",), top, [(256, 131072, 50), (4096, 8192, 8), (132, 32768, 512)], (2, 100, 8)),
 ]
