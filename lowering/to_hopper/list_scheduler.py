@@ -9,9 +9,10 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
 
+from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
-from cutile.lowering.analysis.ir import find, is_plain, is_tile, within
+from cutile.lowering.analysis.ir import find, has_trait, is_plain, is_tile, within
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, registers_in_layout
 from cutile.lowering.analysis.products import products, slot_of
 from cutile.lowering.analysis.uses import inputs, wait_for
@@ -42,6 +43,31 @@ def resources(op: Op) -> Iterator[tuple[Hashable, bool]]:
             yield "memory", False
 
 
+def aliases(value: Value, ops: Collection[Op]) -> Iterator[Value]:
+    """The values that may share a tile's registers, as far back as those that come into some ops."""
+    op = value.source
+    if is_tile(value.type):
+        yield value
+        if op and op in ops and (op.bodies or has_trait(op, "may_alias") or op.name == "hopper.move"):
+            for x in inputs(op):
+                if is_tile(x.type) and x.dtype.size == value.dtype.size and x.dtype is not BOOL:
+                    yield from aliases(x, ops)
+
+
+def _replacements(ops: set[Op], outlive: set[Value]) -> defaultdict[Op, set[tuple[Hashable, bool]]]:
+    """More `resources`: a tile that outlives a stretch may be made in the registers of a like one that came into it."""
+    found: defaultdict[Op, set[tuple[Hashable, bool]]] = defaultdict(set)
+    for mma in products(ops):
+        read = (x for x in aliases(mma.operands[0], ops) if x.source not in ops)
+        found[mma].update(((x.dtype.size, x.tile.count), True) for x in read)
+    wanted = {form for forms in found.values() for form, _ in forms}
+    for x in (x for value in outlive for x in aliases(value, ops)):
+        op, form = x.source, (x.dtype.size, x.tile.count)
+        if op and op in ops and op.name not in ("stage.mma", "stage.wait") and form in wanted:
+            found[op].add((form, False))
+    return found
+
+
 class Graph:
     """For each op of a stretch, those that must come `before` it. Some values are `live` into it, some `outlive` it.
 
@@ -55,9 +81,10 @@ class Graph:
         self.before: dict[Op, set[Op]] = {}
         self.chained: dict[Op, Op] = {}
         own, queues = set(ops), defaultdict[Hashable, list[Op | None]](lambda: [None])  # the last writer, then readers
+        replacements = _replacements(own, outlive)
         for op in ops:
             found = [x.source for x in inputs(op)]
-            for resource, reads in resources(op):
+            for resource, reads in (*resources(op), *replacements[op]):
                 found += queues[resource][:1] if reads else queues[resource]
                 queues[resource] = [*queues[resource], self.waits.get(op, op)] if reads else [op]
             self.before[op] = own.intersection(found) - {op}

@@ -14,12 +14,11 @@ step, add into carried sums and read `late` rings *trail*: the next step waits f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from cutile.grammar.dtypes import BOOL, F32
+from cutile.grammar.dtypes import F32
 from cutile.grammar.nodes import Block, Op, Value, resolved_of, schedule_of
-from cutile.lowering.analysis.ir import find, has_trait, is_plain, is_tile, maker, within
+from cutile.lowering.analysis.ir import find, is_plain, is_tile, maker, within
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, consumer_registers
 from cutile.lowering.analysis.products import is_straight, products, rings_read, running_sums, slot_of, waits_for_each
 from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
@@ -27,7 +26,7 @@ from cutile.lowering.analysis.shared_memory import spare_bytes
 from cutile.lowering.analysis.uses import following_from, inputs, wait_for
 from cutile.lowering.diagnostics import note, walk_name
 from cutile.lowering.rewrite import Rewriter
-from cutile.lowering.to_hopper.list_scheduler import Graph, ListScheduler, resources, schedule
+from cutile.lowering.to_hopper.list_scheduler import Graph, ListScheduler, aliases, resources, schedule
 
 _MUCH_WORK = 4  # tiles of a product's size that are made from it
 
@@ -91,16 +90,6 @@ def _is_fixed(op: Op) -> bool:
     return op.name in ("tile.yield", "stage.turn") or bool(op.bodies and find(op, "stage.mma", "stage.wait"))
 
 
-def _aliases(value: Value, loop: Op) -> Iterator[Value]:
-    """The values of a step that may share a tile's registers."""
-    op = value.source
-    if is_tile(value.type) and (op in loop.body.ops or value in loop.body.arguments):
-        yield value
-        for x in inputs(op) if op and (op.bodies or has_trait(op, "may_alias") or op.name == "hopper.move") else ():
-            if is_tile(x.type) and x.dtype.size == value.dtype.size and x.dtype is not BOOL:
-                yield from _aliases(x, loop)
-
-
 class _Scheduler:
     def __init__(self, kernel: Op) -> None:
         self.kernel, self.liveness = kernel, Liveness(kernel)
@@ -144,8 +133,8 @@ class _Scheduler:
         return _Trail(able, places, [op for op in ops if op.name == "stage.release" and ring_of(op) in rings])
 
     def may_trail(self, mma: Op, loop: Op) -> bool:
-        rings, aliases = rings_read([mma], loop), _aliases(mma.operands[0], loop)
-        return bool(rings) and all(ring.get("late") for ring in rings) and all(x.source for x in aliases)
+        rings, read = rings_read([mma], loop), set(aliases(mma.operands[0], loop.body.ops))
+        return bool(rings) and all(ring.get("late") for ring in rings) and read.isdisjoint(loop.body.arguments)
 
     def reserve(self, rings: list[Op], loop: Op) -> bool:
         """Gives rings the slots that they need to hold one a step longer, if shared memory has room."""
@@ -256,7 +245,8 @@ def _held_back(graph: Graph, loop: Op, trail: _Trail) -> list[Op]:
 
     So must all products, if threads read a sum. Or else ptxas serialises the loop.
     """
-    held = [x.source for mma in trail.products for x in _aliases(mma.operands[0], loop) if x.source]
+    sources = {x.source for mma in trail.products for x in aliases(mma.operands[0], loop.body.ops)}
+    held = [op for op in graph.ops if op in sources]
     read = {x for mma in trail.products for x, _ in resources(mma) if not isinstance(x, Value)}  # slots are kept apart
     held += [op for op in graph.ops if any(x in read and not reads for x, reads in resources(op))]
     return held + (products(graph.ops) if graph.ops[0].results else [])

@@ -1,5 +1,7 @@
 """Loops of several products, and accumulating stores, against NumPy."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -190,3 +192,27 @@ def test_a_loop_does_not_overwrite_the_operand_of_a_running_product(backend):
     assert after_first.name == "hopper.wgmma_wait"
     twice(*(arrays := [*map(backend.array, (ones, ones, *outputs))]))
     assert (backend.numpy(arrays[2]) == 128).all() and (backend.numpy(arrays[3]) == 1024).all()
+
+
+@pytest.mark.parametrize("branch", [False, True])
+def test_the_next_value_of_a_carried_operand_waits_for_its_product(backend, branch):
+    @ct.kernel(a=ct.read(M, K), b=ct.read(N, K), c=ct.write(M, N))
+    def growing(a, b, c):
+        for block in ct.blocks({M: 64}):
+            x = a[block] * 2
+            for step in block.walk({N: 64}):
+
+                def advance(step=step):
+                    nonlocal x
+                    factors, product = ct.dot(a[step], b[step], over=K), ct.dot(x, b[step], over=K)
+                    x = (x * factors.max(N) / 32).astype(ct.float16)
+                    c[step] = product
+
+                ct.when(step.start(N) != 1)(advance) if branch else advance()
+
+    a, b, c = np.ones((64, 64), np.float16), np.ones((192, 64), np.float16), np.zeros((64, 192), np.float32)
+    ops = find(lower(growing.bind(a, b, c)[0]), "hopper.wgmma", "hopper.wgmma_wait", "hopper.pack")
+    before = [old for old, new in itertools.pairwise(ops) if new.name == "hopper.pack"]
+    assert before and all(op.get("pending") == 0 for op in before)
+    growing(*(arrays := [*map(backend.array, (a, b, c))]))
+    assert (backend.numpy(arrays[2]) == np.repeat([128, 256, 512], 64)).all()
