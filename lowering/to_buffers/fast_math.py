@@ -7,9 +7,9 @@
 
 A scale moves only if it is known to be positive. It folds into the exponent only for scores that come from a
 contraction, as only those are short of arithmetic units, and only if `m` is one for each of its rows. Of one for each
-column, a thread holds too many for the test that large ones need. A loaded `m`, as in a backward pass, needs no test
-beside a scale that rounds: the difference already errs in proportion to it. But scores that may be -inf need one, as
-the least float for `m` would overflow to +inf beside them.
+column, a thread holds too many for the test that large ones need. If those are loaded, as in a backward pass, they need
+no test beside a scale that rounds: the difference already errs in proportion to them. But scores that may be -inf need
+one, as the least float for `m` would overflow to +inf beside them.
 """
 
 from __future__ import annotations
@@ -78,10 +78,10 @@ def fast_math(kernel: Op) -> Op:
                 by_rows = all((x.tile.shape, axis) not in columns for axis in difference.operands[1].tile.axes)
                 if is_product(scores) and scores.tile.shape == x.tile.shape:
                     top = difference.operands[1]
-                    if _is_inexact(scale) and _is_given(top) and made_by(scores, "stage.wait"):
-                        return _folded_exponent(b, scores, scale, top, base)
                     if by_rows:
                         return _fused_exponent(b, scores, scale, top, base)
+                    if _is_inexact(scale) and _is_given(top) and made_by(scores, "stage.wait"):
+                        return _folded_exponent(b, scores, scale, top, base)
             return b.math("exp2", b.math("mul", x, base))
         if op.name == "math.div" and x.dtype is F32 and 1 <= abs(constant_of(x) or 0) <= 2 and not x.tile.shape:
             return b.math("mul", b.math("rcp", op.operands[1]), x)
