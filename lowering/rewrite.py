@@ -154,7 +154,7 @@ def rewrite(kernel: Op, rule: Callable[[Rewriter, Op], Replacement], root: Block
         ops, block.ops = block.ops, []
         for op in ops:
             if replaced:
-                op.operands = [replaced.get(operand, operand) for operand in op.operands]
+                op.operands = [*map(replaced.get, op.operands, op.operands)]
             for body in op.bodies:
                 visit(body)
             builder.block, builder.location = block, op.location

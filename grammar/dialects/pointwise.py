@@ -106,7 +106,7 @@ def _broadcast(op: Op, arrays: Sequence[Array]) -> list[Array]:
 
 def _common_dtype(op: Op, first: int = 0) -> DType:
     dtypes = [operand.tile.dtype for operand in op.operands[first:]]
-    if len(set(dtypes)) > 1:
+    if dtypes.count(dtypes[0]) < len(dtypes):
         names = " and ".join(dtype.name for dtype in dtypes)
         raise TileError(f"{op.name} needs operands of one element type, but has {names}", "convert with math.cast")
     return dtypes[0]

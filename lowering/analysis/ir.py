@@ -17,9 +17,7 @@ def together(ops: Iterable[Op]) -> Op:
 
 def within(op: Op) -> Iterator[Op]:
     """An op and all those inside it."""
-    yield op
-    for body in op.bodies:
-        yield from body.walk()
+    return Block(ops=[op]).walk()
 
 
 def find(root: Op, *names: str) -> list[Op]:
@@ -79,8 +77,8 @@ def maker(value: Value) -> Op:
 
 
 def constant_of(value: Value) -> Number | None:
-    op = made_by(value, "tile.full")
-    return None if op is None else op.attributes["value"]
+    op = value.source
+    return op.attributes["value"] if op is not None and op.name == "tile.full" else None
 
 
 def is_hollow(kernel: Op) -> bool:

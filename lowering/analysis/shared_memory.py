@@ -50,12 +50,13 @@ def place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
     buffers = find(kernel, "stage.scratch")
     if not buffers:
         return {}, 0
-    paths, liveness, sizes = enclosing(kernel), Liveness(kernel), teams(kernel)
+    paths, sizes = enclosing(kernel), teams(kernel)
+    lives = {} if all(buffer.get("private") for buffer in buffers) else Liveness(kernel).lives
     counts, placed = team_counts(kernel, sizes, buffers), dict[Op, _Place]()
     for buffer in buffers:
         count, team = counts[buffer], [op for op in paths[buffer] if op.name == "stage.team"]
         size = footprint(buffer.result.buffer) * buffer.get("copies", 1) * count
-        life = range(len(liveness.times)) if buffer.get("private") else liveness.lives[buffer.result]
+        life = range(len(paths)) if buffer.get("private") else lives[buffer.result]
         new = _Place(0, size, life, (*team, sizes[buffer], size) if count > 1 or team else None)
         for old in sorted(placed.values(), key=lambda place: place.start):
             if new.clashes(old):

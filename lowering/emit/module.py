@@ -88,7 +88,7 @@ def _host(w: Writer, launch: Op) -> str:
 
 def _used_helpers(code: str) -> list[str]:
     def called(text: str) -> set[str]:
-        return _helpers().keys() & re.findall(r"(?<![\w.])(\w+)\(", text)
+        return _helpers().keys() & re.findall(r"\b(?<!\.)(\w+)\(", text)
 
     used = reachable(called(code), lambda name: called(_helpers()[name]))
     return [text for name, text in _helpers().items() if name in used]

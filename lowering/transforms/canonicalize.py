@@ -27,7 +27,7 @@ def canonicalize(kernel: Op) -> Op:
 
 class _Folder:
     def __init__(self, kernel: Op) -> None:
-        self.b = Rewriter.of(kernel)
+        self.b = Rewriter.of(kernel, Block())
         self.replaced: dict[Value, Value] = {}
         self.known: dict[Hashable, Op] = {}
 
@@ -39,8 +39,8 @@ class _Folder:
 
     def append(self, ops: list[Op], block: Block) -> None:
         for op in ops:
-            op.operands = [self.replaced.get(operand, operand) for operand in op.operands]
-            self.b.block, self.b.location = Block(), op.location
+            op.operands = [*map(self.replaced.get, op.operands, op.operands)]
+            self.b.block.ops, self.b.location = [], op.location
             if (new := _simplified(self.b, op)) is not None:
                 self.append(self.b.block.ops, block)
                 self.replace(op, [self.replaced.get(value, value) for value in new])

@@ -8,24 +8,28 @@ from cutile.lowering.analysis.uses import reachable
 
 
 def dce(kernel: Op) -> Op:
-    parents: dict[Op, Op] = {}
-    needs: dict[Value, list[Value]] = {}
+    """A plain op stands for its results. Those of an op with bodies live or die one by one."""
+    owners: dict[Op | Value, Op] = {}
+    needs: dict[Op | Value, list[Value]] = {}
     roots: list[Op | Value] = []
 
     def survey(parent: Op) -> None:
         for body in parent.bodies:
             for op in body.ops:
-                parents[op] = parent
+                owners[op], needs[op] = parent, op.operands
                 if op.bodies:
-                    needs.update(_flows(op))
+                    needs[op] = op.operands[: 0 if op.name == "tile.merge" else _first_carried(op)]
+                    needs.update(_flows(op).items())
+                    owners.update(dict.fromkeys(op.results, op))
                     survey(op)
                 if DECLARATIONS[op.name].effect == "write" and op.name != "tile.yield":
                     roots.append(op)
 
     def needed_by(item: Op | Value) -> list[Op | Value]:
-        if isinstance(item, Value):
-            return [*needs.get(item, ()), item.source or kernel]
-        return [parents.get(item, kernel), *item.operands[: 0 if item.name == "tile.merge" else _first_carried(item)]]
+        found: list[Op | Value] = [owners.get(item, kernel)]
+        for value in needs.get(item, ()):
+            found.append(value.source if value.source and not value.source.bodies else value)
+        return found
 
     survey(kernel)
     _sweep(kernel.body, reachable(roots, needed_by))
