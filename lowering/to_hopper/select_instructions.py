@@ -79,8 +79,10 @@ def select_instructions(kernel: Op) -> Op:
 
 def _refresh_descriptors(mmas: list[Op]) -> None:
     """In a long step, ptxas would spill to keep a product's descriptors for a much later one that reads its slot."""
+    if len(mmas) <= _MANY_PRODUCTS:
+        return
     read: set[Value] = set()
-    for number, (earlier, mma) in enumerate(zip(mmas, mmas[2:], strict=False)) if len(mmas) > _MANY_PRODUCTS else ():
+    for number, (earlier, mma) in enumerate(zip(mmas, mmas[2:], strict=False)):
         read.update(unviewed(x) for x in earlier.operands if made_by(unviewed(x), "stage.slot"))
         if any(unviewed(x) in read for x in mma.operands[:2]):
             mma.attributes["afresh"] = number % WARP

@@ -59,7 +59,7 @@ class _Staging:
 
     @property
     def box_columns(self) -> int:
-        own = self.buffer.sizes[self.columns] // self.parts
+        own = self.width // self.parts
         return self.buffer.panel if self.buffer.shape[-1][0] == self.columns else own
 
 
@@ -179,7 +179,7 @@ def _staging(store: Op, room: int) -> _Staging | None:
 
 
 def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging, buffers: Value, first: int) -> list[Value]:
-    value, access, width = store.operands[0], Access.of(store), plan.buffer.sizes[plan.columns]
+    value, access, width = store.operands[0], Access.of(store), plan.width
     sides = {plan.rows: _WARP_ROWS, plan.columns: plan.box_columns}
     box = BufferType(value.dtype, tuple((axis, sides[axis]) for axis in plan.buffer.sizes), plan.buffer.swizzle)
     to = "add" if access.tensor.tensor.access == "accumulate" else "store"
