@@ -11,12 +11,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from cutile.grammar.dialects.regions import WALK_FIELDS, accessed_type
-from cutile.grammar.dialects.stage import INDEX, Access
-from cutile.grammar.dtypes import BOOL, F32, I32, I64, U8, DType
+from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dtypes import BOOL, F32, I64, U8, DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Projection, TensorType, ValueType, binds
@@ -24,45 +24,9 @@ from cutile.lowering.analysis.index_widths import Sum, Widths
 from cutile.lowering.analysis.integers import affine_form, reaches_edge
 from cutile.lowering.analysis.ir import constant_of
 from cutile.lowering.rewrite import Index, Rewriter, digits, product
+from cutile.lowering.to_loops.block_level import block_level
 from cutile.lowering.to_loops.narrow_indices import FAR_OUTSIDE, project, tamed
-
-
-@dataclass(frozen=True)
-class Window:
-    """Where a region lies along one axis: from `start` to `limit`, or to the end of its tile if that comes first."""
-
-    start: Index
-    limit: Index
-    size: int | None = None  # of the tile, if the axis is cut
-    tiled: bool = False  # whether the end of the tile can come first
-    multiple: int = 1  # divides the window's length
-    steps: tuple[Value, ...] = ()  # the counters of the walks whose steps it lies in
-    longest: int | None = None  # that constant bounds let it be
-    even: bool = False  # whether its bounds are a constant apart, before they are clipped
-
-    @property
-    def full(self) -> bool:
-        return self.tiled and self.size == self.multiple
-
-    def length(self) -> Index:
-        if self.full and self.size:
-            return self.start.builder.index(self.size)
-        return (self.limit - self.start).min(self.size) if self.tiled and self.size else self.limit - self.start
-
-    def count(self, size: int) -> Index:
-        """How many tiles cover the window. The spare block of a cluster lies past the end, and has none."""
-        return (self.length().max(0) if self.tiled else self.length()).ceil_divide(size)
-
-    def cut(self, position: Index, size: int) -> Window:
-        """The window of one of this window's tiles."""
-        position = position.builder.index(position.builder.cast(position.value, self.start.value.dtype))
-        overruns = self.tiled and self.size is not None and self.size % size != 0
-        limit = self.start + self.length() if overruns else self.limit
-        multiple = size if self.multiple % size == 0 else 1
-        return Window(self.start + position * size, limit, size, True, multiple, self.steps)
-
-
-Region = dict[str, Window | Value]  # a value is the index that an axis is routed to
+from cutile.lowering.to_loops.windows import Region, Window, clipped, named
 
 
 def lower_regions(kernel: Op) -> Op:
@@ -100,40 +64,17 @@ class _Windows:
         self.walked: list[tuple[str, Value]] = []  # the axes of the walks now open, with their counters
         self.limited: dict[Value, list[Value]] = {}  # regions whose walks take only some steps
 
-    def whole(self, axis: str) -> Window:
-        facts, extent = self.b.axes[axis], self.b.extent(axis)
-        zero = self.b.index(self.b.constant(0, facts.index_dtype))
-        return Window(zero, extent, multiple=facts.extent or facts.multiple)
-
     def level(self, op: Op) -> None:
-        b, runs = self.b, op.get("runs")
-        b.location = op.location
-        counts = {axis: self.whole(axis).count(size).narrowed() for axis, size in op["tiles"].items()}
-        if runs:
-            groups = b.extent(op.operands[0].tensor.axes[0]).narrowed()
-            counts[runs] = counts[runs] + groups if op.get("rest") else (groups > 0).where(counts[runs] + groups - 1, 0)
-        body = Block([Value(INDEX, f"{axis.lower()}_tile") for axis in counts])
-        positions = {axis: b.index(argument) for axis, argument in zip(counts, body.arguments, strict=True)}
-        with b.inside(body):
-            region: Region = {axis: self.whole(axis) for axis in b.axes}
-            for axis, size in op["tiles"].items():
-                region[axis] = _named(self.whole(axis).cut(positions[axis], size), axis)
+        with block_level(self.b, op) as region:
             self.regions[op.body.arguments[0]] = region
-            if runs:
-                with b.when(self.find_run(op, positions[runs], region)):
-                    self.block(op.body)
-            else:
-                self.block(op.body)
-        counted = [count.named(f"{axis.lower()}_tiles").value for axis, count in counts.items()]
-        b.location = op.location
-        b.op("stage.level", *counted, bodies=[body], scope="block", axes=tuple(counts))
+            self.block(op.body)
 
     def inner_level(self, op: Op) -> None:
         b, tiles, region = self.b, op["tiles"], dict(self.regions[op.operands[0]])
         counts = self.counts(op)
         with b.inside(Block([Value(counts[axis].value.type, f"{axis.lower()}_part") for axis in tiles])) as body:
             for (axis, size), position in zip(tiles.items(), body.arguments, strict=True):
-                region[axis] = _named(self.window(op.operands[0], axis).cut(b.index(position), size), axis)
+                region[axis] = named(self.window(op.operands[0], axis).cut(b.index(position), size), axis)
             self.regions[op.body.arguments[0]] = region
             self.block(op.body)
         b.location = op.location
@@ -161,42 +102,6 @@ class _Windows:
         steps = constant_of(self.limited[op.operands[0]][1]) if limited and op.operands[0] in self.limited else None
         most = _least(None if None in counts else math.prod(count or 0 for count in counts), steps)
         return None if most is None else max(most, 1)
-
-    def find_run(self, op: Op, position: Index, region: Region) -> Index:
-        """Sets the region to a tile of a run, and returns whether there is one at this position.
-
-        The tiles of group g take the positions from start(g) // size + g on. That grows with g, so a binary search
-        finds the group with no prefix sum, at the price of at most one idle position for each group. Even
-        if ends decrease, the tiles that it finds cover all that lies before the last end.
-        """
-        b, ends, axis = self.b, op.operands[0], op["runs"]
-        group_axis, size, extent = ends.tensor.axes[0], op["tiles"][axis], b.extent(axis)
-        groups, rest = b.extent(group_axis).narrowed(), int(op.get("rest", False))
-
-        def start_of(group: Index, most: Index) -> Index:
-            end = b.value("stage.load", ends, (group - 1).value, type=ValueType(ends.dtype), axes=(None,))
-            return self.clipped(end, b.index(0), most)
-
-        last = start_of(groups, extent) if rest else extent
-        bits = min(max(b.axes[group_axis].greatest + rest - 1, 1), 2**30).bit_length()
-
-        def halve(step: Index, found: Value) -> list[Value]:
-            guess = b.index(found) + (1 << (bits - 1 - step))
-            reached = (guess < groups + rest) & (start_of(guess, last) // size + guess <= position)
-            return [reached.where(guess, found).value]
-
-        group = b.index(b.loop(0, bits, [b.constant(0, I32)], halve, split=1)[0]).named("group")
-        start, end = start_of(group, last), start_of(group + 1, last)
-        end = (group < groups).where(end, extent) if rest else end
-        tile = Window(start, end).cut(position - group - (start // size).narrowed(), size)
-        region[axis], region[group_axis] = _named(tile, axis), self.whole(group_axis).cut(group, 1)
-        return tile.start < end
-
-    def clipped(self, bound: Value, low: Index, high: Index) -> Index:
-        """A user's bound of any integer type, brought between two indices and into their type."""
-        if constant_of(bound) == 0:
-            return low
-        return self.b.index(self.b.cast(self.b.index(bound).signed().min(high).max(low).value, high.value.dtype))
 
     def block(self, block: Block) -> None:
         handlers: dict[str, Callable[[Op], list[Value] | None]] = {
@@ -234,11 +139,11 @@ class _Windows:
     def range(self, op: Op) -> None:
         old = self.window(op.operands[0], op["axis"])
         end = old.start + old.length() if old.tiled else old.limit
-        start = self.clipped(op.operands[1], old.start, end)
+        start = clipped(op.operands[1], old.start, end)
         first, stop = map(constant_of, op.operands[1:])
         longest = _least(old.longest, None if stop is None else max(stop - max(first or 0, 0), 0))
         even = first is None and not affine_form(op.operands[2]).plus(affine_form(op.operands[1]), -1).terms
-        limit = self.clipped(op.operands[2], start, end)
+        limit = clipped(op.operands[2], start, end)
         new = Window(start, limit, old.size, steps=old.steps, longest=longest, even=even)
         self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: new}
 
@@ -258,7 +163,7 @@ class _Windows:
             region = dict(self.regions[op.operands[0]])
             for axis, position in digits(counter.named(f"{'_'.join(tiles)}_step"), counts).items():
                 window = self.window(op.operands[0], axis).cut(position, tiles[axis])
-                region[axis] = _named(replace(window, steps=(*window.steps, counter.value)), axis)
+                region[axis] = named(replace(window, steps=(*window.steps, counter.value)), axis)
             self.regions[op.body.arguments[0]] = region
             for old, new, result in zip(op.body.arguments[1:], carried, op.results, strict=True):
                 self.values[old], new.name = new, result.name or old.name
@@ -270,9 +175,9 @@ class _Windows:
         start = b.index(0)
         if op.operands[0] in self.limited:
             first, count = self.limited[op.operands[0]]
-            start = self.clipped(first, start, total)
+            start = clipped(first, start, total)
             stop = count if constant_of(first) == 0 else (_addable(b, first) + _addable(b, count)).value
-            total = self.clipped(stop, start, total)
+            total = clipped(stop, start, total)
         attributes = {name: op.get(name) for name in WALK_FIELDS} | {
             "unroll": self.most_tiles(op) if op.get("unroll") else None
         }
@@ -369,7 +274,3 @@ def _attributes(access: Access) -> dict[str, Any]:
 
 def _stored(dtype: DType) -> DType:
     return U8 if dtype is BOOL else dtype
-
-
-def _named(window: Window, axis: str) -> Window:
-    return replace(window, start=window.start.named(f"{axis.lower()}_start"))
