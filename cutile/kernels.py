@@ -233,8 +233,13 @@ class Kernel(Program):
     def _bind(self, specs: Mapping[str, TileSpec], args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
         declared: list[specialization.Parameter] = []
         values: list[ArrayInfo | Number] = []
+        absent = {name for name, given in zip(self.parameters, args, strict=True) if given is None} & specs.keys()
+        specs = {name: spec for name, spec in specs.items() if name not in absent}
         for name, given in zip(self.parameters, args, strict=True):
-            if name in specs:
+            if name in absent:
+                declared.append(specialization.ABSENT)
+                values.append(False)
+            elif name in specs:
                 info = specialization.describe_operand(name, given)
                 declared.append(specs[name].tensor_type(info.dtype, name))
                 values.append(info)

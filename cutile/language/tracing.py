@@ -83,7 +83,9 @@ def _arguments(
     known = {x.name: x.default for x in parameters if x.kind is x.KEYWORD_ONLY} | dict(constants)
     for value in entry.arguments:
         spec = specs.get(value.name)
-        if isinstance(spec, TileSpec):
+        if isinstance(spec, TileSpec) and isinstance(value.type, ValueType):
+            known[value.name] = None
+        elif isinstance(spec, TileSpec):
             known[value.name] = Operand(value) if spec.is_plain else EncodedOperand(value, spec, known)
         else:
             known[value.name] = Tile(value, {})

@@ -8,9 +8,10 @@ from typing import Any
 
 from cutile.grammar.dtypes import Number
 from cutile.grammar.errors import TileError
-from cutile.grammar.nodes import Op, axes_of
+from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import Axis, TensorType
 from cutile.lowering.analysis.index_widths import Widths
+from cutile.runtime.arrays import is_array
 from cutile.runtime.arrays.memory import ArrayInfo
 from cutile.runtime.binding import specialization
 from cutile.runtime.binding.specialization import Call
@@ -26,7 +27,7 @@ def bind(kernel: Op, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
             f"its constants were fixed when it was traced; it takes {', '.join(names)}",
         )
     types = [value.type if isinstance(value.type, TensorType) else value.tile for value in kernel.body.arguments]
-    values = [_value(name, type, given) for name, type, given in zip(names, types, args, strict=True)]
+    values = [_value(kernel, argument, given) for argument, given in zip(kernel.body.arguments, args, strict=True)]
     bound = {dim for type in types if isinstance(type, TensorType) for dim in type.dims}
     static = {name: axis.extent for name, axis in axes.items() if axis.extent is not None}
     unbound = {name: extent for name, extent in static.items() if name not in bound}
@@ -41,9 +42,17 @@ def bind(kernel: Op, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
     return call
 
 
-def _value(name: str, type: specialization.Parameter, given: Any) -> ArrayInfo | Number:
+def _value(kernel: Op, argument: Value, given: Any) -> ArrayInfo | Number:
+    name, type = argument.name, argument.type
+    if given is None or (type == specialization.ABSENT and is_array(given)):
+        is_absent = type == specialization.ABSENT and all(argument not in op.operands for op in kernel.body.walk())
+        if is_absent != (given is None):
+            traced = "None" if is_absent else "a value"
+            raise TileError(f"{kernel.symbol} was traced with {traced} for {name}", f"pass {traced}, or trace it again")
+        if is_absent:
+            return False
     if not isinstance(type, TensorType):
-        return specialization.stated_scalar(name, type.dtype, given)
+        return specialization.stated_scalar(name, argument.dtype, given)
     info = specialization.describe_operand(name, given)
     if info.dtype is not type.dtype:
         raise TileError(

@@ -22,6 +22,7 @@ from cutile.runtime.arrays.memory import HOST, ArrayInfo
 LEAST_POSITIVE, GREATEST_POSITIVE = 2.0**-60, 2.0**60
 
 Parameter = TensorType | ValueType
+ABSENT = ValueType(BOOL)  # an operand that is None keeps its place in the IR, as a bool that nothing reads
 
 
 @dataclass

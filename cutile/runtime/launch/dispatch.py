@@ -86,7 +86,8 @@ class Direct:
 
     def launch(self, arrays: Sequence[Any]) -> None:
         try:
-            self.function(*[x.tensor if type(x) is DeviceArray else x for x in arrays], *self.tail)
+            passed = [x.tensor if type(x) is DeviceArray else False if x is None else x for x in arrays]
+            self.function(*passed, *self.tail)
         except Exception as error:
             driver.explain_launch(self.name, error)
             raise
@@ -242,6 +243,8 @@ class Launcher:
 
 def _scalar_key(value: Any) -> tuple[object, Any]:
     """All that a plan depends on of a scalar, and the form in which a launch takes it."""
+    if value is None:  # an absent operand
+        return None, False
     number = value.item() if isinstance(value, np.generic) else value
     if type(number) not in (bool, int, float):
         return _UNKEYED, value

@@ -5,6 +5,7 @@ Dynamo traces `launch`. Under it, `_register` runs for real, and all that the gr
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -20,7 +21,7 @@ from cutile.runtime.pytorch.autograd import LIBRARY, record
 from cutile.runtime.pytorch.pinning import Pin, Unpinned, pinned, unpinned
 from cutile.runtime.pytorch.watchers import is_traced
 
-_READ, _WRITTEN, _SCALAR = "rws"
+_READ, _WRITTEN, _SCALAR, _ABSENT = "rwsa"
 _WHY_OUTSIDE = (
     "pass a kernel only tensors and Python numbers, and make and change it, and any constant that is an object, "
     "outside the compiled function"
@@ -89,7 +90,7 @@ def _run(site: str, reads: Sequence[Any], writes: Sequence[Any], scalars: Sequen
     if site not in _sites:
         raise TileError(f"the graph calls {site}, which another process traced", "compile or export it in this one")
     launcher, constants, extents, roles, types = _sites[site]
-    sources = {_READ: iter(reads), _WRITTEN: iter(writes), _SCALAR: iter(scalars)}
+    sources = {_READ: iter(reads), _WRITTEN: iter(writes), _SCALAR: iter(scalars), _ABSENT: itertools.repeat(None)}
     given, count = [next(sources[role]) for role in roles], len(launcher.parameters)
     values = [np.dtype(name).type(value) if name else value for name, value in zip(types, given, strict=True)]
     args, keywords = values[:count], constants | dict(zip(extents, values[count:], strict=True))
@@ -116,12 +117,13 @@ def _register(pin: Pin, extents: tuple[str, ...], kinds: tuple[str | None, ...],
         return "", ""
     launcher = launcher if schedule is None else launcher.with_schedule(Schedule(**schedule))
     written = launcher.outputs(constants)
-    roles = "".join(_SCALAR if x != "tensor" else _WRITTEN if i in written else _READ for i, x in enumerate(kinds))
+    by_kind = [{"tensor": _WRITTEN if i in written else _READ, "absent": _ABSENT} for i in range(len(kinds))]
+    roles = "".join(role.get(kind or "", _SCALAR) for role, kind in zip(by_kind, kinds, strict=True))
     stays_here = by_dynamo and not torch.compiler.is_exporting()
     delayed = replays.DELAYED[0] if stays_here else frozenset()
     key = launcher, constant_key(sorted(constants.items())), extents, kinds, stays_here, delayed
     name = _names.setdefault(key, f"{launcher.name}#{len(_names) if stays_here else os.urandom(8).hex()}")
-    types = tuple(None if kind == "tensor" else kind for kind in kinds)
+    types = tuple(None if kind in ("tensor", "absent") else kind for kind in kinds)
     _sites.setdefault(name, _Site(launcher, constants, extents, roles, types))
     if delayed:
         _unchecked[name] = delayed
@@ -135,6 +137,8 @@ def _kind(value: Any) -> str | None:
     """What the op passes a value as: a "tensor", a NumPy scalar's type, None for a Python number, or not at all."""
     if isinstance(value, torch.Tensor):
         return "tensor"
+    if value is None:
+        return "absent"
     if isinstance(value, np.generic):
         return value.dtype.name
     return None if isinstance(value, (int, float, torch.SymBool, torch.SymInt, torch.SymFloat)) else "other"
