@@ -3,6 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from cutile.common.invariance import batch_invariant as batch_invariant
 from cutile.grammar import dtypes as _dtypes
 from cutile.grammar.dtypes import DType as DType
 from cutile.grammar.errors import TileError as TileError
@@ -18,7 +19,8 @@ from cutile.language.ranking import argmax as argmax, argmin as argmin, topk as 
 from cutile.language.reductions import *  # noqa: F403
 from cutile.language.regions import Region as Region, blocks as blocks, extent as extent
 from cutile.language.repacking import repack as repack
-from cutile.language.shaping import concat as concat, full as full, stack as stack, staged as staged, zeros as zeros
+from cutile.language.shaping import arange as arange, concat as concat, full as full, stack as stack
+from cutile.language.shaping import staged as staged, zeros as zeros
 from cutile.language.specs import Axis as Axis, TileSpec as TileSpec, axes as axes, fuse as fuse
 from cutile.language.tiles import Tile as Tile, where as where
 from cutile.runtime.arrays.device import DeviceArray as DeviceArray, to_device as to_device

@@ -12,6 +12,7 @@ from cutile.grammar.layout import Layout
 
 Shape = tuple[tuple[str, int], ...]
 Access = Literal["read", "write", "update", "accumulate"]
+Accumulation = Literal["add", "max", "min"]
 Delivery = Literal["tma", "bulk", "async", "sync"]
 Staging = Literal["swizzled", "row_major", "padded", "lanes"]
 SizeClass = Literal["small", "medium", "large", "huge"]
@@ -87,6 +88,7 @@ class TensorType:
 
     `delivery` and `staging` say how its tiles reach shared memory and how they lie there; "lanes" keeps them in
     registers. A tensor that is not `checked` comes with the promise that no tile of it reaches outside the array.
+    `op` is how a store combines with what an `accumulate` tensor holds.
     """
 
     dtype: DType
@@ -98,6 +100,7 @@ class TensorType:
     delivery: Delivery | None = None
     staging: Staging | None = None
     checked: bool = True
+    op: Accumulation = "add"
 
     @property
     def projections(self) -> tuple[Projection, ...]:

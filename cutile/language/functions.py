@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from cutile.grammar.dtypes import F32
-from cutile.language.tiles import Tile, TileLike, as_tile, pointwise
+from cutile.language.tiles import Tile, TileLike, as_tile, pointwise, where
 
 __all__ = ["ceil", "cos", "erf", "exp", "exp2", "expm1", "floor", "log", "log1p", "log2", "round", "sin", "tanh"]
 __all__ += ["abs", "clip", "fma", "isfinite", "isinf", "isnan", "maximum", "minimum", "rsqrt", "sqrt"]
@@ -113,4 +113,4 @@ def gelu(x: Tile) -> Tile:
 @_rounded_once
 def softplus(x: Tile) -> Tile:
     """`log(1 + exp(x))`."""
-    return maximum(x, 0) + log1p(exp(-abs(x)))
+    return maximum(x, 0) + log1p(exp(where(x > 0, -x, x)))  # not abs, whose gradient at 0 is 0

@@ -20,6 +20,7 @@ from cutile.language.overhang import (
     Span,
     Spans,
     all_inside,
+    iota,
     join_spans,
     masked,
     sizes_of,
@@ -71,6 +72,12 @@ def full(shape: Mapping[Any, int], value: TileLike, dtype: DType | None = None) 
 
 def zeros(shape: Mapping[Any, int], dtype: DType = F32) -> Tile:
     return full(shape, 0, dtype)
+
+
+def arange(axis: AxisLike, size: int) -> Tile:
+    """0 to `size - 1` along an axis, which no operand need have. None of it overhangs."""
+    name, size = name_of(axis), as_size(size, "the size of a range")
+    return Tile(iota(name, size), {name: Span(size)})
 
 
 def pad(x: Tile, value: Number) -> Tile:

@@ -32,6 +32,9 @@ class Pointwise(NamedTuple):
     traits: str = ""
     identity: int | None = None  # the second operand that leaves an integer as it is
     tests: bool = False
+    # What each operand gets of the result's gradient `g`, with commas between, in terms of `x`, `y`, `z`, the result
+    # `out`, `where` and the ops of this table. `None` is nothing. Without it, no gradient may reach the op.
+    derivative: str = ""
 
 
 def _erf(x: Array) -> Array:
@@ -43,44 +46,66 @@ def _fma(x: Array, y: Array, z: Array) -> Array:
 
 
 POINTWISE = {
-    "add": Pointwise(2, NUMBERS, np.add, "{0} + {1}", f"{_MONOID} linear keeps_zero any_width paired", identity=0),
-    "sub": Pointwise(2, NUMBERS, np.subtract, "{0} - {1}", "linear keeps_zero any_width paired", identity=0),
-    "mul": Pointwise(2, NUMBERS, np.multiply, "{0} * {1}", f"{_MONOID} keeps_zero any_width paired", identity=1),
-    "mul_rn": Pointwise(2, FLOATS, np.multiply, "multiply_rounded({0}, {1})"),  # never fused into an addition
-    "div": Pointwise(2, FLOATS, np.divide, "{0} / {1}"),
-    "div_fast": Pointwise(2, FLOATS, np.divide, "cute.math.div({0}, {1}, full=True)"),  # for f32, within 2 ulp
+    "add": Pointwise(
+        2, NUMBERS, np.add, "{0} + {1}", f"{_MONOID} linear keeps_zero any_width paired", identity=0, derivative="g, g"
+    ),
+    "sub": Pointwise(
+        2, NUMBERS, np.subtract, "{0} - {1}", "linear keeps_zero any_width paired", identity=0, derivative="g, -g"
+    ),
+    "mul": Pointwise(
+        2, NUMBERS, np.multiply, "{0} * {1}", f"{_MONOID} keeps_zero any_width paired", 1, derivative="g * y, g * x"
+    ),
+    # never fused into an addition
+    "mul_rn": Pointwise(2, FLOATS, np.multiply, "multiply_rounded({0}, {1})", derivative="g * y, g * x"),
+    "div": Pointwise(2, FLOATS, np.divide, "{0} / {1}", derivative="g / y, -(g / y) * out"),
+    # for f32, within 2 ulp
+    "div_fast": Pointwise(
+        2, FLOATS, np.divide, "cute.math.div({0}, {1}, full=True)", derivative="g / y, -(g / y) * out"
+    ),
     "rescale": Pointwise(  # x - z / y, which is exactly 0 if z is the rounded product
         3,
         FLOATS,
         lambda x, y, z: np.where(z == 0, x, (x * y - z) / y),
         "(multiply_rounded({0}, {1}) - {2}) * cute.arch.rcp_approx({1})",
     ),
-    "rcp": Pointwise(1, FLOATS, np.reciprocal, "cute.arch.rcp_approx({0})"),  # for f32, and flushes denormals
-    "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})"),
+    # for f32, and flushes denormals
+    "rcp": Pointwise(1, FLOATS, np.reciprocal, "cute.arch.rcp_approx({0})", derivative="-g * out * out"),
+    "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})", derivative="g * y, g * x, g"),
     "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})", "any_width", identity=1),
     "mod": Pointwise(2, INTEGERS, np.mod, "floor_modulo({0}, {1})", "any_width"),
     "quot": Pointwise(2, INTEGERS, np.floor_divide, "quotient({0}, {1})", identity=1),  # only for x >= 0 and y > 0
-    "fmod": Pointwise(2, FLOATS, np.fmod, "{0} % {1}"),  # exact, with the sign of x
-    "pow": Pointwise(2, FLOATS, np.power, "cute.math.pow({0}, {1})"),
-    "neg": Pointwise(1, NUMBERS, np.negative, "-{0}", "linear keeps_zero"),
-    "abs": Pointwise(1, NUMBERS, np.abs, "absolute({0})", "keeps_zero"),
+    # exact, with the sign of x
+    "fmod": Pointwise(2, FLOATS, np.fmod, "{0} % {1}", derivative="g, -g * round((x - out) / y)"),
+    "pow": Pointwise(
+        2,
+        FLOATS,
+        np.power,
+        "cute.math.pow({0}, {1})",
+        derivative="where(y == 0, 0, g * y * pow(x, y - 1)), where(out == 0, 0, g * out * log(x))",
+    ),
+    "neg": Pointwise(1, NUMBERS, np.negative, "-{0}", "linear keeps_zero", derivative="-g"),
+    "abs": Pointwise(
+        1, NUMBERS, np.abs, "absolute({0})", "keeps_zero", derivative="where(x == 0, 0, where(x < 0, -g, g))"
+    ),
     "max": Pointwise(2, NUMBERS, np.maximum, "maximum({0}, {1})", f"{_MONOID} any_width"),
     "min": Pointwise(2, NUMBERS, np.minimum, "minimum({0}, {1})", f"{_MONOID} any_width"),
-    "exp": Pointwise(1, FLOATS, np.exp, "cute.math.exp({0})"),
-    "exp2": Pointwise(1, FLOATS, np.exp2, "exp2({0})"),
-    "expm1": Pointwise(1, FLOATS, np.expm1, "cute.math.expm1({0})"),
-    "log": Pointwise(1, FLOATS, np.log, "cute.math.log({0})"),
-    "log2": Pointwise(1, FLOATS, np.log2, "cute.math.log2({0})"),
-    "log1p": Pointwise(1, FLOATS, np.log1p, "cute.math.log1p({0})"),
-    "sqrt": Pointwise(1, FLOATS, np.sqrt, "square_root({0})"),
-    "rsqrt": Pointwise(1, FLOATS, lambda x: 1 / np.sqrt(x), "cute.math.rsqrt({0})"),
-    "sin": Pointwise(1, FLOATS, np.sin, "cute.math.sin({0})"),
-    "cos": Pointwise(1, FLOATS, np.cos, "cute.math.cos({0})"),
-    "tanh": Pointwise(1, FLOATS, np.tanh, "cute.math.tanh({0})"),
-    "erf": Pointwise(1, FLOATS, _erf, "cute.math.erf({0})"),
-    "floor": Pointwise(1, FLOATS, np.floor, "cute.math.floor({0})"),
-    "ceil": Pointwise(1, FLOATS, np.ceil, "cute.math.ceil({0})"),
-    "round": Pointwise(1, FLOATS, np.rint, "cute.math.roundeven({0})"),
+    "exp": Pointwise(1, FLOATS, np.exp, "cute.math.exp({0})", derivative="g * out"),
+    "exp2": Pointwise(1, FLOATS, np.exp2, "exp2({0})", derivative="g * out * log(2)"),
+    "expm1": Pointwise(1, FLOATS, np.expm1, "cute.math.expm1({0})", derivative="g * (out + 1)"),
+    "log": Pointwise(1, FLOATS, np.log, "cute.math.log({0})", derivative="g / x"),
+    "log2": Pointwise(1, FLOATS, np.log2, "cute.math.log2({0})", derivative="g / (x * log(2))"),
+    "log1p": Pointwise(1, FLOATS, np.log1p, "cute.math.log1p({0})", derivative="g / (x + 1)"),
+    "sqrt": Pointwise(1, FLOATS, np.sqrt, "square_root({0})", derivative="g / (2 * out)"),
+    "rsqrt": Pointwise(
+        1, FLOATS, lambda x: 1 / np.sqrt(x), "cute.math.rsqrt({0})", derivative="g * (-0.5 * out * out * out)"
+    ),
+    "sin": Pointwise(1, FLOATS, np.sin, "cute.math.sin({0})", derivative="g * cos(x)"),
+    "cos": Pointwise(1, FLOATS, np.cos, "cute.math.cos({0})", derivative="-g * sin(x)"),
+    "tanh": Pointwise(1, FLOATS, np.tanh, "cute.math.tanh({0})", derivative="g * (1 - out * out)"),
+    "erf": Pointwise(1, FLOATS, _erf, "cute.math.erf({0})", derivative="g * exp(-x * x) * 1.1283791670955126"),
+    "floor": Pointwise(1, FLOATS, np.floor, "cute.math.floor({0})", derivative="None"),
+    "ceil": Pointwise(1, FLOATS, np.ceil, "cute.math.ceil({0})", derivative="None"),
+    "round": Pointwise(1, FLOATS, np.rint, "cute.math.roundeven({0})", derivative="None"),
     "and": Pointwise(2, BITS, np.bitwise_and, "{0} & {1}", f"{_MONOID} any_width"),
     "or": Pointwise(2, BITS, np.bitwise_or, "{0} | {1}", f"{_MONOID}", identity=0),
     "xor": Pointwise(2, BITS, np.bitwise_xor, "{0} ^ {1}", f"{_MONOID}", identity=0),

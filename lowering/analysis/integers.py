@@ -81,6 +81,9 @@ def bounds(value: Value, upper: bool, opaque: Callable[[Value], bool] = lambda _
         op = None if isinstance(term, str) or opaque(term) or term.dtype not in (I32, I64) else term.source
         if op and op.name == "tile.iota":
             choices = [Form(op.result.tile.count - 1 if side else 0)]
+        elif op and op.name == "math.floordiv" and made_by(op.operands[0], "tile.iota"):
+            if (divisor := int(constant_of(op.operands[1]) or 0)) > 0:
+                choices = [Form((op.operands[0].tile.count - 1) // divisor if side else 0)]
         elif op and op.name in ("math.max", "math.min") and depth < _DEEPEST:
             either = op.operands if side == (op.name == "math.max") else op.operands[:1]
             choices = [form for operand in either for form in bounds(operand, side, opaque, depth + 1)]
