@@ -15,6 +15,7 @@ from cutile.language.functions import *  # noqa: F403
 from cutile.language.merging import State as State
 from cutile.language.operands import Operand as Operand
 from cutile.language.procedural import procedural as procedural
+from cutile.language.random import *  # noqa: F403
 from cutile.language.ranking import argmax as argmax, argmin as argmin, topk as topk
 from cutile.language.reductions import *  # noqa: F403
 from cutile.language.regions import Region as Region, blocks as blocks, extent as extent
@@ -35,6 +36,7 @@ int64 = _dtypes.I64
 uint8 = _dtypes.U8
 uint16 = _dtypes.U16
 uint32 = _dtypes.U32
+uint64 = _dtypes.U64
 float8_e4m3fn = _dtypes.E4M3
 float8_e5m2 = _dtypes.E5M2
 float16 = _dtypes.F16

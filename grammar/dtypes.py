@@ -69,6 +69,7 @@ I64 = DType("i64", "int64", "Int64", "int", 8)
 U8 = DType("u8", "uint8", "Uint8", "uint", 1)
 U16 = DType("u16", "uint16", "Uint16", "uint", 2)
 U32 = DType("u32", "uint32", "Uint32", "uint", 4)
+U64 = DType("u64", "uint64", "Uint64", "uint", 8)
 E4M3 = DType("e4m3", "float8_e4m3fn", "Float8E4M3FN", "float", 1)
 E5M2 = DType("e5m2", "float8_e5m2", "Float8E5M2", "float", 1)
 F16 = DType("f16", "float16", "Float16", "float", 2)
@@ -76,7 +77,7 @@ BF16 = DType("bf16", "bfloat16", "BFloat16", "float", 2)
 F32 = DType("f32", "float32", "Float32", "float", 4)
 F64 = DType("f64", "float64", "Float64", "float", 8)
 
-DTYPES = {d.name: d for d in (BOOL, I8, I16, I32, I64, U8, U16, U32, E4M3, E5M2, F16, BF16, F32, F64)}
+DTYPES = {d.name: d for d in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, E4M3, E5M2, F16, BF16, F32, F64)}
 
 
 def convert(values: Array, source: DType, target: DType) -> Array:

@@ -8,7 +8,7 @@ from typing import get_args
 from cutile.grammar.declare import Axes
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dialects.regions import accessed_type
-from cutile.grammar.dtypes import BF16, F16, F32, F64, I32, I64, U32
+from cutile.grammar.dtypes import BF16, F16, F32, F64, I32, I64, U32, U64
 from cutile.grammar.errors import TileError
 from cutile.grammar.literals import spell
 from cutile.grammar.nodes import Block, Op, Value, axes_of
@@ -17,7 +17,7 @@ from cutile.grammar.schedule import Scope
 from cutile.grammar.types import Projection, RegionType, TensorType, ValueType
 from cutile.grammar.validity import check_value
 
-ATOMIC_DTYPES = (F32, F64, F16, BF16, I32, U32, I64)
+ATOMIC_DTYPES = (F32, F64, F16, BF16, I32, U32, I64, U64)
 SCOPES = get_args(Scope)
 
 

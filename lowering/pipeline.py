@@ -37,6 +37,7 @@ from cutile.lowering.to_hopper.tma_store import tma_store
 from cutile.lowering.to_hopper.version_steps import version_steps
 from cutile.lowering.to_layout.infer_layouts import infer_layouts
 from cutile.lowering.to_layout.lower_cross_thread import lower_cross_thread
+from cutile.lowering.to_layout.lower_random import lower_random
 from cutile.lowering.to_layout.lower_scan import lower_scan
 from cutile.lowering.to_layout.lower_topk import lower_topk
 from cutile.lowering.to_layout.share_operands import share_operands
@@ -130,6 +131,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(infer_layouts),
         Pass(share_operands, optional=True),
         Pass(sink_reductions, optional=True),
+        Pass(lower_random),
         Pass(lower_scan),
         Pass(lower_cross_thread),
     ],

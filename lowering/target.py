@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from cutile.grammar.dialects.pointwise import LIBRARY_FUNCTIONS
 from cutile.grammar.dtypes import BF16, F16, F32, DType
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import BufferType
@@ -58,8 +59,10 @@ class Target(NamedTuple):
         **dict.fromkeys(("math.exp", "math.div", "math.div_fast"), (5, 1)),
         **dict.fromkeys(("math.erf", "math.tanh", "math.expm1", "math.floordiv", "math.mod", "math.quot"), (10, 1)),
         **dict.fromkeys(("math.log", "math.log2", "math.log1p", "math.sin", "math.cos"), (20, 0)),
+        **dict.fromkeys(map("math.{}".format, LIBRARY_FUNCTIONS), (30, 1)),
         **dict.fromkeys(("math.pow", "math.fmod", "tile.topk"), (50, 1)),
         "tile.cumsum": (4, 0),
+        "tile.random_bits": (12, 0),
     }
 
     # Memory. The first two are for the whole GPU, and the rest for one block.

@@ -16,11 +16,11 @@ from cutile.language.context import build, current
 from cutile.language.functions import minimum
 from cutile.language.operands import Operand
 from cutile.language.overhang import sizes_of
-from cutile.language.promotion import fits, promote
+from cutile.language.promotion import fits
 from cutile.language.regions import Region, extent
 from cutile.language.shaping import broadcast, staged
 from cutile.language.specs import Axis, TileSpec, own_axis
-from cutile.language.tiles import Tile, as_tile, where
+from cutile.language.tiles import Tile, as_index, as_tile, where
 
 
 class EncodedOperand(Operand):
@@ -169,7 +169,7 @@ class EncodedOperand(Operand):
         pages, rows, slots = own_axis(self.name, "page"), addresses.own[position], table.type.axes[-1]
         index, size = addresses.index(position), max(current().fix_extent(rows.name), 1)
         slot = index // size
-        entry = table[region.at({slots: slot})].astype(promote(table.dtype, I32))
+        entry = as_index(table[region.at({slots: slot})])
         page = minimum(entry, extent(pages) - 1) if last_for_beyond else entry
         listed = slot < extent(slots)
         listed = listed & (slot >= 0) if addresses.escapes(position) else listed

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cutile.grammar.dtypes import BOOL, DTYPES, F32, I16, I32, I64, DType, Number
+from cutile.grammar.dtypes import BOOL, DTYPES, F32, I16, I32, I64, U64, DType, Number
 from cutile.grammar.errors import TileError
 
 
@@ -18,6 +18,12 @@ def as_number(value: object) -> Number | None:
     if isinstance(value, int | np.integer):
         return int(value)
     return float(value) if isinstance(value, float | np.floating) else None
+
+
+def as_flag(flag: object, what: str) -> bool:
+    if as_number(flag) not in (False, True):
+        raise TileError(f"{what} is {flag!r}", "give True or False, known at compile time")
+    return bool(flag)
 
 
 def as_dtype(dtype: object) -> DType:
@@ -44,11 +50,16 @@ def own_dtype(number: Number) -> DType:
     """The type of a Python number that meets no tile."""
     if isinstance(number, bool):
         return BOOL
-    return F32 if isinstance(number, float) else I32 if fits(number, I32) else I64
+    if isinstance(number, float):
+        return F32
+    return I32 if fits(number, I32) else U64 if number > I64.limits[1] else I64
 
 
 def promote(a: DType, b: DType) -> DType:
-    """The narrowest type that holds both, except that an integer never makes a float wider than float32."""
+    """The narrowest type that holds both, except that an integer never makes a float wider than float32.
+
+    No integer type holds uint64 and a signed one, so they wrap in uint64.
+    """
     if a is b or b is BOOL:
         return a
     if a is BOOL:
@@ -59,7 +70,7 @@ def promote(a: DType, b: DType) -> DType:
         return real if real.size > integer.size or real.size >= 4 else F32
     if narrow.size < wide.size and (a.kind == b.kind or wide.kind == "int"):
         return wide
-    return F32 if a.is_float else {1: I16, 2: I32, 4: I64}[wide.size]
+    return F32 if a.is_float else {1: I16, 2: I32, 4: I64, 8: U64}[wide.size]
 
 
 def common_dtype(operands: Iterable[DType | Number]) -> DType:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from cutile.grammar.dialects.tiles import identity
-from cutile.grammar.dtypes import BOOL, I32
+from cutile.grammar.dtypes import BOOL
 from cutile.grammar.errors import TileError
 from cutile.language import reductions, shaping
 from cutile.language.context import build
 from cutile.language.overhang import Span, absolute_index, join_spans, limits_along, reduced, sizes_of
-from cutile.language.promotion import promote
 from cutile.language.specs import AxisLike, name_of
-from cutile.language.tiles import Tile, add_methods, as_tile, where
+from cutile.language.tiles import Tile, add_methods, as_index, as_tile, where
 
 
 def argmax(x: Tile, over: AxisLike, *, indices: Tile | None = None) -> Tile:
@@ -74,7 +73,7 @@ def _given_index(indices: Tile, axis: str) -> Tile:
     reductions.require_axes(indices, [axis], "take indices from")
     if not indices.dtype.is_integer:
         raise TileError(f"the indices are {indices.dtype}, not integers", "cast them to int32")
-    return indices.astype(promote(indices.dtype, I32))
+    return as_index(indices)
 
 
 add_methods(argmax, argmin, topk)

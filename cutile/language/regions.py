@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from cutile.grammar.dialects import DECLARATIONS
-from cutile.grammar.dtypes import I32
+from cutile.grammar.dtypes import I32, U64, DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.schedule import Prefetch, Split, Spread, checked_field
@@ -17,10 +17,10 @@ from cutile.language.context import Scope, build, current
 from cutile.language.loops import Loop, Steps
 from cutile.language.merging import Merge
 from cutile.language.overhang import Count, Origin, Span, Spans, Window, absolute_index, join_spans
-from cutile.language.promotion import as_number, promote
+from cutile.language.promotion import as_flag, as_number, promote
 from cutile.language.shaping import as_size, by_axis
 from cutile.language.specs import Axis, AxisLike
-from cutile.language.tiles import Tile, TileLike, as_tile, dtype_for, shape_of
+from cutile.language.tiles import Tile, TileLike, as_index, as_tile, dtype_for, shape_of
 
 Bound = TileLike | Mapping[Any, TileLike] | None
 
@@ -80,7 +80,7 @@ class Region:
         self._require_separate(name)
         dtype = current().axes[name].index_dtype
         bounds = [0 if start is None else start, extent(name) if stop is None else stop]
-        operands = [as_tile(bound, promote(dtype, dtype_for([bound]))).value for bound in bounds]
+        operands = [_bound(bound, dtype) for bound in bounds]
         value, scope = build().value("tile.range", self.value, *operands, axis=name), current().scope
         first = as_number(bounds[0])
         window = Window(value, name, scope, True, math.gcd(self.multiple(name), first) if type(first) is int else 1)
@@ -99,8 +99,7 @@ class Region:
         region = self
         for axis, given in by_axis(indices, "an index", "{V: ids}").items():
             name, index = current().axis(axis), as_tile(given)
-            if index.dtype.is_integer:
-                index = index.astype(promote(index.dtype, I32))
+            index = as_index(index) if index.dtype.is_integer else index
             value = build().value("tile.route", region.value, index.value, axis=name)
             windows = {other: window for other, window in region.windows.items() if other != name}
             routes = region.routes | {name: (index.value, index.spans)}
@@ -114,6 +113,7 @@ class Region:
         start: Bound = None,
         stop: Bound = None,
         steps: tuple[TileLike, TileLike] | None = None,
+        reverse: bool = False,
         merge: Merge | None = None,
         unroll: bool = False,
         depth: int | None = None,
@@ -123,8 +123,9 @@ class Region:
         """The tiles of this region in order, last axis fastest, for a `for` statement.
 
         `start` and `stop` are absolute element bounds, by axis if there are several. `steps=(first, count)` takes only
-        some of the tiles. `merge` combines the states that two stretches of steps leave, so that the walk can be split.
-        `depth`, `prefetch` and `split` override the schedule's.
+        some of the tiles, and `reverse` takes the same steps, last first. `merge` combines the states that two
+        stretches of steps leave, so that the walk can be split. `depth`, `prefetch` and `split` override the
+        schedule's.
         """
         sizes = _tile_sizes(tiles)
         starts, stops, region = _bounds(start, sizes), _bounds(stop, sizes), self
@@ -134,7 +135,8 @@ class Region:
         if merge is not None and not callable(merge):
             raise TileError(f"a walk's merge is {merge!r}", "give a function of two states that returns a dict")
         fields = _given(depth=depth, prefetch=prefetch, split=split)
-        attributes = {"tiles": sizes} | ({"unroll": True} if unroll else {}) | fields
+        flags = {"reverse": as_flag(reverse, "a walk's reverse"), "unroll": unroll}
+        attributes = {"tiles": sizes} | {name: True for name, flag in flags.items() if flag} | fields
         walked = region.value if steps is None else _limited(region.value, steps)
         return Steps(lambda: _loop(Op("tile.walk", [walked], attributes), region, merge))
 
@@ -264,8 +266,13 @@ def _given(**fields: object) -> dict[str, Any]:
 def _limited(region: Value, steps: object) -> Value:
     if not isinstance(steps, tuple | list) or len(steps) != 2:
         raise TileError(f"a walk's steps are {steps!r}", "give the first step and their count, as in steps=(3, 2)")
-    bounds = [as_tile(bound, promote(I32, dtype_for([bound]))).value for bound in steps]
-    return build().value("tile.steps", region, *bounds)
+    return build().value("tile.steps", region, *(_bound(bound, I32) for bound in steps))
+
+
+def _bound(bound: TileLike, least: DType) -> Value:
+    """A bound on indices or steps, in a type that is no narrower than `least`."""
+    bound = as_index(bound) if dtype_for([bound]) is U64 else bound
+    return as_tile(bound, promote(least, dtype_for([bound]))).value
 
 
 def _tile_sizes(tiles: object) -> dict[str, int]:

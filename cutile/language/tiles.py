@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from cutile.grammar.dialects.pointwise import POINTWISE
-from cutile.grammar.dtypes import BOOL, F32, I32, DType
+from cutile.grammar.dtypes import BOOL, F32, I32, I64, U64, DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
 from cutile.language.context import Scope, build, current
@@ -15,6 +15,7 @@ from cutile.language.promotion import as_dtype, as_element, as_number, common_dt
 from cutile.language.specs import Axis
 
 _LARGEST_UNROLLED_POWER = 64
+_WRAPPING = ("add", "sub", "mul", "and", "or", "xor", "shl")  # whose low bits are the same, signed or not
 
 
 class Size(int):
@@ -218,6 +219,14 @@ def dtype_for(operands: Sequence[object]) -> DType:
     return common_dtype(x.dtype if isinstance(x, Tile) else x for x in map(operand, operands))
 
 
+def as_index(x: object) -> Tile:
+    """An integer in the narrower signed index type that holds it. A uint64 beyond int64 stays out of any range."""
+    tile = as_tile(x)
+    if tile.dtype is U64:
+        return as_tile(pointwise("min", tile, I64.limits[1]), I64)
+    return as_tile(tile, promote(tile.dtype, I32)) if not tile.dtype.is_float else tile
+
+
 def apply(name: str, *operands: Tile) -> Tile:
     """The result of a `math` op on tiles whose types already agree."""
     return Tile(build().value(name, *(x.value for x in operands)), join_spans(x.spans for x in operands))
@@ -231,6 +240,12 @@ def pointwise(name: str, *operands: object) -> Tile:
     if row.tests:
         for number in map(as_number, operands):
             dtype = dtype if number is None or fits(number, dtype) else promote(dtype, own_dtype(number))
+    signs = operands[:1] if name == "shr" else () if name in _WRAPPING else operands
+    if dtype is U64 and any(isinstance(x, Tile) and x.dtype.kind == "int" for x in signs):
+        raise TileError(
+            f"{name} is given a uint64 and a signed integer, and no integer type holds both",
+            "cast one of them, with astype(ct.int64) or astype(ct.uint64)",
+        )
     return apply(f"math.{name}", *(as_tile(x, dtype) for x in operands))
 
 

@@ -42,7 +42,7 @@ def _level(interpreter: Interpreter, op: Op, *over: Tensor | Region) -> Running:
 @handles("tile.walk")
 def _walk(interpreter: Interpreter, op: Op, region: Region, *initial: Array) -> Running:
     carried: Results = initial
-    for step in region.tiles(op["tiles"], region.steps):
+    for step in region.tiles(op["tiles"], region.steps, op.get("reverse", False)):
         carried = yield from interpreter.run(op.body, [step, *carried])
     return carried
 

@@ -42,11 +42,12 @@ class Region(NamedTuple):
     def routed(self, axis: str, route: Route) -> Region:
         return Region(self.windows, self.routes | {axis: route})
 
-    def tiles(self, sizes: Mapping[str, int], steps: Window | None = None) -> Iterator[Region]:
+    def tiles(self, sizes: Mapping[str, int], steps: Window | None = None, reverse: bool = False) -> Iterator[Region]:
         """The tiles of this region, last axis fastest, or only those that have the numbers in `steps`."""
         starts = {axis: range(*self.windows[axis], size) for axis, size in sizes.items()}
         total = math.prod(map(len, starts.values()))
-        for number in range(*Window(0, total).narrowed(*steps)) if steps else range(total):
+        numbers = range(*Window(0, total).narrowed(*steps)) if steps else range(total)
+        for number in reversed(numbers) if reverse else numbers:
             cuts = {}
             for axis, along in reversed(starts.items()):
                 number, place = divmod(number, len(along))

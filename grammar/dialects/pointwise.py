@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cutile.grammar.declare import Axes, declare
+from cutile.grammar.dialects import special
 from cutile.grammar.dialects.shapes import aligned, joined
 from cutile.grammar.dtypes import BOOL, Array, DType, convert
 from cutile.grammar.errors import TileError
@@ -18,7 +19,7 @@ from cutile.grammar.types import Type, ValueType
 FLOATS, INTEGERS = ("float",), ("int", "uint")
 NUMBERS, BITS = FLOATS + INTEGERS, ("bool", *INTEGERS)
 ANY = ("bool", *NUMBERS)
-_EVERY = "pointwise fillable in_registers"  # the traits of every op here
+ELEMENTWISE = "pointwise fillable in_registers"  # the traits of every op here
 _MONOID = "commutative associative"
 
 
@@ -37,12 +38,31 @@ class Pointwise(NamedTuple):
     derivative: str = ""
 
 
-def _erf(x: Array) -> Array:
-    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+def _library(symbol: str, numpy: Callable[..., Any], derivative: str, arity: int = 1) -> Pointwise:
+    """A function of floats that CUDA's math library has under some symbol."""
+    operands = ", ".join(f"{{{place}}}" for place in range(arity))
+    return Pointwise(arity, FLOATS, numpy, f'libdevice("{symbol}", {operands})', derivative=derivative)
 
 
-def _fma(x: Array, y: Array, z: Array) -> Array:
-    return np.asarray(x.astype(np.longdouble if x.itemsize == 8 else np.float64) * y + z, x.dtype)
+LIBRARY_FUNCTIONS = {
+    "tan": _library("tan", np.tan, "g * (1 + out * out)"),
+    "asin": _library("asin", np.arcsin, "g * rsqrt((1 - x) * (1 + x))"),
+    "acos": _library("acos", np.arccos, "-g * rsqrt((1 - x) * (1 + x))"),
+    "atan": _library("atan", np.arctan, "g / (1 + x * x)"),
+    "atan2": _library("atan2", np.arctan2, "g * y / (x * x + y * y), -g * x / (x * x + y * y)", arity=2),
+    "sinh": _library("sinh", np.sinh, "g * cosh(x)"),
+    "cosh": _library("cosh", np.cosh, "g * sinh(x)"),
+    "asinh": _library("asinh", np.arcsinh, "g / hypot(x, 1)"),
+    "acosh": _library("acosh", np.arccosh, "g * rsqrt((x - 1) * (x + 1))"),
+    "atanh": _library("atanh", np.arctanh, "g / ((1 - x) * (1 + x))"),
+    "log10": _library("log10", np.log10, "g / (x * log(10))"),
+    "cbrt": _library("cbrt", np.cbrt, "g / (3 * out * out)"),
+    "hypot": _library("hypot", np.hypot, "where(out == 0, 0, g * x / out), where(out == 0, 0, g * y / out)", arity=2),
+    "erfc": _library("erfc", special.for_each(math.erfc), "g * exp(-x * x) * -1.1283791670955126"),
+    "erfinv": _library("erfinv", special.erfinv, "g * exp(out * out) * 0.886226925452758"),
+    "ndtri": _library("normcdfinv", special.ndtri, "g * exp(0.5 * out * out) * 2.5066282746310002"),
+    "lgamma": _library("lgamma", special.for_each(special.lgamma), ""),
+}
 
 
 POINTWISE = {
@@ -70,7 +90,7 @@ POINTWISE = {
     ),
     # for f32, and flushes denormals
     "rcp": Pointwise(1, FLOATS, np.reciprocal, "cute.arch.rcp_approx({0})", derivative="-g * out * out"),
-    "fma": Pointwise(3, FLOATS, _fma, "cute.math.fma({0}, {1}, {2})", derivative="g * y, g * x, g"),
+    "fma": Pointwise(3, FLOATS, special.fma, "cute.math.fma({0}, {1}, {2})", derivative="g * y, g * x, g"),
     "floordiv": Pointwise(2, INTEGERS, np.floor_divide, "floor_divide({0}, {1})", "any_width", identity=1),
     "mod": Pointwise(2, INTEGERS, np.mod, "floor_modulo({0}, {1})", "any_width"),
     "quot": Pointwise(2, INTEGERS, np.floor_divide, "quotient({0}, {1})", identity=1),  # only for x >= 0 and y > 0
@@ -102,10 +122,21 @@ POINTWISE = {
     "sin": Pointwise(1, FLOATS, np.sin, "cute.math.sin({0})", derivative="g * cos(x)"),
     "cos": Pointwise(1, FLOATS, np.cos, "cute.math.cos({0})", derivative="-g * sin(x)"),
     "tanh": Pointwise(1, FLOATS, np.tanh, "cute.math.tanh({0})", derivative="g * (1 - out * out)"),
-    "erf": Pointwise(1, FLOATS, _erf, "cute.math.erf({0})", derivative="g * exp(-x * x) * 1.1283791670955126"),
+    "erf": Pointwise(
+        1, FLOATS, special.for_each(math.erf), "cute.math.erf({0})", derivative="g * exp(-x * x) * 1.1283791670955126"
+    ),
     "floor": Pointwise(1, FLOATS, np.floor, "cute.math.floor({0})", derivative="None"),
     "ceil": Pointwise(1, FLOATS, np.ceil, "cute.math.ceil({0})", derivative="None"),
     "round": Pointwise(1, FLOATS, np.rint, "cute.math.roundeven({0})", derivative="None"),
+    "trunc": Pointwise(1, FLOATS, np.trunc, "cute.math.trunc({0})", derivative="None"),
+    "copysign": Pointwise(
+        2, FLOATS, np.copysign, "cute.math.copysign({0}, {1})", derivative="where(x == 0, 0, g * (out / x)), None"
+    ),
+    **LIBRARY_FUNCTIONS,
+    "popcount": Pointwise(1, INTEGERS, special.popcount, "cute.arch.popc({0})"),
+    "clz": Pointwise(1, INTEGERS, special.clz, "leading_zeros({0})"),
+    "bit_reverse": Pointwise(1, INTEGERS, special.bit_reverse, "cute.arch.brev({0})"),
+    "mulhi": Pointwise(2, INTEGERS, special.mulhi, "cute.arch.mul_hi({0}, {1})", "commutative"),
     "and": Pointwise(2, BITS, np.bitwise_and, "{0} & {1}", f"{_MONOID} any_width"),
     "or": Pointwise(2, BITS, np.bitwise_or, "{0} | {1}", f"{_MONOID}", identity=0),
     "xor": Pointwise(2, BITS, np.bitwise_xor, "{0} ^ {1}", f"{_MONOID}", identity=0),
@@ -120,11 +151,11 @@ POINTWISE = {
 }
 
 
-def _result(op: Op, dtype: DType) -> list[Type]:
+def broadcast_result(op: Op, dtype: DType) -> list[Type]:
     return [ValueType.of(dtype, joined(operand.tile.shape for operand in op.operands))]
 
 
-def _broadcast(op: Op, arrays: Sequence[Array]) -> list[Array]:
+def broadcast_operands(op: Op, arrays: Sequence[Array]) -> list[Array]:
     axes = op.result.tile.axes
     return [aligned(array, operand.tile.axes, axes) for operand, array in zip(op.operands, arrays, strict=True)]
 
@@ -142,40 +173,40 @@ def _declare_row(name: str, row: Pointwise) -> None:
         dtype = _common_dtype(op)
         if dtype.kind not in row.kinds:
             raise TileError(f"{name} takes {' or '.join(row.kinds)} values, not {dtype}", "cast the operand first")
-        return _result(op, BOOL if row.tests else dtype)
+        return broadcast_result(op, BOOL if row.tests else dtype)
 
     def meaning(op: Op, *arrays: Array) -> Array:
         dtype = op.operands[0].dtype
         wide = dtype.arithmetic
-        result = np.asarray(row.numpy(*(convert(array, dtype, wide) for array in _broadcast(op, arrays))))
+        result = np.asarray(row.numpy(*(convert(array, dtype, wide) for array in broadcast_operands(op, arrays))))
         return result if row.tests else convert(result, wide, dtype)
 
     rule.__doc__ = f"`{name}` of each element."
-    declare(f"math.{name}", " ".join("xyz"[: row.arity]), traits=f"{_EVERY} {row.traits}")(rule).means(meaning)
+    declare(f"math.{name}", " ".join("xyz"[: row.arity]), traits=f"{ELEMENTWISE} {row.traits}")(rule).means(meaning)
 
 
 for _name, _row in POINTWISE.items():
     _declare_row(_name, _row)
 
 
-@declare("math.where", "condition x y", traits=f"{_EVERY} any_width may_alias")
+@declare("math.where", "condition x y", traits=f"{ELEMENTWISE} any_width may_alias")
 def where(op: Op, axes: Axes) -> list[Type]:
     """`x` where the condition holds, else `y`."""
     if op.operands[0].dtype is not BOOL:
         raise TileError(f"the condition of where is {op.operands[0].dtype}, not bool", "compare it with something")
-    return _result(op, _common_dtype(op, first=1))
+    return broadcast_result(op, _common_dtype(op, first=1))
 
 
 @where.means
 def _where(op: Op, *arrays: Array) -> Array:
-    condition, x, y = _broadcast(op, arrays)
+    condition, x, y = broadcast_operands(op, arrays)
     return np.where(condition, x, y)
 
 
-@declare("math.cast", "x", typed=True, traits=f"{_EVERY} keeps_zero may_alias")
+@declare("math.cast", "x", typed=True, traits=f"{ELEMENTWISE} keeps_zero may_alias")
 def cast(op: Op, axes: Axes) -> list[Type]:
     """`x` in another element type. Floats round to nearest, and saturate as fp8 or integers. Integers wrap."""
-    return _result(op, op.result.tile.dtype)
+    return broadcast_result(op, op.result.tile.dtype)
 
 
 @cast.means
@@ -183,13 +214,13 @@ def _cast(op: Op, x: Array) -> Array:
     return convert(x, op.operands[0].dtype, op.result.dtype)
 
 
-@declare("math.bitcast", "x", typed=True, traits=f"{_EVERY} may_alias")
+@declare("math.bitcast", "x", typed=True, traits=f"{ELEMENTWISE} may_alias")
 def bitcast(op: Op, axes: Axes) -> list[Type]:
     """The bits of `x`, read as another element type of the same size."""
     source, target = op.operands[0].dtype, op.result.tile.dtype
     if source.size != target.size or BOOL in (source, target):
         raise TileError(f"the bits of {source} cannot be read as {target}", "use two number types of one size")
-    return _result(op, target)
+    return broadcast_result(op, target)
 
 
 @bitcast.means

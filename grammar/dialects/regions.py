@@ -13,7 +13,7 @@ from cutile.grammar.dialects.shapes import joined, require_integer_scalar
 from cutile.grammar.dtypes import BOOL, I32
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, schedule_of
-from cutile.grammar.schedule import FIELDS, ResolvedSchedule, Scope, Spread
+from cutile.grammar.schedule import FIELDS, ResolvedSchedule, Schedule, Scope, Spread
 from cutile.grammar.types import Axis, RegionType, TensorType, Type, ValueType
 
 LARGEST_TILE = 2**22
@@ -138,7 +138,7 @@ def _walk_arguments(op: Op, axes: Axes) -> list[Type]:
 @declare(
     "tile.walk",
     "region carried*",
-    {"tiles": dict[str, int], "unroll?": bool, **{f"{name}?": object for name in WALK_FIELDS}},
+    {"tiles": dict[str, int], "reverse?": bool, "unroll?": bool, **{f"{name}?": object for name in WALK_FIELDS}},
     bodies="step",
     arguments=_walk_arguments,
     until="loops",
@@ -146,9 +146,10 @@ def _walk_arguments(op: Op, axes: Axes) -> list[Type]:
 def walk(op: Op, axes: Axes) -> list[Type]:
     """Visits the tiles of a region in order, last axis fastest, carrying values from step to step.
 
+    In `reverse` it takes the same steps, last first.
     `depth`, `prefetch` and `split` override the schedule's. `unroll` needs a number of steps that is known beforehand.
     """
-    schedule_of(op)
+    Schedule.from_attributes({name: op[name] for name in WALK_FIELDS if name in op.attributes})
     if not op["tiles"]:
         raise TileError("a walk needs an axis to step along", "give tiles such as {K: 64}")
     types = [value.type for value in op.operands[1:]]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from cutile.grammar.dtypes import Array
+from cutile.grammar.dtypes import U64, Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
 from cutile.grammar.types import Shape
@@ -36,3 +36,5 @@ def aligned(array: Array, axes: Sequence[str], onto: Sequence[str]) -> Array:
 def require_integer_scalar(value: Value, what: str) -> None:
     if value.tile.shape or not value.dtype.is_integer:
         raise TileError(f"{what} is {value.tile}, not an integer scalar", "reduce it or cast it first")
+    if value.dtype is U64:
+        raise TileError(f"{what} is a u64, which no index type holds", "cast it to i64")

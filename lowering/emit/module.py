@@ -33,7 +33,7 @@ from cutlass import {types}, cute
 from cutlass._mlir.dialects import llvm, vector
 from cutlass.cute.nvgpu import OperandMajorMode, cpasync, warpgroup as wg'''
 
-_TYPES = sorted({dtype.cute for dtype in DTYPES.values()} | {"Numeric", "Uint64"})
+_TYPES = sorted({dtype.cute for dtype in DTYPES.values()} | {"Numeric"})
 _TOPICS = ("arithmetic", "tiles", "memory", "barriers", "engines")
 _OWN_NAMES = "launch arguments processors workspace shortfall stream needed short thread warp shared r lap rank"
 

@@ -31,6 +31,11 @@ def _pointwise(w: Writer, op: Op) -> None:
     w.define(op.result, _applied(op.name, *operands, kind=kind(op.result.dtype)))
 
 
+@translates("stage.philox")
+def _philox(w: Writer, op: Op) -> None:
+    w.define(op.result, f"philox({', '.join(map(w.element, op.operands))})[{op['half']}]")
+
+
 @translates("hopper.any")
 def _any(w: Writer, op: Op) -> None:
     w.assign(op.result, f"any_nonzero({w.registers(op.operands[0])})")
@@ -47,6 +52,8 @@ def _cast(w: Writer, op: Op) -> None:
         w.define(op.result, f'Uint8(to_fp8_pair({x}, Float32(0), "{target.name}"))')
     elif source.is_integer and target.is_integer and source.size == target.size:
         w.define(op.result, f"{grouped(x)}.bitcast({target.cute})")
+    elif source.kind == "int" and target.name == "u64":  # which the DSL would extend with zeros
+        w.define(op.result, f"Int64({x}).bitcast(Uint64)")
     else:
         w.define(op.result, f"{target.cute}({x})")
 
@@ -161,7 +168,7 @@ def _print(w: Writer, op: Op) -> None:
     def text(name: str) -> str:
         return name.replace("\0", " ").replace("%", "%%").replace("{", "%c").replace("}", "%c")
 
-    formats = {"i64": "%lld", "u32": "%u", "i32": "%d"}
+    formats = {"i64": "%lld", "u64": "%llu", "u32": "%u", "i32": "%d"}
     places = ", ".join(f"{text(axis)}=%d" for axis in x.tile.axes)
     pattern = f"{text(op['label'])}{f'[{places}]' if places else ''} = "
     with w.each_register(layout):

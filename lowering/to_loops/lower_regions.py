@@ -157,11 +157,13 @@ class _Windows:
         """One loop for all the walk's axes, so that a pipeline runs through it unbroken."""
         b, tiles = self.b, op["tiles"]
         counts = self.counts(op)
-        total = product(b, counts)
+        start, stop = self.step_numbers(op, product(b, counts))
+        mirror = stop - 1 + start if op.get("reverse") else None
 
         def step(counter: Index, *carried: Value) -> None:
             region = dict(self.regions[op.operands[0]])
-            for axis, position in digits(counter.named(f"{'_'.join(tiles)}_step"), counts).items():
+            counter.named(f"{'_'.join(tiles)}_step")
+            for axis, position in digits(counter if mirror is None else mirror - counter, counts).items():
                 window = self.window(op.operands[0], axis).cut(position, tiles[axis])
                 region[axis] = named(replace(window, steps=(*window.steps, counter.value)), axis)
             self.regions[op.body.arguments[0]] = region
@@ -172,12 +174,6 @@ class _Windows:
             del self.walked[-len(tiles) :]
             b.location = op.location
 
-        start = b.index(0)
-        if op.operands[0] in self.limited:
-            first, count = self.limited[op.operands[0]]
-            start = clipped(first, start, total)
-            stop = count if constant_of(first) == 0 else (_addable(b, first) + _addable(b, count)).value
-            total = clipped(stop, start, total)
         attributes = {name: op.get(name) for name in WALK_FIELDS} | {
             "unroll": self.most_tiles(op) if op.get("unroll") else None
         }
@@ -185,7 +181,17 @@ class _Windows:
             message = "this walk cannot be unrolled, as the extent that it walks is known only at run time"
             raise TileError(message, "give it a constant stop, walk within a tile, or drop unroll", op.location)
         even = op.operands[0] not in self.limited and all(self.window(op.operands[0], axis).even for axis in tiles)
-        return b.loop(start, total.named("steps"), op.operands[1:], step, even=even or None, **attributes)
+        return b.loop(start, stop.named("steps"), op.operands[1:], step, even=even or None, **attributes)
+
+    def step_numbers(self, walk: Op, total: Index) -> tuple[Index, Index]:
+        """The first of a walk's steps, and the one after its last."""
+        b, start = self.b, self.b.index(0)
+        if walk.operands[0] not in self.limited:
+            return start, total
+        first, count = self.limited[walk.operands[0]]
+        start = clipped(first, start, total)
+        stop = count if constant_of(first) == 0 else (_addable(b, first) + _addable(b, count)).value
+        return start, clipped(stop, start, total)
 
     def dimension(self, dim: Projection, region: Region, wide: bool) -> tuple[Index, str | None]:
         """A dimension's index, and the axis along which that grows by one."""

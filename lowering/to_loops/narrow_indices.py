@@ -57,7 +57,7 @@ def _could_narrow(op: Op) -> bool:
 def tamed(b: Rewriter, index: Value, dim: Projection, factor: int) -> Index:
     """An index that a kernel gives, made signed, and too small for a projection to wrap it back into the array."""
     signed = b.index(index).signed()
-    if index.dtype is not I64 or dim.is_quotient:
+    if index.dtype.size < 8 or dim.is_quotient:
         return signed
     return signed.min(dim.limit(factor)).max(-dim.limit(factor))
 

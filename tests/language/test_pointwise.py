@@ -3,6 +3,8 @@
 One kernel for each type computes them all. The references are Python's integers and NumPy's float64.
 """
 
+import bisect
+import functools
 import itertools
 import math
 import operator
@@ -17,7 +19,7 @@ import cutile as ct
 
 N, J = ct.axes("N J")
 
-INTEGERS = [ct.int8, ct.int16, ct.int32, ct.int64, ct.uint8, ct.uint16, ct.uint32]
+INTEGERS = [ct.int8, ct.int16, ct.int32, ct.int64, ct.uint8, ct.uint16, ct.uint32, ct.uint64]
 FLOATS = [ct.float8_e4m3fn, ct.float8_e5m2, ct.float16, ct.bfloat16, ct.float32, ct.float64]
 TYPES = [ct.bool, *INTEGERS, *FLOATS]
 
@@ -39,12 +41,32 @@ def operators(names, arity=2, **options):
     return [Row(name, arity, getattr(operator, name), getattr(operator, name), **options) for name in names.split()]
 
 
-def functions(names, **options):
-    return [Row(name, 1, getattr(ct, name), getattr(np, name), **options) for name in names.split()]
+def functions(names, arity=1, **options):
+    return [Row(name, arity, getattr(ct, name), getattr(np, name), **options) for name in names.split()]
 
 
 def sigmoid(x):
     return np.exp(-np.logaddexp(0, -x))
+
+
+@functools.cache
+def inverse(function, y, least, greatest):
+    """Where a rising function reaches `y`, by bisection of the bits of a float64."""
+    if not least < y < greatest:
+        return {least: -math.inf, greatest: math.inf}.get(y, math.nan)
+    side = 1 if y > function(0) else -1
+    bits = bisect.bisect_left(
+        range(0x7FF << 52), side * y, key=lambda n: side * function(side * np.int64(n).view(float))
+    )
+    return side * np.int64(bits).view(float)
+
+
+def normal_below(z):
+    return math.erfc(-z / math.sqrt(2)) / 2
+
+
+def lgamma(x):
+    return math.inf if (x <= 0 and x % 1 == 0) or x > 1e306 else math.lgamma(x)
 
 
 def with_constant(row, number):
@@ -70,9 +92,17 @@ FLOAT_ROWS = [
     *operators("add sub mul"),
     *operators("neg abs", 1),
     *operators("truediv", ulps=4),
-    *functions("floor ceil round"),
-    *functions("isnan isinf isfinite", result=ct.bool),
+    *functions("floor ceil round trunc sign"),
+    *functions("isnan isinf isfinite signbit", result=ct.bool),
     *functions("exp exp2 expm1 log log2 log1p sqrt sin cos tanh", ulps=4),
+    *functions("tan asin acos atan sinh cosh asinh acosh atanh log10 cbrt", ulps=4),
+    *functions("atan2 hypot", 2, ulps=4),
+    *functions("copysign fmod", 2),
+    Row("erfc", 1, ct.erfc, math.erfc, ulps=8),
+    Row("erfinv", 1, ct.erfinv, lambda x: inverse(math.erf, x, -1, 1), ulps=8),
+    # The reference has few digits for a denormal.
+    Row("ndtri", 1, ct.ndtri, lambda x: inverse(normal_below, x, 0, 1), ulps=8, scale=lambda x: 1e13 * (x < 1e-320)),
+    Row("lgamma", 1, ct.lgamma, lgamma, ulps=16, scale=lambda x: 1),
     Row("floordiv", 2, operator.floordiv, np.floor_divide, ulps=4),
     Row("mod", 2, operator.mod, np.mod, ulps=1),
     Row("pow", 2, operator.pow, np.float_power, ulps=8),
@@ -118,6 +148,13 @@ def integer_rows(dtype):
         *shifts,
         *(with_constant(row, number) for row in divisions for number in divisors),
         *(with_constant(row, number) for row in shifts for number in (1, bits - 1, bits, 70)),
+        Row("popcount", 1, ct.popcount, lambda x: (x % 2**bits).bit_count(), ct.int32),
+        Row("clz", 1, ct.clz, lambda x: bits - (x % 2**bits).bit_length(), ct.int32),
+        Row("bit_reverse", 1, ct.bit_reverse, lambda x: sum((x >> i & 1) << bits - 1 - i for i in range(bits))),
+        Row("mulhi", 2, ct.mulhi, lambda x, y: x * y >> bits),
+        Row("cdiv", 2, ct.cdiv, lambda x, y: -(-x // y) if y else 0),
+        Row("fmod", 2, ct.fmod, lambda x, y: (abs(x) % abs(y) if y else 0) * (-1 if x < 0 else 1)),
+        Row("sign", 1, ct.sign, lambda x: (x > 0) - (x < 0)),
         Row("maximum", 2, ct.maximum, max),
         Row("minimum", 2, ct.minimum, min),
         Row("clip", 3, ct.clip, lambda x, y, z: min(max(x, y), z)),
@@ -142,7 +179,7 @@ def edge_values(dtype):
     if dtype in INTEGERS:
         limits, bits = np.iinfo(dtype.numpy), 8 * dtype.size
         numbers = [0, 1, -1, 2, 3, -3, 7, -7, 100, bits - 1, bits, bits + 1, 32, 64, 256, 449, -129, 65520, 2**24 + 1]
-        numbers += [2**31, 2**32 + 1, limits.min, limits.min + 1, limits.max - 1, limits.max]
+        numbers += [2**31, 2**32 + 1, 2**63, limits.min, limits.min + 1, limits.max - 1, limits.max]
         return np.array(sorted({n for n in numbers if limits.min <= n <= limits.max}), dtype.numpy)
     limits = ml_dtypes.finfo(dtype.numpy)
     numbers = [0, 0.1, 0.5, 1, 1.5, 2.5, 3, 7, 20, 128, 300, 464, 5000, 65520, 2.0**31, 2.0**32, 2.0**63]
@@ -207,12 +244,12 @@ def faults(row, inputs, results, dtype, backend):
 
 @ct.kernel(
     **dict.fromkeys("xyz", ct.read(N)),
-    **dict.fromkeys(["b", "i8", "i16", "i32", "i64", "u8", "u16", "u32"], ct.write(J, N)),
+    **dict.fromkeys(["b", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64"], ct.write(J, N)),
     **dict.fromkeys(["e4m3", "e5m2", "f16", "bf16", "f32", "f64", "bits"], ct.write(J, N)),
 )
-def everything(x, y, z, b, i8, i16, i32, i64, u8, u16, u32, e4m3, e5m2, f16, bf16, f32, f64, bits):
+def everything(x, y, z, b, i8, i16, i32, i64, u8, u16, u32, u64, e4m3, e5m2, f16, bf16, f32, f64, bits):
     """Row `j` of the output of its result's type gets op `j`, and the rows of `bits` get each bitcast and back."""
-    outputs = dict(zip(TYPES, [b, i8, i16, i32, i64, u8, u16, u32, e4m3, e5m2, f16, bf16, f32, f64], strict=True))
+    outputs = dict(zip(TYPES, [b, i8, i16, i32, i64, u8, u16, u32, u64, e4m3, e5m2, f16, bf16, f32, f64], strict=True))
     for block in ct.blocks({N: 128}):
         tiles = x[block], y[block], z[block]
         for j, row in enumerate(rows_for(x.dtype)):

@@ -94,6 +94,10 @@ def shift_right(x: Numeric, count: Numeric) -> Numeric:
     return where(unsigned(count) < x.width, x >> (count & last), x >> last >> type(x)(1))
 
 
+def leading_zeros(x: Numeric) -> Numeric:
+    return type(x)(cute.arch.clz(x))
+
+
 def to_integer(x: Numeric, kind: type[Numeric], least: int, greatest: int) -> Numeric:
     """Truncates and saturates. NaN gives 0. It is PTX, as the DSL's conversion is undefined beyond the range."""
     wide = kind if kind.width >= 32 else Int32
@@ -109,3 +113,20 @@ def to_fp8_pair(x: Numeric, y: Numeric, format: str) -> Numeric:
 def from_fp8_pair(bytes: Uint16, format: str) -> Numeric:
     """It is PTX, as CuTe holds fp8 only in whole 32-bit vectors."""
     return ptx(f"cvt.rn.f16x2.{format}x2 {{$w0}}, {{$r0}};", Uint32, bytes)
+
+
+def libdevice(name: str, *operands: Numeric) -> Numeric:
+    """A function of CUDA's math library that the DSL does not wrap."""
+    kind = type(operands[0])
+    symbol = f"__nv_{name}{'f' * (kind is Float32)}"
+    return kind(cute.ffi(name=symbol, params_types=[kind] * len(operands), return_type=kind)(*operands))
+
+
+def philox(key: Uint64, counter: Uint64) -> tuple[Uint64, Uint64]:
+    """Philox 4x32-10: its first two words and its last two."""
+    a, b, c, d, low, high = Uint32(counter), Uint32(counter >> 32), Uint32(0), Uint32(0), Uint32(key), Uint32(key >> 32)
+    for _ in range(10):
+        first, second = Uint64(a) * Uint64(0xD2511F53), Uint64(c) * Uint64(0xCD9E8D57)
+        a, b, c, d = Uint32(second >> 32) ^ b ^ low, Uint32(second), Uint32(first >> 32) ^ d ^ high, Uint32(first)
+        low, high = low + Uint32(0x9E3779B9), high + Uint32(0xBB67AE85)
+    return Uint64(b) << 32 | Uint64(a), Uint64(d) << 32 | Uint64(c)
