@@ -25,6 +25,7 @@ from cutile.lowering.pipeline import lower
 
 _ACCESSES = ("stage.source", "stage.load", "stage.store")
 _MOST_SAMPLED = 1024  # tiles whose steps are counted
+_STEPS_UNTIL = 16  # a guess, for a loop that moves no tiles and ends on a condition
 
 
 def can_profile(kernel: Op) -> bool:
@@ -176,7 +177,8 @@ class _Call:
             self.guessed |= op in self.profile.along
             return math.prod(-(-extents.get(axis, 1) // self.profile.sizes.get(axis, 1)) for axis in along)
         self.scalars.known[op.body.arguments[0]] = (start + stop) // 2
-        return np.maximum(stop - start, 0)
+        self.guessed |= bool(op.get("until"))
+        return np.clip(stop - start, 0, _STEPS_UNTIL if op.get("until") and not self.profile.along.get(op) else None)
 
     def bytes_of(self, tensor: TensorType) -> int:
         return math.prod(lengths_of(tensor, self.scalars.extents)) * tensor.dtype.size

@@ -146,6 +146,8 @@ def _obstacle(kernel: Op, store: Op) -> str | None:
     if tensor.delivery not in (None, "tma"):
         return f"its spec asks for {tensor.delivery}"
     adds, stores = tensor.access == "accumulate", [op.operands[1] for op in find(kernel, "stage.store")]
+    if tensor.op != "add":
+        return f"it accumulates by {tensor.op}"
     if adds and tensor.dtype.size > 4:
         return "its elements have 64 bits"
     if not adds and (tensor.access != "write" or (stores.count(access.tensor) > 1 and not store.get("alone"))):

@@ -12,7 +12,7 @@ import itertools
 import math
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.nodes import Op, axes_of, schedule_of
+from cutile.grammar.nodes import Op, Value, axes_of, schedule_of
 from cutile.grammar.schedule import ResolvedSchedule, Split, Spread
 from cutile.lowering.analysis.grid import Grid, fixed_blocks
 from cutile.lowering.analysis.ir import enclosing, find, find_with, has_trait, inner_scope, is_hollow, made_by
@@ -223,9 +223,13 @@ def _silence_spare_blocks(kernel: Op, grid: Grid, axis: str) -> None:
         parks = op.name == "stage.store" and made_by(op.operands[1], "stage.workspace")
         if not has_trait(op, "observable") or parks or grid.falls_outside(op, axis):
             return None
-        with b.when(b.index(grid.positions[axis]) < grid.level.operands[grid.axes.index(axis)]):
-            b.block.ops.append(op)
-        return []
+
+        def keep() -> list[Value]:
+            b.block.ops.append(copy := op.clone())
+            return copy.results
+
+        is_real = b.index(grid.positions[axis]) < grid.level.operands[grid.axes.index(axis)]
+        return b.branch(is_real, keep, lambda: [b.constant(0, result.tile) for result in op.results])
 
     rewrite(kernel, rule, grid.level.body)
 

@@ -116,7 +116,8 @@ def _wished_outcomes(loop: Op) -> Iterator[tuple[Value, bool]]:
             yield from tests(op.operands[0], True)
         if op.name == "math.where" and is_tile(op.result.type):
             fills = [constant_of(arm) for arm in op.operands[1:]]
-            yield from tests(op.operands[0], fills[0] is None or (fills[0] == 0 and fills[1] is not None))
+            keeps_first = fills[0] is None or fills[0] is True or (fills[0] == 0 and fills[1] is not None)
+            yield from tests(op.operands[0], keeps_first)
 
 
 def _is_outer_scalar(inside: set[Value], value: Value) -> bool:

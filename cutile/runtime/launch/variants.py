@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cutile.common.shelter import imported
+from cutile.grammar.dtypes import U64
 from cutile.grammar.nodes import Op, axes_of
+from cutile.grammar.types import ValueType
 from cutile.runtime.binding.aliasing import Aliases, in_place
 from cutile.runtime.binding.specialization import Call, all_extents, block_level, tiles_along
 from cutile.runtime.launch.occupancy import processors
@@ -24,6 +27,16 @@ def _always() -> bool:
     return True
 
 
+def _with_signed_scalars(function: Function, kernel: Op) -> Function:
+    """The FFI carries every integer as an int64, so a uint64 goes as the one with the same bits."""
+    wide = [argument.type == ValueType(U64) for argument in kernel.body.arguments]
+
+    def call(*given: Any) -> None:
+        function(*[x - (x >> 63 << 64) if unsigned else x for x, unsigned in itertools.zip_longest(given, wide)])
+
+    return call if any(wide) else function
+
+
 class Variant:
     """It stands for its source while `holds()`, which depends on its `reads`."""
 
@@ -38,7 +51,7 @@ class Variant:
 
     def function(self, aliases: Aliases) -> Function:
         if aliases not in self._functions:
-            self._functions[aliases] = self.load(aliases)
+            self._functions[aliases] = _with_signed_scalars(self.load(aliases), self.ir)
         return self._functions[aliases]
 
     @functools.cached_property
