@@ -1,117 +1,87 @@
-"""Attention by online softmax, over dense or ragged batches."""
+"""Attention over dense or ragged batches: its checks, and its choice of tiles."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 import cutile as ct
+from cutile.common.invariance import mode
 from cutile.lowering.cost.search import fastest
-from cutile.ops._checks import FLOATS, require_dtype, require_number
+from cutile.lowering.cost.work import Work
+from cutile.ops._attention_kernel import B, D, E, Form, H, Q, S, Tiling, attend, quick_tanh
+from cutile.ops._checks import (
+    FLOATS,
+    INDICES,
+    broadcasts,
+    require_all,
+    require_count,
+    require_dtype,
+    require_number,
+    require_probability,
+    shapes_of,
+)
 from cutile.ops._library import library_op
-from cutile.ops._plans import ABSENT, MaybeOperand, Plan, Planner, new_array, specialise, work_of
-from cutile.ops._views import view
+from cutile.ops._plans import Plan, Planner, new_array, specialise, work_of
+from cutile.ops._seeds import check_seeds, seed_forms
+from cutile.ops._views import broadcast_strides, view
 from cutile.runtime.arrays.memory import ArrayInfo
 from cutile.runtime.launch.occupancy import processors
 
-B, H, Q, S, D, E = ct.axes("B H Q S D E")
+OPERANDS = ("q", "k", "v", "table", "q_ends", "k_ends", "mask", "sinks", "seed", "out", "lse")
+SCALARS = ("scale", "cap", "window", "dropout", "gain")
 
+FEW_KEYS = 1024
 _WIDEST_HEAD = 256
-_FEW_KEYS = 1024
+_FEW_QUERIES = 64
 _LONG_SEQUENCE = 2**29  # beyond this, a place plus a window may not fit 32 bits
 
-
-def merge_softmax(a: ct.State, b: ct.State) -> dict[str, ct.Tile]:
-    top = ct.maximum(a.top, b.top)
-    first, second = ct.exp(a.top - top), ct.exp(b.top - top)
-    return {"top": top, "total": a.total * first + b.total * second, "acc": a.acc * first + b.acc * second}
-
-
-def attend(
-    q: ct.Operand,
-    k: ct.Operand,
-    v: ct.Operand,
-    q_ends: MaybeOperand,
-    k_ends: MaybeOperand,
-    out: ct.Operand,
-    lse: MaybeOperand,
-    scale: ct.Tile,
-    cap: ct.Tile,
-    window: ct.Tile,
-    *,
-    bq: int,
-    bs: int,
-    causal: bool,
-    tanh: Callable[[ct.Tile], ct.Tile] | None,
-    windowed: bool,
-) -> None:
-    dtype = q.dtype.arithmetic
-    runs = {Q: q_ends} if isinstance(q_ends, ct.Operand) else None
-    for block in ct.blocks({Q: bq, H: 1} if runs else {B: 1, H: 1, Q: bq}, runs=runs, rest=bool(runs)):
-        keys = block.run(S, k_ends) if isinstance(k_ends, ct.Operand) else block
-        # The last query stands at the last key.
-        shift = keys.end(S) - (ct.minimum(runs[Q][block], ct.extent(Q)) if runs else ct.extent(Q))
-        behind, ahead = window - 1 if windowed else None, 0 if causal else window - 1 if windowed else None
-        start = None if behind is None else block.start(Q) + shift - behind
-        stop = None if ahead is None else block.end(Q) + shift + ahead
-        top = ct.full(block.shape(Q), dtype.limits[0], dtype)  # finite, so that a row with no key yet has no NaN
-        total, acc = ct.zeros(block.shape(Q), dtype), ct.zeros(block.shape(Q, E), dtype)
-        for step in keys.walk({S: bs}, start=start, stop=stop, merge=merge_softmax):
-            scores = ct.dot(q[step], k[step], over=D) * scale
-            scores = tanh(scores) * cap if tanh else scores
-            if behind is not None:
-                scores = ct.where(step.index(S) >= step.index(Q) + (shift - behind), scores, -math.inf)
-            if ahead is not None:
-                scores = ct.where(step.index(S) <= step.index(Q) + (shift + ahead), scores, -math.inf)
-            new_top = ct.maximum(top, scores.max(S))
-            weights, decay = ct.exp(scores - new_top), ct.exp(top - new_top)
-            total = total * decay + weights.sum(S)
-            acc = acc * decay + ct.dot(weights.astype(v.dtype), v[step], over=S)
-            top = new_top
-        out[block] = acc / ct.where(total == 0, 1, total)
-        if isinstance(lse, ct.Operand):
-            logs = top + ct.log(total)
-            lse[block] = ct.where(block.start(B) < ct.extent(B), logs, 0) if runs else logs
-
-
-def _quick_tanh(x: ct.Tile) -> ct.Tile:
-    """Cheaper than `ct.tanh`, and within 2e-7 of it, which is enough for a 16-bit score under a modest cap."""
-    return ct.fma(1 / (1 + ct.exp2(x * (2 * math.log2(math.e)))), -2.0, 1.0)
+Specs = dict[str, ct.TileSpec | None]
 
 
 def tiles(dtype: ct.DType, width: int, keys: int, causal: bool) -> list[tuple[int, int]]:
-    """The queries and the keys in each tile that is worth trying: for so many queries, the most that do not spill."""
+    """The rows and the keys in each tile that is worth trying: for so many rows, the most that do not spill."""
     if dtype.size > 2:
         return [(32, 32)]
     if width > 128:
-        return [(64, 64), (128, 80 if keys > _FEW_KEYS else 64)]
+        return [(64, 64), (128, 80 if keys > FEW_KEYS else 64)]
     return [(64, 128), (128, 128), *[(192, 128 if causal else 160)] * (width <= 64)]
 
 
+def packed(rows: int, keys: int, heads: int, group: int, queries: int) -> Tiling:
+    """A tile of at most so many rows, with as many of a group's heads as fit, and then with up to so many queries."""
+    most = min(group, rows)
+    shared = most if group == heads else next(count for count in range(most, 0, -1) if group % count == 0)
+    least = 8 if shared == 1 else 1  # a single row would not go to the tensor cores
+    return Tiling(shared, min(rows // shared, max(1 << max(queries - 1, 0).bit_length(), least)), keys)
+
+
 def choose(
-    kernel_for: Callable[[int, int], ct.Kernel],
-    arrays: Sequence[ArrayInfo],
-    scalars: Sequence[Any],
-    causal: bool,
-    splits: bool,
-) -> tuple[int, int, ct.Schedule]:
-    """The tile and the schedule for a dense q, k and v. One kernel is profiled, and stands for those of other rows."""
-    q, k, v = arrays
-    shapes = tiles(q.dtype, max(q.shape[-1], v.shape[-1]), k.shape[-2], causal)
+    work_for: Callable[[Tiling], Work], q: ArrayInfo, k: ArrayInfo, shapes: list[tuple[int, int]], splits: bool
+) -> tuple[Tiling, ct.Schedule]:
+    """The tile and the schedule for a dense q and k. One kernel is profiled, and stands for those of other rows."""
     if q.is_empty or k.is_empty:
-        return *shapes[0], ct.Schedule()
-    out = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype)
-    work = work_of(kernel_for(*shapes[0]), [q, k, v, None, None, out, None], scalars)
-    options = [(shape, ct.Schedule(cluster={})) for shape in shapes]
+        return Tiling(1, *shapes[0]), ct.Schedule()
+    work, options = work_for(Tiling(1, *shapes[0])), [(shape, ct.Schedule(cluster={})) for shape in shapes]
     if splits:  # few rows merge sooner
-        bq = 16 if q.shape[-2] <= 16 and q.dtype.size == 2 else shapes[0][0]
-        options.append(((bq, shapes[0][1]), ct.Schedule(cluster={}, split="fill")))
+        rows = 16 if q.shape[2] <= 16 and q.dtype.size == 2 else shapes[0][0]
+        options.append(((rows, shapes[0][1]), ct.Schedule(cluster={}, split="fill")))
     shape, schedule = fastest([(x, work.retiled({Q: x[0]}), each) for x, each in options], processors(q.device))
-    return *shape, ct.Schedule(split=schedule.split)
+    return Tiling(1, *shape), ct.Schedule(split=schedule.split)
+
+
+def choose_packed(
+    q: ArrayInfo, group: int, shapes: list[tuple[int, int]], ragged: bool, splits: bool
+) -> tuple[Tiling, ct.Schedule]:
+    """For so few queries that a group's heads share a tile, and read their keys once."""
+    batch, heads, queries, _ = q.shape
+    rows, keys = shapes[:2][-1] if queries * group > shapes[0][0] else shapes[0]
+    tile = packed(rows, keys, heads, group, rows if ragged else queries)
+    blocks = batch * math.ceil(heads / tile.heads) * math.ceil(queries / tile.queries)
+    return tile, ct.Schedule(split="fill" if splits and 2 * blocks <= processors(q.device) else None)
 
 
 def _typical(info: ArrayInfo, batch: int) -> ArrayInfo:
@@ -120,18 +90,31 @@ def _typical(info: ArrayInfo, batch: int) -> ArrayInfo:
     return new_array(info, (batch, heads, -(-tokens // max(batch, 1)), width), info.dtype)
 
 
-def head_rules(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, shared: int) -> dict[str, bool]:
+def head_rules(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, shared: int, widest: int) -> dict[str, bool]:
     """Whether each rule holds, by its fix, where the keys have `shared` heads."""
     return {
         "give the keys and the values one shape, but for the last dimension": k.shape[:-1] == v.shape[:-1],
         "give q and the keys one head size": q.shape[-1] == k.shape[-1],
         "give q a multiple of the keys' heads": q.shape[1] % shared == 0 if shared else q.shape[1] == 0,
-        f"use head sizes from 1 to {_WIDEST_HEAD}": all(1 <= info.shape[-1] <= _WIDEST_HEAD for info in (q, v)),
+        f"use head sizes from 1 to {widest}": all(1 <= info.shape[-1] <= widest for info in (q, v)),
     }
 
 
 def score_scale(q: ArrayInfo, scale: Any) -> float:
     return q.shape[-1] ** -0.5 if scale is None else require_number("scale", scale, "a finite number", math.isfinite)
+
+
+def reach(window: Any, longest: int) -> Any:
+    """The kernel's window."""
+    if window is None:
+        return None
+    return (np.int64 if longest > _LONG_SEQUENCE else int)(min(require_count("window", window), longest))
+
+
+def check_sinks(sinks: ArrayInfo | None, heads: int) -> None:
+    if sinks:
+        require_dtype("sinks", sinks, FLOATS)
+        require_all(shapes_of(sinks=sinks), {f"give one for each of the {heads} heads of q": sinks.shape == (heads,)})
 
 
 def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, ragged: bool) -> None:
@@ -142,46 +125,84 @@ def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, ragged: bool) -> Non
             raise ct.TileError(f"{name} has shape {info.shape}", f"pass {layout}")
         if info.dtype is not q.dtype:
             raise ct.TileError(f"q holds {q.dtype} but {name} holds {info.dtype}", "convert them to one type")
-    rules = head_rules(q, k, v, k.shape[1]) | {"give q and k one batch size": ragged or q.shape[0] == k.shape[0]}
-    for fix, holds in rules.items():
-        if not holds:
-            raise ct.TileError(f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}, as {layout}", fix)
+    rules = head_rules(q, k, v, k.shape[1], _WIDEST_HEAD)
+    rules["give q and k one batch size"] = ragged or q.shape[0] == k.shape[0]
+    require_all(f"{shapes_of(q=q, k=k, v=v)}, as {layout}", rules)
 
 
-def _check_ends(q_ends: ArrayInfo | None, k_ends: ArrayInfo | None) -> None:
+def _check_ends(q_ends: ArrayInfo | None, k_ends: ArrayInfo | None, mask: ArrayInfo | None) -> None:
     if not (q_ends and k_ends):
         raise ct.TileError("a ragged batch needs both q_ends and k_ends", "pass both, which may be one array")
     for name, info in {"q_ends": q_ends, "k_ends": k_ends}.items():
-        require_dtype(name, info, (ct.int32, ct.int64))
+        require_dtype(name, info, INDICES)
     if len(q_ends.shape) != 1 or q_ends.shape != k_ends.shape:
         raise ct.TileError(
             f"q_ends has shape {q_ends.shape} and k_ends has {k_ends.shape}",
             "give each the cumulative end of every sequence, with no leading 0",
         )
+    if mask:
+        raise ct.TileError("a ragged batch takes no mask", "use causal and window, or pad it to a dense batch")
 
 
-def _scalars(q: ArrayInfo, longest: int, scale: Any, soft_cap: Any, window: Any) -> list[Any]:
-    """The kernel's scale, cap and window."""
-    scale, cap = score_scale(q, scale), 1.0
-    if soft_cap is not None:
-        cap = require_number("soft_cap", soft_cap, "a positive number", lambda value: 0 < value < math.inf)
-    if window is not None:
-        require_number("window", window, "a whole number, 1 or more", lambda value: value >= 1 and value.is_integer())
-    reach = ABSENT if window is None else (np.int64 if longest > _LONG_SEQUENCE else int)(min(int(window), longest))
-    return [scale / cap, cap, reach]
+def _mask_dims(mask: ArrayInfo, scores: tuple[int, ...]) -> dict[ct.Axis, tuple[int, int]]:
+    """Its extent and stride along each axis that it is not constant along."""
+    require_dtype("mask", mask, (ct.bool, *FLOATS))
+    if not broadcasts(mask.shape, scores):
+        message = f"mask has shape {mask.shape}, which does not broadcast to the scores' {scores}"
+        raise ct.TileError(message, "pass [batch, heads, queries, keys], with 1 for any of them")
+    dims = zip((B, H, Q, S), scores, broadcast_strides(mask, 4), strict=True)
+    return {axis: (extent, stride) for axis, extent, stride in dims if stride or mask.is_empty}
 
 
-def _specs(group: int, ragged: bool, return_lse: bool) -> dict[str, ct.TileSpec | None]:
+def _scalars(q: ArrayInfo, longest: int, scale: Any, cap: Any, window: Any, dropout: Any) -> dict[str, Any]:
+    if cap is not None:
+        cap = require_number("soft_cap", cap, "a positive number", lambda value: 0 < value < math.inf)
+    dropout = require_probability("dropout", dropout) or None
+    gain = dropout and (1 / (1 - dropout) if dropout < 1 else 1.0)
+    return dict(
+        zip(SCALARS, [score_scale(q, scale) / (cap or 1), cap, reach(window, longest), dropout, gain], strict=True)
+    )
+
+
+def kernel_for(
+    specs: Specs, scalars: Mapping[str, Any], form: Form, tile: Tiling, schedule: ct.Schedule | None = None
+) -> ct.Kernel:
+    """The operands that `specs` leaves out are absent, but for a seed that is a number."""
+    numbers = {name for name, value in scalars.items() if value is not None}
+    absent = {*OPERANDS, *SCALARS} - numbers - ({"seed"} if "dropout" in numbers else set())
+    return specialise(attend, dict.fromkeys(sorted(absent)) | specs, schedule, tile=tile, form=form)
+
+
+def _specs(group: int, ragged: bool, return_lse: bool) -> Specs:
     queries, keys = ((Q, H), (S, H // group)) if ragged else ((B, H, Q), (B, H // group, S))
     ends = ct.read(B) if ragged else None
     inputs = {"q": ct.read(*queries, D), "k": ct.read(*keys, D), "v": ct.read(*keys, E), "q_ends": ends, "k_ends": ends}
     return inputs | {"out": ct.write(*queries, E), "lse": ct.write(*queries) if return_lse else None}
 
 
-def _heads_as_queries(info: ArrayInfo, group: int) -> ArrayInfo:
-    """An array with one query, seen with a group's heads as its queries, so that they read their keys once."""
-    batch, (heads, stride), _, *rest = zip(info.shape, info.strides, strict=True)
-    return view(info, [batch, (heads // group, stride * group), (group, stride), *rest])
+def _tile_and_schedule(
+    dense: list[ArrayInfo], scalars: dict[str, Any], form: Form, ragged: bool, is_crowded: bool
+) -> tuple[Tiling, ct.Schedule]:
+    """`is_crowded` if a step also holds a tile of the mask or of random numbers, which leaves room for fewer keys."""
+    q, k, v = dense
+    (_, heads, queries, _), keys = q.shape, 0 if mode.is_invariant else k.shape[2]
+    group, plain = max(heads // max(k.shape[1], 1), 1), scalars | {"dropout": None}
+    shapes = tiles(q.dtype, max(q.shape[-1], v.shape[-1]), keys, form.causal)
+    shapes = [(rows, min(step, 64)) for rows, step in shapes[:2]] if is_crowded else shapes
+    splits = not ragged and min(keys, scalars["window"] or keys) > FEW_KEYS
+
+    def work_for(tile: Tiling) -> Work:
+        arrays = {"q": q, "k": k, "v": v, "out": new_array(q, (*q.shape[:-1], form.width), q.dtype)}
+        sample = kernel_for(_specs(group, False, False), plain, form, tile)
+        return work_of(sample, map(arrays.get, OPERANDS), list(plain.values()))
+
+    if group > 1 and queries <= _FEW_QUERIES and not (ragged and mode.is_invariant):
+        tile, schedule = choose_packed(q, group, shapes, ragged, splits)
+    elif mode.is_invariant:
+        tile, schedule = Tiling(1, *shapes[:2][-1]), ct.Schedule()
+    else:
+        tile, schedule = choose(work_for, q, k, shapes, splits)
+    return tile, ct.Schedule(reverse=[Q]) if ragged and form.causal else schedule  # a run's last tiles have most work
 
 
 def _plan(
@@ -190,40 +211,38 @@ def _plan(
     v: ArrayInfo,
     q_ends: ArrayInfo | None,
     k_ends: ArrayInfo | None,
+    mask: ArrayInfo | None,
+    sinks: ArrayInfo | None,
+    seeds: ArrayInfo | None,
     causal: bool,
-    scale: Any,
-    soft_cap: Any,
-    window: Any,
     return_lse: bool,
+    *options: Any,
 ) -> Plan:
     if ragged := bool(q_ends or k_ends):
-        _check_ends(q_ends, k_ends)
+        _check_ends(q_ends, k_ends, mask)
     _check_arrays(q, k, v, ragged)
+    check_sinks(sinks, q.shape[1])
     queries, keys = (info.shape[0 if ragged else 2] for info in (q, k))
-    scalars = _scalars(q, max(queries, keys), scale, soft_cap, window)
+    scalars = _scalars(q, max(queries, keys), *options)
+    cap, mask_dims = scalars["cap"], _mask_dims(mask, (*q.shape[:3], keys)) if mask else {}
+    tanh = None if cap is None else quick_tanh if q.dtype.size == 2 and cap <= 256 else ct.tanh
+    alone = check_seeds(seeds, (q_ends or q).shape[:1]) and bool(scalars["dropout"])
+    form = Form(v.shape[-1], causal and (ragged or queries > 1), tanh, alone=alone)
     out = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype)
     lse = new_array(q, q.shape[:-1], q.dtype.arithmetic) if return_lse else None
-    operands = views = [q, k, v, q_ends, k_ends, out, lse]
-    group = max(q.shape[1] // max(k.shape[1], 1), 1)
-    if queries == 1 and group > 1 and not ragged and window is None:  # a group's heads all see every key
-        views = [_heads_as_queries(q, group), *operands[1:5], *(x and _heads_as_queries(x, group) for x in (out, lse))]
-        group, causal = 1, False
-    flags = {
-        "causal": causal,
-        "tanh": None if soft_cap is None else _quick_tanh if q.dtype.size == 2 and soft_cap <= 256 else ct.tanh,
-        "windowed": window is not None,
-    }
-    dense = [_typical(x, q_ends.shape[0]) for x in (q, k, v)] if q_ends else [views[0] or q, k, v]
-    splits = not ragged and min(keys, window or keys) > _FEW_KEYS
-    sample = functools.partial(specialise, attend, _specs(group, False, False), None, **flags)
-    bq, bs, schedule = choose(lambda bq, bs: sample(bq=bq, bs=bs), dense, scalars, causal, splits)
-    if ragged and causal:  # a run's last tiles have the most work
-        schedule = ct.Schedule(reverse=[Q])
-    kernel = specialise(attend, _specs(group, ragged, return_lse), schedule, bq=bq, bs=bs, **flags)
-    return Plan(kernel, operands, views, scalars)
+    dense = [_typical(x, q_ends.shape[0]) for x in (q, k, v)] if q_ends else [q, k, v]
+    is_crowded = bool(scalars["dropout"] or mask_dims.keys() >= {Q, S})
+    specs = _specs(max(q.shape[1] // max(k.shape[1], 1), 1), ragged, return_lse)
+    specs |= {"mask": mask and ct.read(*mask_dims), "sinks": sinks and ct.read(H)}
+    specs |= {"seed": ct.read(*[B] * len(seeds.shape))} if seeds else {}
+    kernel = kernel_for(specs, scalars, form, *_tile_and_schedule(dense, scalars, form, ragged, is_crowded))
+    operands = [q, k, v, None, q_ends, k_ends, mask, sinks, seeds, out, lse]
+    views = [*operands[:6], mask and view(mask, list(mask_dims.values())), *operands[7:]]
+    return Plan(kernel, operands, views, list(scalars.values()))
 
 
-_ATTENTIONS = Planner(_plan, ["q", "k", "v", "q_ends", "k_ends"], optional=["q_ends", "k_ends"])
+_OPTIONAL = ["q_ends", "k_ends", "mask", "sinks", "seed"]
+_ATTENTIONS = Planner(_plan, ["q", "k", "v", *_OPTIONAL], _OPTIONAL)
 
 
 @library_op
@@ -236,6 +255,10 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
+    mask: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
     q_ends: Any = None,
     k_ends: Any = None,
     return_lse: bool = False,
@@ -244,10 +267,14 @@ def attention(
 
     The last query stands at the last key. Under `causal` a query sees no later key, and under `window` only keys fewer
     than that many places away. A query that sees none gives zeros. `soft_cap` makes each score `cap * tanh(s / cap)`.
+    `mask` broadcasts to the scores, and is true where a key is seen or else is added to them. `sinks` has a logit for
+    each head, which joins the denominator. `dropout` zeroes that share of the weights, as `seed` decides.
     With `q_ends` and `k_ends`, the cumulative ends of ragged sequences, the arrays are `[tokens, heads, dim]`, and
     result rows past the last end are zero.
     With `return_lse`, the result is a pair whose second item is the log-sum-exp of each query's scores.
     """
-    plan = _ATTENTIONS.find((q, k, v, q_ends, k_ends), bool(causal), scale, soft_cap, window, bool(return_lse))
-    *_, out, lse = plan.run(q, k, v, q_ends, k_ends, None, None)
+    seeds, seed = seed_forms(seed) if dropout and require_probability("dropout", dropout) else (None, None)
+    arrays = (q, k, v, q_ends, k_ends, mask, sinks, seeds)
+    plan = _ATTENTIONS.find(arrays, bool(causal), bool(return_lse), scale, soft_cap, window, dropout)
+    *_, out, lse = plan.run(q, k, v, None, q_ends, k_ends, mask, sinks, seed, None, None)
     return (out, lse) if return_lse else out

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cutile as ct
+from cutile.common.invariance import mode
 from cutile.ops._checks import FLOATS, FP8, default_dtype, require_dtype
 from cutile.ops._library import library_op
 from cutile.ops._plans import Plan, Planner, new_array, specialise
@@ -31,7 +32,7 @@ def choose(dtype: ct.DType, rows: float, columns: int) -> tuple[int, int, int]:
     """The tile's M, N and K, for groups of `rows` on average. Groups are uneven, so a tile has room for more."""
     if dtype.size > 2:
         return 64, 64, 16
-    bm = 32 if rows <= 16 else 64 if rows <= 48 else 128
+    bm = 128 if rows > 48 or mode.is_invariant else 64 if rows > 16 else 32
     is_wide = bm == 128 and columns > 128 and dtype not in FP8  # fp8's promotion holds a second sum
     return bm, 256 if is_wide else 128, 128 // dtype.size
 
@@ -45,7 +46,7 @@ def _plan(a: ArrayInfo, b: ArrayInfo, ends: ArrayInfo) -> Plan:
             f"a, b and ends have shapes {a.shape}, {b.shape} and {ends.shape}",
             "pass [tokens, K], [groups, K, N] and the cumulative end of each group, with no leading 0",
         )
-    out = new_array(a, (a.shape[0], b.shape[2]), default_dtype(a.dtype, None, None))
+    out = new_array(a, (a.shape[0], b.shape[2]), default_dtype(a.dtype))
     tile = choose(a.dtype, a.shape[0] / max(b.shape[0], 1), b.shape[2])
     operands = [a, b, ends, out]
     return Plan(specialise(grouped_product, _SPECS, tile=tile), operands, operands)

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 import cutile as ct
+from cutile.common.invariance import mode
 from cutile.lowering.cost.search import fastest, schedules
-from cutile.ops._checks import FLOATS, FP8, default_dtype, element_type, require_dtype
+from cutile.ops._checks import FLOATS, FP8, broadcasts, default_dtype, element_type, require_dtype
 from cutile.ops._library import library_op
-from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise, work_of
-from cutile.ops._views import Dim, Shape, merge, numbered_axes, view
+from cutile.ops._plans import Plan, Planner, new_array, specialise, work_of
+from cutile.ops._scales import Covers, covers
+from cutile.ops._views import Dim, Shape, broadcast_strides, dims_of, merge, numbered_axes, unsqueezed, view
 from cutile.runtime.arrays.memory import ArrayInfo
 from cutile.runtime.launch.occupancy import processors
 
 M, N, K = ct.axes("M N K")
 
 Precision = Literal["tf32", "fast"] | None
+Dims = dict[Any, tuple[int, int]]  # an extent and a stride for each of a spec's dimensions
 
+_WEIGHTS, _TERMS = ("b", "up", "b_scale"), ("bias", "a_scale", "b_scale")
 _BYTES = (ct.int8, ct.uint8)
 _ACTIVATIONS = {"relu": ct.relu, "gelu": ct.gelu, "silu": ct.silu}
 _PRECISIONS = {"tf32": (ct.float32,), "fast": FP8}
@@ -33,26 +39,47 @@ _LINE = 128  # the bytes in one row of a step's tile
 def product(
     a: ct.Operand,
     b: ct.Operand,
-    up: MaybeOperand,
-    bias: MaybeOperand,
+    up: ct.Operand | None,
+    bias: ct.Operand | None,
+    a_scale: ct.Operand | None,
+    b_scale: ct.Operand | None,
     out: ct.Operand,
     *,
     batches: int,
     tile: Tiling,
     activation: str | None,
     precision: Precision,
+    depth: int | None,
 ) -> None:
-    """out = activation(a @ b + bias) * (a @ up), less the parts whose operands are absent."""
-    weights = [b, up] if isinstance(up, ct.Operand) else [b]
+    """out = activation(a @ b + bias) * (a @ up), less the parts whose operands are absent.
+
+    Scales are constant over each `depth` of K, or over all of it if that is None.
+    """
+    weights, scales = [b, up] if up else [b], [scale for scale in (a_scale, b_scale) if scale]
     for block in ct.blocks({**dict.fromkeys(numbered_axes("B", batches), 1), M: tile.m, N: tile.n}):
-        sums = [ct.zeros(block.shape(M, N), a.dtype.arithmetic) for _ in weights]
+        sums = [ct.zeros(block.shape(M, N), ct.float32 if depth else a.dtype.arithmetic) for _ in weights]
         for step in block.walk({K: tile.k}):
-            rows = a[step]
-            for i, weight in enumerate(weights):
-                sums[i] += ct.dot(rows, weight[step], over=K, precision=precision)
-        result = sums[0] + bias[block] if isinstance(bias, ct.Operand) else sums[0]
+            if depth is None:
+                rows = a[step]
+                for i, weight in enumerate(weights):
+                    sums[i] += ct.dot(rows, weight[step], over=K, precision=precision)
+            elif depth % tile.k == 0:
+                part = ct.dot(a[step], b[step], over=K, precision="fast" if a.dtype in FP8 else None)
+                sums[0] += part.astype(ct.float32) * _factor(scales, step.at({K: step.start(K)}))
+            else:
+                sums[0] += ct.dot(_scaled(a, a_scale, step), _scaled(b, b_scale, step), over=K)
+        result = sums[0].astype(ct.float32) * _factor(scales, block) if scales and not depth else sums[0]
+        result = result + bias[block] if bias else result
         result = _ACTIVATIONS[activation](result) if activation else result
         out[block] = result * sums[1] if sums[1:] else result
+
+
+def _factor(scales: list[ct.Operand], region: ct.Region) -> ct.Tile:
+    return functools.reduce(operator.mul, [scale[region].astype(ct.float32) for scale in scales])
+
+
+def _scaled(x: ct.Operand, scale: ct.Operand | None, region: ct.Region) -> ct.Tile:
+    return x[region].astype(ct.float32) * _factor([scale], region) if scale else x[region].astype(ct.float32)
 
 
 class Tiling(NamedTuple):
@@ -69,16 +96,29 @@ def _tilings(dtype: ct.DType, rows: int, widest: int) -> list[Tiling]:
     return [Tiling(m, n, depth) for m, n in _SHAPES if n <= widest]
 
 
+def _stepwise_tiling(rows: int, depth: int) -> tuple[Tiling, ct.Schedule]:
+    """For scales that change along K. A step lies within one block of them, unless that is too short for a product."""
+    step = math.gcd(depth, _LINE)
+    if step < 16:
+        return Tiling(64, 64, 16), ct.Schedule()
+    if rows > 64 or mode.is_invariant:
+        return Tiling(128, 128, step), ct.Schedule()
+    return Tiling(16 if rows <= 16 else 64, 64, step), ct.Schedule(cluster={})
+
+
 def choose(
     kernel_for: Callable[[Tiling], ct.Kernel], views: Mapping[str, ArrayInfo | None], precision: Precision
 ) -> tuple[Tiling, ct.Schedule]:
     """The tiles and the schedule for a product. One kernel is profiled, and stands for the others."""
-    a, b, up, _, out = views.values()
-    assert a and b and out
-    room, rows, weights = processors(a.device), out.shape[-2], 2 if up else 1
+    a, out = views["a"], views["out"]
+    assert a and out
+    room, rows, weights = processors(a.device), out.shape[-2], 2 if views["up"] else 1
     if a.dtype.size >= 4 and precision is None:  # on the ordinary units
-        side = 128 if math.prod(out.shape) >= 128 * 128 * room and a.dtype.size * weights == 4 else 64
+        is_large = math.prod(out.shape) >= 128 * 128 * room and not mode.is_invariant
+        side = 128 if is_large and a.dtype.size * weights == 4 else 64
         return Tiling(side, side, 16), ct.Schedule()
+    if mode.is_invariant:
+        return Tiling(128, 128 // weights, _LINE // a.dtype.size), ct.Schedule()
     sample = _tilings(a.dtype, rows, 128 // weights)[0]
     if a.is_empty or out.is_empty:
         return sample, ct.Schedule()
@@ -96,11 +136,12 @@ def choose(
     return fastest(options, room)
 
 
-def _result_shape(a: ArrayInfo, weights: dict[str, ArrayInfo]) -> Shape:
+def _as_matrices(a: ArrayInfo, weights: dict[str, ArrayInfo]) -> tuple[ArrayInfo, list[ArrayInfo], Shape]:
+    """The operands, with a vector as one row of `a` or one column of a weight, and the shape of their product."""
     for name, info in {"a": a, **weights}.items():
         require_dtype(name, info, (*FLOATS, *FP8, *_BYTES))
-        if len(info.shape) < 2:
-            raise ct.TileError(f"{name} has shape {info.shape}, so is not a matrix", "give it two dimensions or more")
+        if not info.shape:
+            raise ct.TileError(f"{name} has shape (), so is not a matrix or a vector", "give it one dimension or more")
     (name, b), *_ = weights.items()
     for other, info in weights.items():
         if info.dtype is not a.dtype and not any(a.dtype in kind and info.dtype in kind for kind in (FP8, _BYTES)):
@@ -108,13 +149,15 @@ def _result_shape(a: ArrayInfo, weights: dict[str, ArrayInfo]) -> Shape:
         if info.shape != b.shape:
             raise ct.TileError(f"{name} has shape {b.shape} but {other} has {info.shape}", "give them one shape")
     shapes = f"a has shape {a.shape} and {name} has {b.shape}"
+    a = a if a.shape[1:] else unsqueezed(a, -2)
+    b, *_ = matrices = [info if info.shape[1:] else unsqueezed(info, -1) for info in weights.values()]
     if a.shape[-1] != b.shape[-2]:
         raise ct.TileError(
             f"{shapes}, so K is both {a.shape[-1]} and {b.shape[-2]}",
             "pass [..., M, K] and [..., K, N], transposing one if need be",
         )
     try:
-        return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        return a, matrices, (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     except ValueError:
         fix = "make each batch dimension the same in both, or 1 in one"
         raise ct.TileError(f"{shapes}, whose batch dimensions do not broadcast", fix) from None
@@ -131,80 +174,108 @@ def _check_options(dtype: ct.DType, activation: Any, precision: Any) -> None:
 
 
 def _check_epilogue(shape: Shape, bias: ArrayInfo | None, out: ArrayInfo | None, out_dtype: ct.DType | None) -> None:
-    if bias:
-        pairs = zip(reversed(bias.shape), reversed(shape), strict=False)
-        if len(bias.shape) > len(shape) or any(own not in (1, wanted) for own, wanted in pairs):
-            fix = f"pass one of shape {shape[-1:]}"
-            raise ct.TileError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}", fix)
+    if bias and not broadcasts(bias.shape, shape):
+        fix = f"pass one of shape {shape[-1:]}"
+        raise ct.TileError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}", fix)
     if out and out.shape != shape:
         raise ct.TileError(f"out has shape {out.shape}, but the result has {shape}", "pass an array of that shape")
     if out and out_dtype not in (None, out.dtype):
         raise ct.TileError(f"out holds {out.dtype}, but out_dtype is {out_dtype}", "leave out_dtype unset")
 
 
-def _broadcast_strides(info: ArrayInfo | None, rank: int) -> Shape:
-    own = [0 if n == 1 else stride for n, stride in zip(info.shape, info.strides, strict=True)] if info else []
-    return (0,) * (rank - len(own)) + tuple(own)
-
-
-def _batch_and_rows(shape: Shape, operands: Sequence[ArrayInfo | None]) -> list[Dim]:
-    """The merged batch dimensions, and then M, which takes in any that share their weights."""
-    strides = [_broadcast_strides(info, len(shape))[:-1] for info in operands]
-    strides[1:3] = [(*steps[:-1], 0) for steps in strides[1:3]]
+def _batch_and_rows(shape: Shape, arrays: Mapping[str, ArrayInfo | None], folds: bool) -> list[Dim]:
+    """The merged batch dimensions, and then M, which if it `folds` takes in any that share their weights."""
+    strides = [broadcast_strides(info, len(shape))[:-1] for info in arrays.values()]
+    weights = [place for place, name in enumerate(arrays) if name in _WEIGHTS]
+    strides = [(*steps[:-1], 0) if place in weights else steps for place, steps in enumerate(strides)]
+    if not folds:
+        return [*merge(shape[:-2], [steps[:-1] for steps in strides]), Dim(shape[-2], tuple(x[-1] for x in strides))]
     dims = merge(shape[:-1], strides)
-    return dims if dims and not any(dims[-1].strides[1:3]) else [*dims, Dim(1, (0,) * len(operands))]
+    has_rows = dims and not any(dims[-1].strides[place] for place in weights)
+    return dims if has_rows else [*dims, Dim(1, (0,) * len(arrays))]
+
+
+def _inner_dims(name: str, info: ArrayInfo, by_row: tuple[int, int], n: int, covered: Covers) -> Dims:
+    """An operand's last dimensions. A bias or a scale lacks those that it is constant along."""
+    own = dims_of(info)
+    if name == "bias":
+        inner: Dims = {M: by_row, N: (n, broadcast_strides(info, 1)[-1])}
+        return {axis: dim for axis, dim in inner.items() if dim[1]}
+    if name.endswith("_scale"):
+        sides = zip((M, K) if name == "a_scale" else (K, N), covered, own[-2:], strict=False)
+        return {axis // size: by_row if (axis, size) == (M, 1) else dim for axis, size, dim in sides if size}
+    if name in _WEIGHTS:
+        return {K: own[-2], N: own[-1]}
+    return {M: by_row, (K if name == "a" else N): own[-1]}
+
+
+def _launch(
+    arrays: dict[str, ArrayInfo | None], shape: Shape, covered: dict[str, Covers], **options: Any
+) -> tuple[ct.Kernel, list[ArrayInfo | None]]:
+    """The kernel, and its views of arrays that are all matrices."""
+    (rows_covered, left), (right, _) = (covered.get(name, (None, None)) for name in ("a_scale", "b_scale"))
+    *batch, rows = _batch_and_rows(shape, arrays, folds=rows_covered in (None, 1))
+    specs, views = dict[str, ct.TileSpec | None].fromkeys(arrays), dict[str, ArrayInfo | None].fromkeys(arrays)
+    for place, (name, info) in enumerate(arrays.items()):
+        if info:
+            outer = zip(numbered_axes("B", len(batch)), batch, strict=True)
+            dims: Dims = {
+                x: (dim.extent, dim.strides[place]) for x, dim in outer if dim.strides[place] or name == "out"
+            }
+            by_row = rows.extent, rows.strides[place]
+            dims |= _inner_dims(name, info, by_row, shape[-1], covered.get(name, (None, None)))
+            specs[name] = (ct.write if name == "out" else ct.read)(*dims)
+            views[name] = view(info, list(dims.values()))
+    depth = math.gcd(left or 0, right or 0) or None
+    kernel_for = functools.partial(specialise, product, specs, batches=len(batch), depth=depth, **options)
+    if depth:
+        tile, schedule = _stepwise_tiling(rows.extent, depth)
+    else:
+        tile, schedule = choose(lambda tile: kernel_for(tile=tile), views, options["precision"])
+    return kernel_for(schedule=schedule, tile=tile), list(views.values())
 
 
 def _plan(
     a: ArrayInfo,
     weights: dict[str, ArrayInfo],
-    bias: ArrayInfo | None,
+    terms: dict[str, ArrayInfo | None],
     given: ArrayInfo | None,
     activation: str | None,
     out_dtype: Any,
     precision: Precision,
+    scale_block: Any = None,
 ) -> Plan:
-    shape, wanted = _result_shape(a, weights), None if out_dtype is None else element_type("out_dtype", out_dtype)
+    """`terms` has the bias and the scales."""
+    left, right, shape = _as_matrices(a, weights)
+    vectors = [place for place, info in [(-1, next(iter(weights.values()))), (-2, a)] if len(info.shape) == 1]
+    result = tuple(extent for place, extent in enumerate(shape, -len(shape)) if place not in vectors)
+    wanted = None if out_dtype is None else element_type("out_dtype", out_dtype)
     _check_options(a.dtype, activation, precision)
-    _check_epilogue(shape, bias, given, wanted)
-    out = given or new_array(a, shape, wanted or default_dtype(a.dtype, bias.dtype if bias else None, activation))
-    b, up = [*weights.values(), None][:2]
-    operands = {"a": a, "b": b, "up": up, "bias": bias, "out": out}
-    *batch, rows = _batch_and_rows(shape, list(operands.values()))
-    specs, views = {}, {}
-    for place, (name, info) in enumerate(operands.items()):
-        dims = _dims(name, info, batch, rows, place, shape[-1]) if info else {}
-        specs[name] = info and (ct.write if name == "out" else ct.read)(*dims)
-        views[name] = info and view(info, list(dims.values()))
-    constants = {"batches": len(batch), "activation": activation, "precision": precision}
-    tile, schedule = choose(lambda tile: specialise(product, specs, None, tile=tile, **constants), views, precision)
-    kernel = specialise(product, specs, schedule, tile=tile, **constants)
-    return Plan(kernel, list(operands.values()), list(views.values()))
-
-
-def _dims(name: str, info: ArrayInfo, batch: list[Dim], rows: Dim, place: int, n: int) -> dict[ct.Axis, Any]:
-    """An operand's extent and stride by axis. An input lacks the batch axes that it is constant along."""
-    axes = numbered_axes("B", len(batch))
-    dims = {axis: (dim.extent, dim.strides[place]) for axis, dim in zip(axes, batch, strict=True)}
-    dims = {axis: dim for axis, dim in dims.items() if dim[1] or name == "out"}
-    own, by_row = list(zip(info.shape, info.strides, strict=True)), (rows.extent, rows.strides[place])
-    if name == "bias":
-        inner = {M: by_row, N: (n, _broadcast_strides(info, 1)[-1])}
-        return dims | {axis: dim for axis, dim in inner.items() if dim[1]}
-    if name in ("b", "up"):
-        return dims | {K: own[-2], N: own[-1]}
-    return dims | {M: by_row, (K if name == "a" else N): own[-1]}
+    _check_epilogue(result, terms["bias"], given, wanted)
+    dtype = wanted or default_dtype(a.dtype, [term.dtype for term in terms.values() if term], activation)
+    out = given or new_array(a, result, dtype)
+    arrays = {"a": left, "b": right[0], "up": right[1] if right[1:] else None, **terms, "out": out}
+    for place in vectors:
+        for name in ("bias", "out"):
+            arrays[name] = unsqueezed(info, place) if (info := arrays[name]) and len(info.shape) >= -1 - place else info
+    covered = {
+        f"{name}_scale": covers(name, scale, operand, shape[:-2], scale_block)
+        for name, operand in [("a", left), ("b", right[0])]
+        if (scale := arrays[f"{name}_scale"])
+    }
+    kernel, views = _launch(arrays, shape, covered, activation=activation, precision=precision)
+    return Plan(kernel, [a, *[*weights.values(), None][:2], *terms.values(), out], views)
 
 
 def _plan_matmul(a: ArrayInfo, b: ArrayInfo, *rest: Any) -> Plan:
-    return _plan(a, {"b": b}, *rest)
+    return _plan(a, {"b": b}, dict(zip(_TERMS, rest, strict=False)), *rest[len(_TERMS) :])
 
 
 def _plan_gated(a: ArrayInfo, gate: ArrayInfo, up: ArrayInfo, out: ArrayInfo | None, *options: Any) -> Plan:
-    return _plan(a, {"gate": gate, "up": up}, None, out, "silu", *options)
+    return _plan(a, {"gate": gate, "up": up}, dict.fromkeys(_TERMS), out, "silu", *options)
 
 
-_MATMULS = Planner(_plan_matmul, ["a", "b", "bias", "out"], optional=["bias", "out"])
+_MATMULS = Planner(_plan_matmul, ["a", "b", *_TERMS, "out"], optional=[*_TERMS, "out"])
 _GATED = Planner(_plan_gated, ["a", "gate", "up", "out"], optional=["out"])
 
 
@@ -215,18 +286,23 @@ def matmul(
     *,
     bias: Any = None,
     activation: Literal["relu", "gelu", "silu"] | None = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    scale_block: int | None = None,
     out: Any = None,
     out_dtype: Any = None,
     precision: Precision = None,
 ) -> Any:
-    """`activation(a @ b + bias)` of `[..., M, K]` and `[..., K, N]`, with any strides. Batches and bias broadcast.
+    """`activation(a @ b + bias)` of `[..., M, K]` and `[..., K, N]`, or of vectors, as in NumPy. The bias broadcasts.
 
     The result has the operands' type, or bfloat16 for fp8 and int32 for 8-bit integers. Sums are kept in float32,
     and `precision="tf32"` rounds float32 operands. The tensor cores keep only 13 bits of a sum of fp8 products: of 128
     at a time, or of them all if `precision` is "fast".
+    `a_scale` and `b_scale`, of shapes `[M/i, K/j]` and `[K/j, N/l]`, multiply blocks of 8-bit operands. `scale_block`
+    is a block's side, and is needed only where two sizes would give a scale the same shape.
     """
-    plan = _MATMULS.find((a, b, bias, out), activation, out_dtype, precision)
-    return plan.run(a, b, None, bias, out)[-1]
+    plan = _MATMULS.find((a, b, bias, a_scale, b_scale, out), activation, out_dtype, precision, scale_block)
+    return plan.run(a, b, None, bias, a_scale, b_scale, out)[-1]
 
 
 @library_op
@@ -235,4 +311,4 @@ def gated_matmul(
 ) -> Any:
     """`silu(a @ gate) * (a @ up)` in one kernel. Shapes, types and options are those of `matmul`."""
     plan = _GATED.find((a, gate, up, out), out_dtype, precision)
-    return plan.run(a, gate, up, None, out)[-1]
+    return plan.run(a, gate, up, None, None, None, out)[-1]

@@ -1,125 +1,155 @@
-"""Attention for decoding: one query a sequence, over a paged cache of keys and values."""
+"""Attention over a paged cache of keys and values: its checks, and its choice of tiles."""
 
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import cutile as ct
-from cutile.ops._attention import head_rules, merge_softmax, score_scale
-from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
+from cutile.common.invariance import mode
+from cutile.ops._attention import (
+    FEW_KEYS,
+    SCALARS,
+    Specs,
+    check_sinks,
+    head_rules,
+    kernel_for,
+    packed,
+    reach,
+    score_scale,
+)
+from cutile.ops._attention_kernel import WIDEST_SUM, B, D, E, Form, H, J, Q, S, Tiling, rescales
+from cutile.ops._checks import FLOATS, FP8, INDICES, require_all, require_dtype, require_number, shapes_of
 from cutile.ops._library import library_op
-from cutile.ops._plans import Plan, Planner, new_array, specialise
-from cutile.ops._views import view
+from cutile.ops._plans import Plan, Planner, new_array
+from cutile.ops._views import unsqueezed
 from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.binding.specialization import describe_operand
 from cutile.runtime.launch.occupancy import processors
+from cutile.runtime.pytorch.watchers import TORCH_TYPES
 
-B, H, G, S, J, D, E = ct.axes("B H G S J D E")
-
-
-def _rescales(queries: ct.DType, keys: ct.DType) -> bool:
-    """fp8 widens to float16 in one instruction, and to bfloat16 in four."""
-    return keys in FP8 and queries is ct.bfloat16
-
-
-def _in_float16(q: ct.Tile, scale: ct.Tile) -> tuple[ct.Tile, ct.Tile]:
-    """Each query times the power of two that brings it near float16's largest, and the scale that undoes that."""
-    wide = q.astype(ct.float32)
-    power = ct.maximum(ct.floor(ct.log2(abs(wide).max(D))) - 14, -120)
-    return (wide * ct.exp2(-power)).astype(ct.float16), scale * ct.exp2(power)
+_WIDEST_HEAD = 576
+_WIDEST_ROW = 8 * _WIDEST_HEAD  # in bytes
+_INVARIANT_PARTS = 4
+_MOST_PARTS = 16
 
 
-def decode_attention(
-    q: ct.Operand,
-    k: ct.Operand,
-    v: ct.Operand,
-    table: ct.Operand,
-    lengths: ct.Operand,
-    out: ct.Operand,
-    scale: ct.Tile,
-    v_scale: ct.Tile,
-    *,
-    bg: int,
-    bs: int,
+def _step(q: ArrayInfo, k: ArrayInfo, form: Form) -> int:
+    """The keys in a step. On an H100, two slots of 32 KB each for the keys and the values were as fast as any more."""
+    widest, columns = max(q.shape[-1], form.width), q.shape[-1] + (0 if form.inside else form.width)
+    if q.dtype.size > 2:
+        return 32 if widest <= 256 else 8
+    if widest <= 256:
+        return 128 if widest * k.dtype.size <= 256 else 64
+    return 64 if columns <= _WIDEST_HEAD and k.dtype not in FP8 else 32
+
+
+def choose_decoding(q: ArrayInfo, k: ArrayInfo, form: Form, group: int, keys: int) -> tuple[Tiling, ct.Schedule]:
+    """For one query a sequence. All their keys are dealt evenly to the blocks."""
+    tile = packed(8 if q.dtype.size > 2 else 64, _step(q, k, form), q.shape[1], group, 1)
+    depth = None if q.dtype.size > 2 else 2 if max(q.shape[-1], form.width) * k.dtype.size > 64 else 4
+    if mode.is_invariant:
+        return tile, ct.Schedule(split=_INVARIANT_PARTS, depth=depth)
+    room, count = processors(q.device), max(q.shape[0] * math.ceil(q.shape[1] / tile.heads), 1)
+    if form.width > 256 and keys <= 4 * FEW_KEYS and 4 * count >= 3 * room:  # such wide sums are slow to merge
+        return tile, ct.Schedule(depth=depth)
+    # So that equal sequences in the usual batches are cut alike, or not at all.
+    blocks = room if count % room == 0 else room - room % 16 or room
+    return tile, ct.Schedule(split="stream", blocks=depth and blocks, depth=depth)
+
+
+def choose_ragged(
+    q: ArrayInfo, k: ArrayInfo, form: Form, group: int, batch: int, keys: int
+) -> tuple[Tiling, ct.Schedule]:
+    """For any queries, of which only the total is known. If their tiles are few, each one's keys are split."""
+    (tokens, heads, width), step = q.shape, _step(q, k, form)
+    is_long = tokens * group > 128 * batch and max(width, form.width) <= 256 and not mode.is_invariant
+    rows = 128 if is_long and k.dtype not in FP8 else 64
+    tile = packed(8 if q.dtype.size > 2 else rows, step, heads, 1 if is_long and tokens > 256 * batch else group, rows)
+    blocks = max(min(batch, tokens), tokens // tile.queries) * math.ceil(heads / tile.heads)
+    parts = min(processors(q.device) // max(blocks, 1), 2 * keys // FEW_KEYS, _MOST_PARTS)
+    split = 1 << parts.bit_length() - 1 if parts > 1 and not mode.is_invariant else None
+    return tile, ct.Schedule(reverse=[Q], split=split)
+
+
+def _check_arrays(
+    q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, table: ArrayInfo, lengths: ArrayInfo, q_ends: ArrayInfo | None
 ) -> None:
-    """The G query heads that share a head H of the cache are the rows of one tile."""
-    dtype = q.dtype.arithmetic
-    narrow = ct.float16 if v.dtype in FP8 and q.dtype.size == 2 else q.dtype
-    for block in ct.blocks({B: 1, H: 1, G: bg}):
-        top = ct.full(block.shape(G), dtype.limits[0], dtype)  # finite, so that a part with no key has no NaN
-        total, acc = ct.zeros(block.shape(G), dtype), ct.zeros(block.shape(G, E), dtype)
-        query, factor = _in_float16(q[block], scale) if _rescales(q.dtype, k.dtype) else (q[block], scale)
-        for step in block.walk({S: bs}, stop=lengths[block], merge=merge_softmax):
-            scores = ct.dot(query, k[step].astype(query.dtype), over=D) * factor
-            before, top = top, ct.maximum(top, scores.max(S))
-            weights, decay = ct.exp(scores - top), ct.exp(before - top)
-            total = total * decay + weights.sum(S)
-            acc = acc * decay + ct.dot(weights.astype(narrow), v[step].astype(narrow), over=S)
-        out[block] = acc * (v_scale / ct.where(total == 0, 1, total))
-
-
-def choose(dtype: ct.DType, cache: ct.DType, group: int, width: int, room: int) -> tuple[int, int, ct.Schedule]:
-    """The query heads and the keys in a tile, and the schedule.
-
-    On an H100, two slots of 32 KB each for the keys and the values were as fast as any deeper ring of smaller ones.
-    """
-    if dtype.size > 2:
-        return 8, 32, ct.Schedule(split="stream")
-    bg = next(size for size in (8, 16, 32, 64) if group <= size or size == 64)
-    blocks = room - room % 16 or room  # so that equal sequences in the usual batches are cut alike, or not at all
-    row = width * cache.size
-    bs = 128 if row <= 256 else 64
-    return bg, bs, ct.Schedule(split="stream", blocks=blocks, depth=2 if row > 64 else 4)
-
-
-def _check_arrays(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, table: ArrayInfo, lengths: ArrayInfo) -> None:
     require_dtype("q", q, FLOATS)
     for name, info in {"k_pages": k, "v_pages": v}.items():
         require_dtype(name, info, (q.dtype, *FP8))
-    for name, info in {"page_table": table, "lengths": lengths}.items():
-        require_dtype(name, info, (ct.int32, ct.int64))
-    shapes = [info.shape for info in (q, k, v, table, lengths)]
-    found = f"q, k_pages, v_pages, page_table and lengths have shapes {', '.join(map(str, shapes))}"
-    if list(map(len, shapes)) != [3, 4, 4, 2, 1]:
-        raise ct.TileError(
-            found, "pass [batch, heads, dim], two of [page, row, kv_heads, dim], [batch, pages] and [batch]"
-        )
-    rules = {
-        **head_rules(q, k, v, k.shape[2]),
-        "give q, page_table and lengths one batch size": q.shape[0] == table.shape[0] == lengths.shape[0],
-    }
-    for fix in (fix for fix, holds in rules.items() if not holds):
-        raise ct.TileError(found, fix)
+    for name, info in {"page_table": table, "lengths": lengths, "q_ends": q_ends or lengths}.items():
+        require_dtype(name, info, INDICES)
+    found = shapes_of(q=q, k_pages=k, v_pages=v, page_table=table, lengths=lengths, q_ends=q_ends)
+    if [len(info.shape) for info in (q, k, v, table, lengths, q_ends or lengths)] != [3, 4, 4, 2, 1, 1]:
+        layouts = "two of [page, row, kv_heads, dim], [batch, pages] and [batch]"
+        raise ct.TileError(found, f"pass [{'tokens' if q_ends else 'batch'}, heads, dim], {layouts}")
+    agree = (q_ends or q).shape[0] == table.shape[0] == lengths.shape[0]
+    rules = {f"give {'q_ends' if q_ends else 'q'}, page_table and lengths one batch size": agree}
+    require_all(found, head_rules(q, k, v, k.shape[2], _WIDEST_HEAD) | rules)
 
 
-def _by_kv_head(info: ArrayInfo, heads: int, group: int) -> ArrayInfo:
-    (batch, _, width), (by_batch, by_head, by_place) = info.shape, info.strides
-    return view(info, [(batch, by_batch), (heads, by_head * group), (group, by_head), (width, by_place)])
+def _address(name: str, array: Any) -> int:
+    if type(array) in TORCH_TYPES:
+        with suppress(RuntimeError):  # it has no plain memory, which `describe_operand` explains
+            return int(array.data_ptr())
+    return int(array.address if type(array) is ct.DeviceArray else describe_operand(name, array).address)
+
+
+def _inside(k: ArrayInfo, v: ArrayInfo, gap: int | None) -> tuple[int, int] | None:
+    """If the values, which start `gap` bytes after the keys, are some of their columns: those before and after."""
+    strides = zip(k.shape, k.strides, v.strides, strict=True)
+    if gap is None or k.dtype is not v.dtype or k.strides[-1] != 1 or any(n > 1 and x != y for n, x, y in strides):
+        return None
+    before = gap // k.dtype.size
+    after = k.shape[-1] - before - v.shape[-1]
+    return (before, after) if after >= 0 and v.shape[-1] <= WIDEST_SUM else None
 
 
 def _plan(
-    q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, table: ArrayInfo, lengths: ArrayInfo, scale: Any, *cache_scales: Any
+    q: ArrayInfo,
+    k: ArrayInfo,
+    v: ArrayInfo,
+    table: ArrayInfo,
+    lengths: ArrayInfo,
+    q_ends: ArrayInfo | None,
+    sinks: ArrayInfo | None,
+    gap: int | None,
+    scale: Any,
+    window: Any,
+    *cache_scales: Any,
 ) -> Plan:
-    _check_arrays(q, k, v, table, lengths)
+    _check_arrays(q, k, v, table, lengths, q_ends)
+    check_sinks(sinks, q.shape[1])
     given = zip(["k_scale", "v_scale"], cache_scales, strict=True)
     k_scale, v_scale = (require_number(name, x, "a finite number", math.isfinite) for name, x in given)
-    out, heads = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype), k.shape[2]
-    group = q.shape[1] // max(heads, 1)
-    specs = {
-        "q": ct.read(B, H, G, D, staging="swizzled" if _rescales(q.dtype, k.dtype) else None),
-        "k": ct.read(S, H, D, paged={S: "table"}),
-        "v": ct.read(S, H, E, paged={S: "table"}),
+    keys, group = table.shape[1] * k.shape[1], max(q.shape[1] // max(k.shape[2], 1), 1)
+    scalars: dict[str, Any] = dict.fromkeys(SCALARS) | {"scale": score_scale(q, scale) * k_scale, "gain": v_scale}
+    scalars["window"] = reach(window, max(keys, q.shape[0] if q_ends else 1))
+    form = Form(v.shape[-1], causal=bool(q_ends or window), inside=_inside(k, v, gap))
+    out, rows = new_array(q, (*q.shape[:-1], form.width), q.dtype), (Q, H) if q_ends else (B, H, Q)
+    specs: Specs = {
+        "q": ct.read(*rows, D, staging="swizzled" if rescales(q.dtype, k.dtype) else None),
+        "k": ct.read(S, H // group, D, paged={S: "table"}),
+        "v": ct.read(S, H // group, E, paged={S: "table"}),
         "table": ct.read(B, J),
-        "lengths": ct.read(B),
-        "out": ct.write(B, H, G, E),
+        "q_ends": q_ends and ct.read(B),
+        "k_ends": ct.read(B),
+        "sinks": sinks and ct.read(H),
+        "out": ct.write(*rows, E),
     }
-    bg, bs, schedule = choose(q.dtype, k.dtype, group, max(q.shape[-1], v.shape[-1]), processors(q.device))
-    kernel, cache = specialise(decode_attention, specs, schedule, bg=bg, bs=bs), [k, v, table, lengths]
-    views = [_by_kv_head(q, heads, group), *cache, _by_kv_head(out, heads, group)]
-    return Plan(kernel, [q, *cache, out], views, [score_scale(q, scale) * k_scale, v_scale])
+    seen = min(keys, scalars["window"] or keys)
+    choice = (
+        choose_ragged(q, k, form, group, q_ends.shape[0], seen) if q_ends else choose_decoding(q, k, form, group, seen)
+    )
+    operands = [q, k, v, table, q_ends, lengths, None, sinks, None, out, None]
+    views = operands if q_ends else [unsqueezed(q, -2), *operands[1:-2], unsqueezed(out, -2), None]
+    return Plan(kernel_for(specs, scalars, form, *choice), operands, views, list(scalars.values()))
 
 
-_DECODES = Planner(_plan, ["q", "k_pages", "v_pages", "page_table", "lengths"])
+_NAMES = ["q", "k_pages", "v_pages", "page_table", "lengths", "q_ends", "sinks"]
+_DECODES = Planner(_plan, _NAMES, optional=["q_ends", "sinks"])
 
 
 @library_op
@@ -133,11 +163,18 @@ def paged_attention(
     scale: float | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
+    q_ends: Any = None,
+    sinks: Any = None,
+    window: int | None = None,
 ) -> Any:
     """Attention of `q`, `[batch, heads, dim]`, over the first `lengths[b]` keys of each sequence `b`.
 
     The cache is `[page, row, kv_heads, dim]`, and key `s` is row `s % rows` of page `page_table[b, s // rows]`. It may
     be fp8, with values that stand for `k_scale` and `v_scale` times as much. A sequence with no key gives zeros.
+    With `q_ends`, `q` is `[tokens, heads, dim]`, and is causal with each sequence's last query at its last key.
+    `sinks` and `window` are those of `attention`. If `v_pages` is a slice of the columns of `k_pages`, it is read once.
     """
-    arrays = (q, k_pages, v_pages, page_table, lengths)
-    return _DECODES.find(arrays, scale, k_scale, v_scale).run(*arrays, None)[-1]
+    gap = _address("v_pages", v_pages) - _address("k_pages", k_pages)
+    arrays = (q, k_pages, v_pages, page_table, lengths, q_ends, sinks)
+    plan = _DECODES.find(arrays, gap if 0 <= gap < _WIDEST_ROW else None, scale, window, k_scale, v_scale)
+    return plan.run(q, k_pages, v_pages, page_table, q_ends, lengths, None, sinks, None, None, None)[-2]

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+import numpy as np
 
 import cutile as ct
+from cutile.common.invariance import mode
 from cutile.common.tables import remember
 from cutile.lowering.cost.work import Work
 from cutile.ops._views import Shape
@@ -17,19 +20,18 @@ from cutile.runtime.binding.specialization import Described, describe_operand
 from cutile.runtime.launch.dispatch import Direct
 from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot
 
-MaybeOperand = ct.Operand | ct.Tile  # what a kernel sees of an optional operand
-ABSENT = 0.0  # stands in a launch for an optional operand, whose parameter then has no spec
-
 OPS: dict[str, Callable[..., Any]] = {}  # by name, as users call them
 
 _MOST_KERNELS = 4096
 _UNALLOCATED = -1
+_ABSENT = ct.read()  # the spec of a parameter that is always given None
 
 
 class Plan:
     """An op's launch for one set of shapes, strides and options.
 
-    `operands` describes the kernel's arrays, with None for an absent one, and `views` the form in which it takes each.
+    `operands` describes the kernel's arrays, and `views` the form in which it takes each. They have None for an absent
+    one, and for a scalar that changes from call to call. The `scalars` that follow them do not change.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class Plan:
         self.on_gpu = any(info and info.device != HOST for info in operands)
         self.is_kept = False  # by a planner, which keeps none for arrays that have to be borrowed
         self.direct: Direct | None = None
-        self.absent = [place for place, info in enumerate(operands) if info is None]
+        self.numbers: list[int] = []  # the places of the NumPy scalars, which a direct launch takes as Python's
         self.new = [(i, x.shape, x.dtype, x.device) for i, x in enumerate(operands) if x and x.address == _UNALLOCATED]
         self.views = [(i, x.shape, x.strides) for i, x in enumerate(views) if x and x != operands[i]]
 
@@ -58,35 +60,44 @@ class Plan:
             else:
                 operands[place] = empty_like(given[0], shape, dtype)
         passed = operands.copy()
-        for place in self.absent:
-            passed[place] = ABSENT
         for place, shape, strides in self.views:
             passed[place] = restride(passed[place], shape, strides)
-        if self.direct and self.direct.holds():
-            self.direct.launch(passed)
-        elif self.is_kept and self.on_gpu and all(given[place] is None for place in self.outputs):
-            self.direct = Direct(self.kernel, passed, self.scalars)
-            self.direct.launch(passed)
+        direct = self.direct if self.direct and self.direct.holds() else self._direct_for(given, passed)
+        if direct:
+            for place in self.numbers:
+                passed[place] = passed[place].item()
+            direct.launch(passed)
         else:
             self.kernel(*passed, *self.scalars)
             if not self.is_kept:
                 keep_until_done(given)  # a view hides from the kernel whose array it is
         return operands
 
+    def _direct_for(self, given: Sequence[Any], passed: list[Any]) -> Direct | None:
+        if not (self.is_kept and self.on_gpu and all(given[place] is None for place in self.outputs)):
+            return None
+        self.numbers = [place for place, value in enumerate(passed) if isinstance(value, np.generic)]
+        self.direct = Direct(self.kernel, passed, self.scalars)
+        return self.direct
+
     @functools.cached_property
     def outputs(self) -> list[int]:
         return self.kernel.outputs({})
 
 
-class Planner:
-    """Remembers what a function plans. It gets a description of each of the named arrays, and then the options."""
+Planned = TypeVar("Planned", Plan, list[Plan])
 
-    def __init__(self, plan: Callable[..., Plan], names: Sequence[str], optional: Sequence[str] = ()) -> None:
-        self.plan, self.names, self.optional = plan, names, optional
-        self.plans: dict[Hashable, Plan] = {}
 
-    def find(self, arrays: Sequence[Any], *options: Any) -> Plan:
-        key = [*options, *map(type, options)]
+class Planner(Generic[Planned]):
+    """Remembers the launches that a function plans. It gets a description of each named array, and then the options."""
+
+    def __init__(self, plan: Callable[..., Planned], names: Sequence[str], optional: Sequence[str] = ()) -> None:
+        self.plan: Callable[..., Planned] = plan
+        self.names, self.optional = names, optional
+        self.plans: dict[Hashable, Planned] = {}
+
+    def find(self, arrays: Sequence[Any], *options: Any) -> Planned:
+        key = [mode.is_invariant, *options, *map(type, options)]
         try:
             for array in arrays:
                 kind = type(array)
@@ -104,11 +115,12 @@ class Planner:
             pass
         except (TypeError, RuntimeError):  # an option that cannot be hashed, or a tensor with no strides
             return self._afresh(arrays, options)
-        plan = remember(self.plans, tuple(key), self._afresh(arrays, options))
-        plan.is_kept = True
-        return plan
+        planned = remember(self.plans, tuple(key), self._afresh(arrays, options))
+        for plan in planned if isinstance(planned, list) else [planned]:
+            plan.is_kept = True
+        return planned
 
-    def _afresh(self, arrays: Sequence[Any], options: Sequence[Any]) -> Plan:
+    def _afresh(self, arrays: Sequence[Any], options: Sequence[Any]) -> Planned:
         infos = [
             None if array is None and name in self.optional else describe_operand(name, array)
             for name, array in zip(self.names, arrays, strict=True)
@@ -134,14 +146,17 @@ def specialise(
     schedule: ct.Schedule | None = None,
     **constants: Hashable,
 ) -> ct.Kernel:
-    """The one kernel for these specs and this schedule. Its constants are defaults, which cost a call the least."""
-    given = tuple((name, spec) for name, spec in specs.items() if spec)
+    """The one kernel for these specs and this schedule. Its constants are defaults, which cost a call the least.
+
+    A parameter whose spec is None must be given None.
+    """
+    given = tuple((name, spec or _ABSENT) for name, spec in specs.items())
     return _specialised(function, given, tuple(constants.items()), schedule)
 
 
 def work_of(kernel: ct.Kernel, views: Iterable[ArrayInfo | None], scalars: Sequence[Any] = ()) -> Work:
     """What a launch would ask of the GPU. The kernel is traced and profiled once for each compile key."""
-    arrays = [Described(x._replace(address=max(x.address, 0))) if x else ABSENT for x in views]
+    arrays = [x and Described(made(x)) for x in views]
     variant, call = kernel._resolve([*arrays, *scalars], {})
     return variant.work(call)
 
@@ -149,3 +164,8 @@ def work_of(kernel: ct.Kernel, views: Iterable[ArrayInfo | None], scalars: Seque
 def new_array(like: ArrayInfo, shape: Shape, dtype: ct.DType) -> ArrayInfo:
     """Describes the result that a call will make."""
     return ArrayInfo(dtype, shape, dense_strides(shape), _UNALLOCATED, like.device)
+
+
+def made(info: ArrayInfo) -> ArrayInfo:
+    """A result of an earlier launch, as an input to a later one."""
+    return info._replace(address=max(info.address, 0))

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 import cutile as ct
+from cutile.common.invariance import mode
 from cutile.lowering.cost.search import ranked
 from cutile.ops._checks import FLOATS, require_dtype
 from cutile.ops._formats import STORED_TILE, K, N, specs
 from cutile.ops._library import library_op
-from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise, work_of
+from cutile.ops._plans import Plan, Planner, new_array, specialise, work_of
 from cutile.ops._views import Dim, Shape, as_rows, merge, numbered_axes
 from cutile.ops._weights import QuantizedWeight
 from cutile.runtime.arrays.memory import ArrayInfo
@@ -30,8 +31,8 @@ def quantized_product(
     a: ct.Operand,
     w: ct.Operand,
     scales: ct.Operand,
-    zeros: MaybeOperand,
-    codebook: MaybeOperand,
+    zeros: ct.Operand | None,
+    codebook: ct.Operand | None,
     out: ct.Operand,
     *,
     batches: int,
@@ -57,6 +58,8 @@ def choose(kernel_for: Callable[[Tile], ct.Kernel], views: Sequence[ArrayInfo | 
     assert a and out
     if a.dtype.size > 2:
         return (16, 32, 32), ct.Schedule()
+    if mode.is_invariant:
+        return (64, STORED_TILE, STORED_TILE), ct.Schedule()
     rows = a.shape[-2]
     tile = next(size for size in (8, 16, 32, 64, 128) if rows <= size or size == 128), STORED_TILE, STORED_TILE
     if rows > 16 or a.is_empty or out.is_empty:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import cutile as ct
 from cutile.ops._checks import FLOATS, FP8, require_dtype, require_number
 from cutile.ops._library import library_op
-from cutile.ops._plans import MaybeOperand, Plan, Planner, new_array, specialise
-from cutile.ops._views import Dim, as_rows, merge, numbered_axes
+from cutile.ops._plans import Plan, Planner, new_array, specialise
+from cutile.ops._sums import Sum, chosen_sum
+from cutile.ops._views import Dim, as_rows, merge, moved_last, numbered_axes
 from cutile.runtime.arrays.memory import ArrayInfo
 
 M, N = ct.axes("M N")
@@ -27,46 +27,62 @@ def _wide(x: ct.Tile) -> ct.Tile:
     return x.astype(x.dtype.arithmetic)
 
 
-def _mean(x: ct.Tile) -> ct.Tile:
-    return x.sum(N) / ct.extent(N)
+def _mean(x: ct.Tile, add: Sum) -> ct.Tile:
+    return add(x, N) / ct.extent(N)
 
 
-def _affine(x: ct.Tile, weight: MaybeOperand, bias: MaybeOperand, region: ct.Region) -> ct.Tile:
-    x = x * weight[region] if isinstance(weight, ct.Operand) else x
-    return x + bias[region] if isinstance(bias, ct.Operand) else x
+def _affine(x: ct.Tile, weight: ct.Operand | None, bias: ct.Operand | None, region: ct.Region) -> ct.Tile:
+    x = x * weight[region] if weight else x
+    return x + bias[region] if bias else x
 
 
-def softmax_held(x: ct.Operand, y: ct.Operand, *, cuts: Cuts) -> None:
+def softmax_held(x: ct.Operand, y: ct.Operand, *, cuts: Cuts, add: Sum) -> None:
     for block in ct.blocks(dict(cuts)):
         row = _wide(x[block])
         weights = ct.exp(row - row.max(N))
-        y[block] = weights / weights.sum(N)
+        y[block] = weights / add(weights, N)
 
 
-def softmax_walked(x: ct.Operand, y: ct.Operand, *, cuts: Cuts) -> None:
+def softmax_walked(x: ct.Operand, y: ct.Operand, *, cuts: Cuts, add: Sum) -> None:
     dtype = x.dtype.arithmetic
     for block in ct.blocks(dict(cuts)):
         top, total = ct.full({}, dtype.limits[0], dtype), ct.zeros({}, dtype)  # finite, as a step may be all -inf
         for step in block.walk({N: _STEP}):
             part = _wide(x[step])
             new_top = ct.maximum(top, part.max(N))
-            total = total * ct.exp(top - new_top) + ct.exp(part - new_top).sum(N)
+            total = total * ct.exp(top - new_top) + add(ct.exp(part - new_top), N)
             top = new_top
         for step in block.walk({N: _STEP}):
             y[step] = ct.exp(_wide(x[step]) - top) / total
 
 
 def norm_held(
-    x: ct.Operand, weight: MaybeOperand, bias: MaybeOperand, y: ct.Operand, eps: ct.Tile, *, cuts: Cuts, centred: bool
+    x: ct.Operand,
+    weight: ct.Operand | None,
+    bias: ct.Operand | None,
+    y: ct.Operand,
+    eps: ct.Tile,
+    *,
+    cuts: Cuts,
+    add: Sum,
+    centred: bool,
 ) -> None:
     for block in ct.blocks(dict(cuts)):
         row = _wide(x[block])
-        row = row - _mean(row) if centred else row
-        y[block] = _affine(row * ct.rsqrt(_mean(row * row) + eps), weight, bias, block)
+        row = row - _mean(row, add) if centred else row
+        y[block] = _affine(row * ct.rsqrt(_mean(row * row, add) + eps), weight, bias, block)
 
 
 def norm_walked(
-    x: ct.Operand, weight: MaybeOperand, bias: MaybeOperand, y: ct.Operand, eps: ct.Tile, *, cuts: Cuts, centred: bool
+    x: ct.Operand,
+    weight: ct.Operand | None,
+    bias: ct.Operand | None,
+    y: ct.Operand,
+    eps: ct.Tile,
+    *,
+    cuts: Cuts,
+    add: Sum,
+    centred: bool,
 ) -> None:
     for block in ct.blocks(dict(cuts)):
         mean = squares = ct.zeros({}, x.dtype.arithmetic)
@@ -74,10 +90,10 @@ def norm_walked(
             part = _wide(x[step])
             if centred:  # each step is centred on its own mean, so that nothing cancels
                 count = (step.end(N) - step.start(N)).astype(part.dtype)
-                own = part.sum(N) / count
+                own = add(part, N) / count
                 part, gap, share = part - own, own - mean, count / step.end(N)
                 mean, squares = mean + gap * share, squares + gap * gap * share * step.start(N)
-            squares += (part * part).sum(N)
+            squares += add(part * part, N)
         scale = ct.rsqrt(squares / ct.extent(N) + eps)
         for step in block.walk({N: _STEP}):
             y[step] = _affine((_wide(x[step]) - mean) * scale, weight, bias, step)
@@ -121,19 +137,28 @@ def _plan(
     x: ArrayInfo,
     vectors: dict[str, ArrayInfo | None],
     scalars: Iterable[Any] = (),
+    axis: int = -1,
     **constants: bool,
 ) -> Plan:
     _check(x, vectors)
-    y, width = new_array(x, x.shape, x.dtype), x.shape[-1]
-    tile = choose(width)
-    dims = _leading(x, y, tile[M])
+    y = new_array(x, x.shape, x.dtype)
+    x_view, y_view = (moved_last(info, axis) for info in (x, y))
+    tile = choose(width := x_view.shape[-1])
+    dims = _leading(x_view, y_view, tile[M])
     outer = numbered_axes("B", len(dims) - 1)
-    x_view, y_view = as_rows(dims, x, y)
-    specs = {"x": ct.read(*outer, M, N), "y": ct.write(*outer, M, N)}
-    specs |= {name: ct.read(N) for name, info in vectors.items() if info}
+    x_view, y_view = as_rows(dims, x_view, y_view)
+    specs: dict[str, ct.TileSpec | None] = {"x": ct.read(*outer, M, N), "y": ct.write(*outer, M, N)}
+    specs |= {name: info and ct.read(N) for name, info in vectors.items()}
     cuts = tuple((dict.fromkeys(outer, 1) | tile).items())
-    kernel = specialise(walked if width > _WIDEST_HELD else held, specs, None, cuts=cuts, **constants)
+    kernel = specialise(walked if width > _WIDEST_HELD else held, specs, None, cuts=cuts, add=chosen_sum(), **constants)
     return Plan(kernel, [x, *vectors.values(), y], [x_view, *vectors.values(), y_view], list(scalars))
+
+
+def _plan_softmax(x: ArrayInfo, axis: Any) -> Plan:
+    rank = max(len(x.shape), 1)
+    rule = f"one of the dimensions of x, from {-rank} to {rank - 1}"
+    require_number("axis", axis, rule, lambda value: value.is_integer() and -rank <= value < rank)
+    return _plan(softmax_held, softmax_walked, x, {}, axis=int(axis))
 
 
 def _plan_norm(x: ArrayInfo, weight: ArrayInfo | None, bias: ArrayInfo | None, eps: Any, centred: bool) -> Plan:
@@ -141,14 +166,14 @@ def _plan_norm(x: ArrayInfo, weight: ArrayInfo | None, bias: ArrayInfo | None, e
     return _plan(norm_held, norm_walked, x, {"weight": weight, "bias": bias}, [eps], centred=centred)
 
 
-_SOFTMAXES = Planner(partial(_plan, softmax_held, softmax_walked, vectors={}), ["x"])
+_SOFTMAXES = Planner(_plan_softmax, ["x"])
 _NORMS = Planner(_plan_norm, ["x", "weight", "bias"], optional=["weight", "bias"])
 
 
 @library_op
-def softmax(x: Any) -> Any:
-    """The softmax of each row, over the last axis."""
-    return _SOFTMAXES.find((x,)).run(x, None)[-1]
+def softmax(x: Any, *, axis: int = -1) -> Any:
+    """The softmax over one dimension, which is fastest if that is the last."""
+    return _SOFTMAXES.find((x,), axis).run(x, None)[-1]
 
 
 @library_op

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from cutile.common.dtypes import dtype_of
+from cutile.common.invariance import batch_invariant, mode
+from cutile.grammar.errors import TileError
 from cutile.ops._checks import default_dtype, element_type
 from cutile.ops._plans import OPS
 from cutile.ops._weights import QuantizedWeight
@@ -17,30 +21,54 @@ from cutile.runtime.pytorch.custom_ops import define
 from cutile.runtime.pytorch.pinning import pinned, unpinned
 
 
-def _define(name: str, schema: str, result: Callable[..., Any], op: Callable[..., Any] | None = None) -> None:
-    """The schema has the names of the op's parameters. The op itself checks its arguments, when it runs."""
+def _define(
+    name: str, parameters: str, results: str, result: Callable[..., Any], op: Callable[..., Any] | None = None
+) -> None:
+    """The parameters have the names of the op's. The op itself checks its arguments, when it runs.
+
+    A graph runs after `ct.batch_invariant` has been left, so each op also takes whether it was traced within that.
+    """
+    schema = f"({parameters}, {'' if '*' in parameters else '*, '}bool invariant=False) -> {results}"
     names = [argument.name for argument in torch._C.parse_schema(name + schema).arguments]
     function = op or OPS[name.removesuffix("_out")]
 
-    def run(*args: Any, **keywords: Any) -> Any:
-        made = function(**dict(zip(names, args, strict=False)), **keywords)
+    def run(*args: Any, invariant: bool = False, **keywords: Any) -> Any:
+        named = dict(zip(names, args, strict=False)) | keywords
+        if (seeds := named.pop("seeds", None)) is not None:
+            named["seed"] = seeds
+        with batch_invariant() if invariant else nullcontext():
+            made = function(**named)
         return None if name.endswith("_out") else made
 
-    define(name, schema, run, result)
+    define(name, schema, run, lambda *args, invariant=False, **keywords: result(*args, **keywords))
+
+
+def _call(name: str, *args: Any, **keywords: Any) -> Any:
+    """A seed is passed as `seeds` if it is a tensor."""
+    if "seed" in keywords:
+        seed = keywords["seed"]
+        keywords |= {"seeds": seed, "seed": None} if isinstance(seed, torch.Tensor) else {"seeds": None}
+    return getattr(torch.ops.cutile, name)(*args, **keywords, invariant=mode.is_invariant)
 
 
 def _like(x: Any, *others: Any, **options: Any) -> Any:
     return x.new_empty(x.shape)
 
 
-def _product(a: Any, b: Any, bias: Any, activation: str | None, out_dtype: Any, precision: Any) -> Any:
-    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    usual = default_dtype(dtype_of(a.dtype), None if bias is None else dtype_of(bias.dtype), activation)
+def _product(a: Any, b: Any, terms: list[Any], activation: str | None, out_dtype: Any) -> Any:
+    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:])
+    usual = default_dtype(dtype_of(a.dtype), [dtype_of(x.dtype) for x in terms if x is not None], activation)
     return a.new_empty(shape, dtype=out_dtype or torch_dtype(usual))
 
 
+def _multiplied(
+    a: Any, b: Any, bias: Any, a_scale: Any, b_scale: Any, activation: str | None, out_dtype: Any, *others: Any
+) -> Any:
+    return _product(a, b, [bias, a_scale, b_scale], activation, out_dtype)
+
+
 def _gated(a: Any, gate: Any, up: Any, out_dtype: Any, precision: Any) -> Any:
-    return _product(a, gate, None, "silu", out_dtype, precision)
+    return _product(a, gate, [], "silu", out_dtype)
 
 
 def _attended(q: Any, k: Any, v: Any, *others: Any, **options: Any) -> Any:
@@ -52,13 +80,13 @@ def _attended_with_lse(q: Any, k: Any, v: Any, *others: Any) -> tuple[Any, Any]:
 
 
 def _grouped(a: Any, b: Any, ends: Any) -> Any:
-    return a.new_empty((a.shape[0], b.shape[2]), dtype=torch_dtype(default_dtype(dtype_of(a.dtype), None, None)))
+    return a.new_empty((a.shape[0], b.shape[2]), dtype=torch_dtype(default_dtype(dtype_of(a.dtype))))
 
 
-def _convolved(x: Any, w: Any, *, stride: list[int], padding: list[int], dilation: list[int]) -> Any:
-    reaches = zip(x.shape[1:3], w.shape[1:3], stride, padding, dilation, strict=True)
+def _convolved(x: Any, w: Any, bias: Any, *, stride: list[int], padding: Any, dilation: list[int], groups: int) -> Any:
+    reaches = zip(x.shape[1:3], w.shape[1:3], stride, padding or (0, 0), dilation, strict=True)
     sizes = [(length + 2 * pad - gap * (taps - 1) - 1) // step + 1 for length, taps, step, pad, gap in reaches]
-    return x.new_empty((x.shape[0], *sizes, w.shape[0]))
+    return x.new_empty((x.shape[0], *(sizes if padding else x.shape[1:3]), w.shape[0]))
 
 
 def _quantized(a: Any, arrays: Any, format: str, group: int, shape: list[int]) -> Any:
@@ -69,8 +97,10 @@ def _with_lse(**arguments: Any) -> Any:
     return OPS["attention"](**arguments, return_lse=True)
 
 
-def _run_conv2d(x: Any, w: Any, **options: list[int]) -> Any:
-    return OPS["conv2d"](x, w, **{name: (first, second) for name, (first, second) in options.items()})
+def _run_conv2d(x: Any, w: Any, bias: Any, groups: int, **options: list[int] | None) -> Any:
+    """A padding of None stands for "same"."""
+    pairs = {name: tuple(pair) if pair else "same" for name, pair in options.items()}
+    return OPS["conv2d"](x, w, bias=bias, groups=groups, **pairs)
 
 
 def _run_quantized(a: Any, arrays: list[Any], format: Any, group: int, shape: list[int]) -> Any:
@@ -81,32 +111,35 @@ def _run_quantized(a: Any, arrays: list[Any], format: Any, group: int, shape: li
     return OPS["quantized_matmul"](a, weight)
 
 
-_MATMUL = "Tensor a, Tensor b, Tensor? bias, str? activation, ScalarType? out_dtype, str? precision"
+_MATMUL = (
+    "Tensor a, Tensor b, Tensor? bias, Tensor? a_scale, Tensor? b_scale, "
+    "str? activation, ScalarType? out_dtype, str? precision, int? scale_block"
+)
 _GATED = "Tensor a, Tensor gate, Tensor up, ScalarType? out_dtype, str? precision"
 _ATTENTION = (
-    "Tensor q, Tensor k, Tensor v, Tensor? q_ends, Tensor? k_ends, "
-    "bool causal, float? scale, SymInt? window, float? soft_cap"
+    "Tensor q, Tensor k, Tensor v, Tensor? q_ends, Tensor? k_ends, Tensor? mask, Tensor? sinks, Tensor? seeds, "
+    "bool causal, float? scale, SymInt? window, float? soft_cap, float dropout, SymInt? seed"
 )
 _PAGED = (
-    "Tensor q, Tensor k_pages, Tensor v_pages, Tensor page_table, Tensor lengths, "
-    "*, float? scale, float k_scale, float v_scale"
+    "Tensor q, Tensor k_pages, Tensor v_pages, Tensor page_table, Tensor lengths, Tensor? q_ends, Tensor? sinks, "
+    "*, float? scale, float k_scale, float v_scale, SymInt? window"
 )
-_CONV = "Tensor x, Tensor w, *, int[2] stride, int[2] padding, int[2] dilation"
+_CONV = "Tensor x, Tensor w, Tensor? bias, *, int[2] stride, int[2]? padding, int[2] dilation, int groups"
 _QUANTIZED = "Tensor a, Tensor?[] arrays, str format, int group, int[2] shape"
 
-_define("matmul", f"({_MATMUL}) -> Tensor", _product)
-_define("matmul_out", f"({_MATMUL}, Tensor(a!) out) -> ()", lambda *arguments: None)
-_define("gated_matmul", f"({_GATED}) -> Tensor", _gated)
-_define("gated_matmul_out", f"({_GATED}, Tensor(a!) out) -> ()", lambda *arguments: None)
-_define("softmax", "(Tensor x) -> Tensor", _like)
-_define("rms_norm", "(Tensor x, Tensor? weight, *, float eps) -> Tensor", _like)
-_define("layer_norm", "(Tensor x, Tensor? weight, Tensor? bias, *, float eps) -> Tensor", _like)
-_define("attention", f"({_ATTENTION}) -> Tensor", _attended)
-_define("attention_with_lse", f"({_ATTENTION}) -> (Tensor, Tensor)", _attended_with_lse, _with_lse)
-_define("paged_attention", f"({_PAGED}) -> Tensor", _attended)
-_define("grouped_matmul", "(Tensor a, Tensor b, Tensor ends) -> Tensor", _grouped)
-_define("conv2d", f"({_CONV}) -> Tensor", _convolved, _run_conv2d)
-_define("quantized_matmul", f"({_QUANTIZED}) -> Tensor", _quantized, _run_quantized)
+_define("matmul", _MATMUL, "Tensor", _multiplied)
+_define("matmul_out", f"{_MATMUL}, Tensor(a!) out", "()", lambda *arguments: None)
+_define("gated_matmul", _GATED, "Tensor", _gated)
+_define("gated_matmul_out", f"{_GATED}, Tensor(a!) out", "()", lambda *arguments: None)
+_define("softmax", "Tensor x, *, int axis=-1", "Tensor", _like)
+_define("rms_norm", "Tensor x, Tensor? weight, *, float eps", "Tensor", _like)
+_define("layer_norm", "Tensor x, Tensor? weight, Tensor? bias, *, float eps", "Tensor", _like)
+_define("attention", _ATTENTION, "Tensor", _attended)
+_define("attention_with_lse", _ATTENTION, "(Tensor, Tensor)", _attended_with_lse, _with_lse)
+_define("paged_attention", _PAGED, "Tensor", _attended)
+_define("grouped_matmul", "Tensor a, Tensor b, Tensor ends", "Tensor", _grouped)
+_define("conv2d", _CONV, "Tensor", _convolved, _run_conv2d)
+_define("quantized_matmul", _QUANTIZED, "Tensor", _quantized, _run_quantized)
 
 
 def _wanted_type(pin: Any) -> Any:
@@ -131,39 +164,37 @@ def _as_tensor(array: Any) -> Any:
     return array.torch_view
 
 
-def _product_into(name: str, out: Any, *arguments: Any) -> Any:
+def _product_into(name: str, *args: Any, out: Any, out_dtype: Any, **named: Any) -> Any:
+    named["out_dtype"] = _wanted_type(pinned(out_dtype))
     if out is None:
-        return getattr(torch.ops.cutile, name)(*arguments)
-    getattr(torch.ops.cutile, f"{name}_out")(*arguments, out)
+        return _call(name, *args, **named)
+    _call(f"{name}_out", *args, out=out, **named)
     return out
 
 
-def _matmul(a: Any, b: Any, *, bias: Any, activation: Any, out: Any, out_dtype: Any, precision: Any) -> Any:
-    return _product_into("matmul", out, a, b, bias, activation, _wanted_type(pinned(out_dtype)), precision)
+def _attention(*args: Any, causal: Any, return_lse: Any, **named: Any) -> Any:
+    return _call("attention_with_lse" if return_lse else "attention", *args, causal=bool(causal), **named)
 
 
-def _gated_matmul(a: Any, gate: Any, up: Any, *, out: Any, out_dtype: Any, precision: Any) -> Any:
-    return _product_into("gated_matmul", out, a, gate, up, _wanted_type(pinned(out_dtype)), precision)
-
-
-def _attention(q: Any, k: Any, v: Any, *, causal: Any, return_lse: Any, **named: Any) -> Any:
-    op = torch.ops.cutile.attention_with_lse if return_lse else torch.ops.cutile.attention
-    return op(q, k, v, causal=bool(causal), **named)
-
-
-def _conv2d(x: Any, w: Any, **options: Any) -> Any:
-    pairs = {name: value if isinstance(value, tuple) else (value, value) for name, value in options.items()}
-    return torch.ops.cutile.conv2d(x, w, **pairs)
+def _conv2d(x: Any, w: Any, *, bias: Any, groups: Any, **options: Any) -> Any:
+    pairs: dict[str, Any] = {
+        name: value if isinstance(value, tuple) else (value, value) for name, value in options.items()
+    }
+    if isinstance(padding := options["padding"], str):
+        if padding not in ("same", "valid"):
+            raise TileError(f"padding is {padding!r}", 'pass numbers, "valid" or "same"')
+        pairs["padding"] = None if padding == "same" else (0, 0)
+    return _call("conv2d", x, w, bias, groups=groups, **pairs)
 
 
 def _quantized_matmul(a: Any, weight: QuantizedWeight) -> Any:
     arrays = [_as_tensor(array) for array in weight.arrays]
-    return torch.ops.cutile.quantized_matmul(a, arrays, weight.format, weight.group, weight.shape)
+    return _call("quantized_matmul", a, arrays, weight.format, weight.group, weight.shape)
 
 
 _ADAPTERS: dict[str, Callable[..., Any]] = {
-    "matmul": _matmul,
-    "gated_matmul": _gated_matmul,
+    "matmul": partial(_product_into, "matmul"),
+    "gated_matmul": partial(_product_into, "gated_matmul"),
     "attention": _attention,
     "conv2d": _conv2d,
     "quantized_matmul": _quantized_matmul,
@@ -172,4 +203,4 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
 
 def traced(name: str, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Puts an op in the graph."""
-    return (_ADAPTERS[name] if name in _ADAPTERS else getattr(torch.ops.cutile, name))(*args, **keywords)
+    return _ADAPTERS[name](*args, **keywords) if name in _ADAPTERS else _call(name, *args, **keywords)

@@ -38,6 +38,37 @@ def view(info: ArrayInfo, dims: Sequence[tuple[int, int]]) -> ArrayInfo:
     return info._replace(shape=shape, strides=tuple(stride for _, stride in dims))
 
 
+def dims_of(info: ArrayInfo) -> list[tuple[int, int]]:
+    """The extent and the stride of each dimension."""
+    return list(zip(info.shape, info.strides, strict=True))
+
+
+def unsqueezed(info: ArrayInfo, place: int) -> ArrayInfo:
+    """With a new dimension of 1, which has that place in the result, counted from its end."""
+    dims = dims_of(info)
+    dims.insert(len(dims) + 1 + place, (1, 1))
+    return view(info, dims)
+
+
+def moved_last(info: ArrayInfo, place: int) -> ArrayInfo:
+    dims = dims_of(info)
+    dims.append(dims.pop(place))
+    return view(info, dims)
+
+
+def split(info: ArrayInfo, place: int, count: int) -> ArrayInfo:
+    """With a dimension as two, of which the first has `count` places."""
+    dims = dims_of(info)
+    extent, stride = dims[place]
+    dims[place : place + 1] = (count, extent // count * stride), (extent // count, stride)
+    return view(info, dims)
+
+
+def broadcast_strides(info: ArrayInfo | None, rank: int) -> Shape:
+    own = [0 if extent == 1 else stride for extent, stride in dims_of(info)] if info else []
+    return (0,) * (rank - len(own)) + tuple(own)
+
+
 def as_rows(dims: Sequence[Dim], *infos: ArrayInfo) -> list[ArrayInfo]:
     """The arrays with `dims` before their own last dimensions."""
     return [

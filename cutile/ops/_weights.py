@@ -14,7 +14,7 @@ from cutile.common.tracebacks import user_facing
 from cutile.grammar.dtypes import Array
 from cutile.ops._checks import FLOATS, require_dtype, require_number
 from cutile.ops._formats import FORMATS, NF4, STORED_TILE, Codes, K, N, encode, specs
-from cutile.ops._plans import ABSENT, MaybeOperand, specialise
+from cutile.ops._plans import specialise
 from cutile.runtime.arrays import add_torch_view, describe, empty_like, to_numpy, to_torch
 from cutile.runtime.arrays.memory import HOST
 from cutile.runtime.binding.specialization import describe_operand
@@ -28,10 +28,15 @@ _LARGEST_GROUP = 2**24
 
 
 def decode(
-    w: ct.Operand, scales: ct.Operand, zeros: MaybeOperand, codebook: MaybeOperand, order: MaybeOperand, out: ct.Operand
+    w: ct.Operand,
+    scales: ct.Operand,
+    zeros: ct.Operand | None,
+    codebook: ct.Operand | None,
+    order: ct.Operand | None,
+    out: ct.Operand,
 ) -> None:
     for block in ct.blocks({N: STORED_TILE, K: STORED_TILE}):
-        out[block.at({K: order[block]}) if isinstance(order, ct.Operand) else block] = w[block]
+        out[block.at({K: order[block]}) if order else block] = w[block]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +66,7 @@ class QuantizedWeight:
         kernel = specialise(
             decode, every | {"order": None if self.order is None else ct.read(K), "out": ct.write(K, N)}
         )
-        kernel(*(ABSENT if array is None else array for array in self.arrays), out)
+        kernel(*self.arrays, out)
         return out
 
     @user_facing

@@ -6,18 +6,22 @@ from ml_dtypes import bfloat16
 
 import cutile as ct
 from cutile.ops import _attention
+from tests.ops.running import run
 from tests.support.yardstick import assert_rounded, random, rounding, wide
 
 
-def reference(q, k, v, causal=False, scale=None, window=None, soft_cap=None):
+def reference(q, k, v, causal=False, scale=None, window=None, soft_cap=None, mask=True, sinks=None, kept=1):
     """The result, the log-sum-exp, and the result for |v|, by which a relative error in the weights scales."""
     k, v = (np.repeat(wide(x), q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = wide(q) @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
     ahead = np.arange(k.shape[-2]) - np.arange(k.shape[-2] - q.shape[-2], k.shape[-2])[:, None]
     seen = (ahead <= (0 if causal else np.inf)) & (abs(ahead) < (window or np.inf))
+    scores = np.where(mask, scores, -np.inf) if np.asarray(mask).dtype == bool else scores + wide(mask)
+    seen = seen & (scores != -np.inf)
     lse = np.logaddexp.reduce(scores, -1, initial=-np.inf, where=seen)
-    weights = np.exp(np.where(seen, scores - lse[..., None], -np.inf))
+    lse = lse if sinks is None else np.logaddexp(lse, wide(sinks)[:, None])
+    weights = kept * np.exp(np.subtract(scores, lse[..., None], np.full_like(scores, -np.inf), where=seen))
     return weights @ v, lse, weights @ abs(v)
 
 
@@ -32,8 +36,8 @@ def compare(out, lse, q, k, v, **options):
 
 
 def check(backend, q, k, v, return_lse=False, **options):
-    results = ct.ops.attention(*map(backend.array, (q, k, v)), return_lse=return_lse, **options)
-    out, lse = map(backend.numpy, results) if return_lse else (backend.numpy(results), None)
+    results = run(backend, ct.ops.attention, q, k, v, return_lse=return_lse, **options)
+    out, lse = results if return_lse else (results, None)
     compare(out, lse, q, k, v, **options)
 
 
@@ -147,3 +151,66 @@ def test_a_nan_in_a_query_stays_in_its_row(backend):
     q[0, 1, 7, 3] = np.nan
     out = wide(backend.numpy(ct.ops.attention(*map(backend.array, (q, k, v)), causal=True, scale=0)))
     assert np.isnan(out[0, 1, 7]).all() and np.isnan(out).sum() == 64
+
+
+@pytest.mark.parametrize(("queries", "heads"), [(4, (8, 2)), (3, (14, 2)), (64, (6, 2)), (5, (71, 1))], ids=str)
+def test_a_groups_heads_and_few_queries_share_a_tile(backend, queries, heads):
+    sinks = 3 * random(heads[0], seed=5)
+    sinks[:2] = -np.inf, 200
+    check(backend, *inputs(queries, 1100, heads=heads), causal=True, window=1050, sinks=sinks, return_lse=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "queries"),
+    [((2, 1, 1, 203), bool, 90), ((90, 1), bool, 90), ((2, 4, 5, 203), bool, 5), ((4, 90, 203), bfloat16, 90)],
+    ids=str,
+)
+def test_masks_broadcast(backend, shape, dtype, queries):
+    """Some rows see no key, and some none of the first tiles'."""
+    seen = np.random.default_rng(0).random(shape) < 0.7
+    seen.reshape(-1, shape[-1])[0], seen.reshape(-1, shape[-1])[1, :150] = False, False
+    mask = seen if dtype is bool else np.where(seen, random(*shape), -np.inf).astype(dtype)
+    check(backend, *inputs(queries, 203, heads=(4, 2), batch=2), mask=mask, causal=True, return_lse=True)
+
+
+def test_a_mask_of_the_least_float_is_added_like_any_other(backend):
+    q, k, v = inputs(20, 150)
+    mask = np.where(np.arange(150) >= 10 * np.arange(20)[:, None], 0, np.finfo(np.float32).min).astype(np.float32)
+    out = run(backend, ct.ops.attention, q, k, v, mask=mask)
+    compare(out[:, :, :15], None, q[:, :, :15], k, v, mask=mask[:15])
+    compare(out[:, :, 15:], None, q[:, :, 15:], k, v, scale=0)  # it swamps the scores, as in PyTorch
+
+
+def draws(seed, tokens, heads, keys):
+    """What the docs say that dropout compares with its probability, as [heads, tokens, keys]."""
+    (n,) = ct.axes("N")
+
+    @ct.kernel(index=ct.read(n), out=ct.write(n))
+    def draw(index, out, seed):
+        for block in ct.blocks({n: 4096}):
+            out[block] = ct.rand(seed, index[block])
+
+    index = (np.asarray(tokens)[:, None] * heads + np.arange(heads)[:, None, None] << 32) + np.arange(keys)
+    draw(index.ravel(), out := np.empty(index.size, np.float32), seed)
+    return out.reshape(index.shape)
+
+
+@pytest.mark.parametrize(("queries", "seed"), [(70, 2**40 + 1), (70, np.array(7)), (3, np.int32([5, 6]))], ids=str)
+def test_dropout_follows_the_seed(backend, queries, seed):
+    q, k, v = inputs(queries, 150, heads=(4, 2), batch=2)
+    out, lse = run(backend, ct.ops.attention, q, k, v, causal=True, dropout=0.25, seed=seed, return_lse=True)
+    streams = [(int(x), 0) for x in seed] if np.ndim(seed) else [(int(seed), 0), (int(seed), queries)]
+    kept = np.stack([draws(x, first + np.arange(queries), 4, 150) >= 0.25 for x, first in streams])
+    assert abs(kept.mean() - 0.75) < 0.03
+    compare(out, lse, q, k, v, causal=True, kept=kept / 0.75)
+
+
+def test_ragged_dropout_is_that_of_the_dense_batch():
+    q, k, v = inputs(20, 30, batch=3)
+    flat = [x.swapaxes(1, 2).reshape(-1, 2, 64) for x in (q, k, v)]
+    for seed in (3, np.int64([1, 2, 3])):
+        options = {"dropout": 0.5, "seed": seed}
+        ragged = ct.ops.attention(*flat, q_ends=np.int32([20, 40, 60]), k_ends=np.int32([30, 60, 90]), **options)
+        dense = ct.ops.attention(q, k, v, **options).swapaxes(1, 2).reshape(ragged.shape)
+        np.testing.assert_allclose(wide(ragged), wide(dense), atol=2**-6)
+    assert not ct.ops.attention(q, k, v, dropout=1, seed=0).any()

@@ -9,7 +9,7 @@ from tests.support.tracebacks import assert_only_the_users_frames
 from tests.support.yardstick import random
 
 A, B, HEADS, TOKENS = random(4, 8), random(8, 6), random(1, 4, 5, 8), random(5, 4, 8)
-ENDS = np.array([2, 5], np.int32)
+ENDS, BYTES = np.array([2, 5], np.int32), np.ones((8, 8), np.int8)
 CALLS = {
     "matmul": (_matmul._MATMULS, [random(2, 4, 8), B], {"activation": "relu"}),
     "gated_matmul": (_matmul._GATED, [A, B, B], {}),
@@ -61,7 +61,11 @@ def ragged(**ends):
 MISTAKES = {
     "a: an array is needed, not list": lambda: ct.ops.matmul([[1.0]], B),
     "b: an array is needed, not NoneType": lambda: ct.ops.matmul(A, None),
-    "so is not a matrix": lambda: ct.ops.matmul(A[0], B),
+    "so is not a matrix": lambda: ct.ops.matmul(A[0, 0, ...], B),
+    "a_scale is given, but a holds bfloat16": lambda: ct.ops.matmul(A, B, a_scale=A),
+    "a dimension for the rows and one for the columns": lambda: ct.ops.matmul(BYTES, BYTES, a_scale=A[0]),
+    "b_scale holds int8": lambda: ct.ops.matmul(BYTES, BYTES, b_scale=BYTES),
+    "6 scales do not cover its 8": lambda: ct.ops.matmul(BYTES, BYTES, b_scale=B),
     "K is both 8 and 6": lambda: ct.ops.matmul(A, B.T),
     "do not broadcast": lambda: ct.ops.matmul(random(2, 4, 8), random(3, 8, 6)),
     "a holds bfloat16 but b holds float32": lambda: ct.ops.matmul(A, B.astype(np.float32)),
@@ -78,15 +82,23 @@ MISTAKES = {
     "gate has shape (8, 6) but up has (8, 5)": lambda: ct.ops.gated_matmul(A, B, B[:, :5]),
     "pass [batch, heads, seq, dim]": lambda: ct.ops.attention(TOKENS, TOKENS, TOKENS),
     "q holds bfloat16 but v holds float16": lambda: ct.ops.attention(HEADS, HEADS, HEADS.astype(np.float16)),
-    "give k and v one shape": lambda: ct.ops.attention(HEADS, HEADS, HEADS[:, :, :4]),
+    "give the keys and the values one shape": lambda: ct.ops.attention(HEADS, HEADS, HEADS[:, :, :4]),
     "one head size": lambda: ct.ops.attention(HEADS[..., :4], HEADS, HEADS),
     "one batch size": lambda: ct.ops.attention(random(2, 4, 5, 8), HEADS, HEADS),
-    "a multiple of k's heads": lambda: ct.ops.attention(HEADS, HEADS[:, :3], HEADS[:, :3]),
+    "a multiple of the keys' heads": lambda: ct.ops.attention(HEADS, HEADS[:, :3], HEADS[:, :3]),
     "from 1 to 256": lambda: ct.ops.attention(HEADS, HEADS, random(1, 4, 5, 257)),
     "scale is nan": lambda: ct.ops.attention(HEADS, HEADS, HEADS, scale=np.nan),
     "soft_cap is 0": lambda: ct.ops.attention(HEADS, HEADS, HEADS, soft_cap=0),
     "window is -1": lambda: ct.ops.attention(HEADS, HEADS, HEADS, window=-1),
     "window is (3, 0)": lambda: ct.ops.attention(HEADS, HEADS, HEADS, window=(3, 0)),
+    "does not broadcast to the scores' (1, 4, 5, 5)": lambda: ct.ops.attention(HEADS, HEADS, HEADS, mask=A),
+    "mask holds int32": lambda: ct.ops.attention(HEADS, HEADS, HEADS, mask=ENDS[:1]),
+    "takes no mask": lambda: ragged(q_ends=ENDS, k_ends=ENDS, mask=A),
+    "one for each of the 4 heads": lambda: ct.ops.attention(HEADS, HEADS, HEADS, sinks=A[0]),
+    "dropout is 1.5": lambda: ct.ops.attention(HEADS, HEADS, HEADS, dropout=1.5, seed=0),
+    "seed is None": lambda: ct.ops.attention(HEADS, HEADS, HEADS, dropout=0.5),
+    "seed has shape (2,)": lambda: ct.ops.attention(HEADS, HEADS, HEADS, dropout=0.5, seed=ENDS),
+    "axis is 2": lambda: ct.ops.softmax(A, axis=2),
     "needs both": lambda: ragged(q_ends=ENDS),
     "k_ends holds float32": lambda: ragged(q_ends=ENDS, k_ends=ENDS.astype(np.float32)),
     "k_ends has (1,)": lambda: ragged(q_ends=ENDS, k_ends=ENDS[:1]),
@@ -101,7 +113,11 @@ MISTAKES = {
 def test_a_mistake_is_reported_at_the_call(message):
     with pytest.raises(ct.TileError) as caught:
         MISTAKES[message]()
-    assert message in str(caught.value) and caught.value.fix and caught.value.location.file == __file__
+    assert (
+        message in f"{caught.value.message} {caught.value.fix}"
+        and caught.value.fix
+        and caught.value.location.file == __file__
+    )
     assert_only_the_users_frames(caught, __file__)
 
 

@@ -53,7 +53,7 @@ def test_attention(dim, causal, tile):
     assert chosen("attention", heads(4096, dim, causal))[:2] == (tile, ct.Schedule())
 
 
-@pytest.mark.parametrize(("batch", "tile", "split"), [(1, (16, 128), "fill"), (64, (64, 128), None)])
+@pytest.mark.parametrize(("batch", "tile", "split"), [(1, (4, 128), "fill"), (64, (4, 128), None)])
 def test_decoding_splits_the_keys_only_if_blocks_are_few(batch, tile, split):
     case = Case("", (Operand((batch, 32, 1, 128)), *[Operand((batch, 8, 4096, 128))] * 2))
     assert chosen("attention", case)[:2] == (tile, ct.Schedule(split=split))

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import cutile as ct
 from cutile.ops import _plans
+from tests.ops.running import run
 from tests.support.yardstick import random, small_integers
 
 G, M = ct.axes("G M")
@@ -38,11 +39,8 @@ def backend(backend, monkeypatch):
 
 
 def call(backend, op, *arrays, **options):
-    def moved(x):
-        return backend.array(x) if isinstance(x, np.ndarray) else x
-
-    results = op(*map(moved, arrays), **{name: moved(x) for name, x in options.items()})
-    return [backend.numpy(x).astype(np.float32) for x in (results if isinstance(results, tuple) else [results])]
+    results = run(backend, op, *arrays, **options)
+    return [x.astype(np.float32) for x in (results if isinstance(results, tuple) else [results])]
 
 
 def last_end(ends):

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import cutile as ct
 from cutile.ops import _matmul
 from cutile.ops._matmul import Tiling, choose
+from tests.ops.running import run
 from tests.support.yardstick import assert_rounded, random, wide
 
 ACTIVATIONS = {
@@ -214,3 +215,50 @@ def test_gated(backend, m, dtype, tile, force):
     slack = 2 * summing_error(a, gate, bits) * abs(raised) + summing_error(a, up, bits) * abs(opened)
     assert result.dtype == bfloat16
     assert_rounded(result, opened * raised, slack)
+
+
+@pytest.mark.parametrize(("left", "right"), [((40,), (2, 40, 24)), ((40,), (40,)), ((3, 5, 40), (40,))], ids=str)
+def test_vectors(backend, left, right):
+    a, b = random(*left), random(*right, seed=1)
+    expected = np.asarray(wide(a) @ wide(b))
+    bias = np.asarray(random(*expected.shape[-1:], seed=2)) if expected.shape else np.array(2, bfloat16)
+    found = run(backend, ct.ops.matmul, a, b, bias=bias)
+    assert found.shape == expected.shape
+    assert_rounded(found.ravel(), np.ravel(expected + wide(bias)), 2**-16)
+
+
+def spread(scale, sides, shape):
+    return wide(scale).repeat(sides[0], -2).repeat(sides[1], -1)[..., : shape[-2], : shape[-1]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "left", "right"),
+    [
+        (float8_e4m3fn, (1, 128), (128, 128)),
+        (float8_e4m3fn, (999, 999), (999, 999)),
+        (float8_e4m3fn, (128, 32), (64, 1)),
+        (float8_e4m3fn, (1, 999), (4, 1)),
+        (np.int8, (1, 64), (999, 999)),
+        (np.int8, (1, 999), (999, 1)),
+    ],
+    ids=str,
+)
+def test_scales_cover_what_their_shapes_say(backend, dtype, left, right):
+    """Each batch has its own scales for a, so they must not be folded into its rows as if they were one matrix's."""
+    size = 30 if dtype is np.int8 else 1
+    a, b = ((size * random(*shape, dtype=float).clip(-4, 4)).astype(dtype) for shape in [(2, 151, 328), (263, 328)])
+    a_scale = random(2, -(-151 // left[0]), -(-328 // left[1]), dtype=np.float32, seed=1)
+    b_scale = random(-(-328 // right[0]), -(-263 // right[1]), dtype=np.float32, seed=2)
+    bias = random(263, seed=3)
+    found = run(backend, ct.ops.matmul, a, b.T, a_scale=a_scale, b_scale=b_scale, bias=bias)
+    x, y = wide(a) * spread(a_scale, left, a.shape), wide(b.T) * spread(b_scale, right, b.T.shape)
+    assert found.dtype == (np.float32 if dtype is np.int8 else bfloat16)
+    assert_rounded(found, x @ y + wide(bias), summing_error(x, y, 20 if dtype is np.int8 else 11) + 2**-20)
+
+
+def test_a_shape_that_two_sizes_of_block_would_give_needs_scale_block():
+    a, b, scale = np.ones((1, 200), np.int8), np.ones((200, 1), np.int8), np.float32([[1, 10]])
+    with pytest.raises(ct.TileError, match="blocks of 100 or of 128"):
+        ct.ops.matmul(a, b, a_scale=scale)
+    found = [ct.ops.matmul(a, b, a_scale=scale, b_scale=np.array(2.0), scale_block=n).item() for n in (100, 128)]
+    assert found == [2200, 1696]

@@ -1,10 +1,14 @@
 """`ops.paged_attention` against float64."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import cutile as ct
+from tests.ops.running import run
+from tests.ops.test_attention import compare
 from tests.support.yardstick import assert_rounded, random, rounding, wide
 
 
@@ -91,6 +95,11 @@ def test_a_length_past_the_table_takes_all_of_it():
         ({"page_table": np.zeros((2, 3))}, "page_table holds float64"),
         ({"v_pages": random(5, 4, 2, 8, dtype=np.float16)}, "v_pages holds float16"),
         ({"v_scale": "2"}, "v_scale is '2'"),
+        ({"q_ends": np.int32([1, 2, 2])}, "give q_ends, page_table and lengths one batch size"),
+        ({"q_ends": np.float32([1, 2])}, "q_ends holds float32"),
+        ({"sinks": random(2)}, "each of the 4 heads"),
+        ({"window": 0}, "window is 0"),
+        ({"v_pages": random(5, 4, 2, 577)}, "from 1 to 576"),
     ],
 )
 def test_refusals(change, message):
@@ -102,3 +111,61 @@ def test_refusals(change, message):
 
 def test_many_uneven_sequences(backend):
     check(backend, [i * 53 % 200 if i != 131 else 3000 for i in range(150)])
+
+
+def check_sequences(out, q, sequences, ends, **options):
+    for found, queries, pair in zip(np.split(out, ends), np.split(q, ends), sequences, strict=False):
+        found, *arrays = (x.swapaxes(0, 1) for x in (found, queries, *pair))
+        compare(found, None, *arrays, causal=True, **options)
+    assert not out[ends[-1] :].any()
+
+
+@pytest.mark.parametrize(
+    ("queries", "lengths", "options"),
+    [
+        ([4, 1, 0, 3], [1100, 17, 5, 2], {"sinks": random(8)}),
+        ([600, 1], [650, 40], {}),
+        ([150, 1, 70], [333, 90, 70], {"window": 100}),
+    ],
+    ids=["speculative", "prefill", "mixed"],
+)
+def test_several_queries_a_sequence(backend, queries, lengths, options):
+    *pages, sequences = cache(lengths, 16, 2, (64, 64), ml_dtypes.bfloat16)
+    q, ends = random(sum(queries) + 3, 8, 64, seed=99), np.cumsum(queries, dtype=np.int32)
+    q[-3:] = np.nan
+    out = run(backend, ct.ops.paged_attention, q, *pages, np.int32(lengths), q_ends=ends, **options)
+    check_sequences(out, q, sequences, ends, **options)
+
+
+def test_what_lies_before_the_window_has_no_effect(backend):
+    k, v, table, sequences = cache([700, 30], 16, 2, (64, 64), ml_dtypes.bfloat16)
+    q, options, before = random(2, 8, 64), {"window": 250, "sinks": random(8)}, np.arange(450)
+    k[table[0, before // 16], before % 16] = v[table[0, before // 16], before % 16] = np.nan
+    out = run(backend, ct.ops.paged_attention, q, k, v, table, np.int32([700, 30]), **options)
+    check_sequences(out, q, sequences, [1, 2], **options)
+
+
+@pytest.mark.parametrize(("width", "first", "last"), [(576, 0, 512), (96, 16, 80), (64, 0, 64), (576, 0, 576)])
+def test_values_that_are_columns_of_the_keys(backend, width, first, last):
+    """The same shapes then come as two arrays, which must not be taken for one."""
+    k, table, sequences = cache([150, 1, 67], 64, 1, (width,), ml_dtypes.bfloat16)
+    q, (keys, others) = random(3, 20, width), map(backend.array, (k, -k))
+    for pool, sign in [(keys, 1), (others, -1)]:
+        out = run(
+            backend,
+            ct.ops.paged_attention,
+            q,
+            k_pages=keys,
+            v_pages=pool[..., first:last],
+            page_table=table,
+            lengths=np.int32([150, 1, 67]),
+        )
+        check_sequences(out, q, [(x, x[..., first:last] * ml_dtypes.bfloat16(sign)) for (x,) in sequences], [1, 2, 3])
+
+
+def test_latent_attention_loads_each_column_once():
+    pages, table = np.empty((2, 64, 1, 576), ml_dtypes.bfloat16), np.int32([[0, 1]])
+    with mock.patch("cutile.simulator.simulate") as simulate:
+        ct.ops.paged_attention(random(1, 16, 576), pages, pages[..., :512], table, np.int32([100]))
+    loads = [op for op in simulate.call_args.args[0].body.walk() if op.name == "tile.load"]
+    assert sum(op.result.tile.count for op in loads if op.operands[0].name in ("k", "v")) == 64 * 576

@@ -100,3 +100,11 @@ def test_empty_arrays(backend, shape):
 
 def test_a_growing_width_seldom_compiles():
     assert len({tuple(choose(width).items()) for width in range(4097, 8193)}) == 5
+
+
+@pytest.mark.parametrize("axis", [0, -2])
+def test_softmax_over_another_dimension(backend, axis):
+    x = random(5, 300, 70, dtype=np.float32)
+    weights = np.exp(wide(x))
+    found = backend.numpy(ct.ops.softmax(backend.array(x), axis=axis))
+    np.testing.assert_allclose(found, weights / weights.sum(axis, keepdims=True), rtol=1e-5)
