@@ -18,7 +18,7 @@ from cutile.runtime.arrays import device, empty_like, keep_until_done, restride,
 from cutile.runtime.arrays.memory import HOST, ArrayInfo, dense_strides
 from cutile.runtime.binding.specialization import Described, describe_operand
 from cutile.runtime.launch.dispatch import Direct
-from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot
+from cutile.runtime.pytorch.watchers import PLANNED, TORCH_TYPES, hot
 
 OPS: dict[str, Callable[..., Any]] = {}  # by name, as users call them
 
@@ -62,6 +62,9 @@ class Plan:
         passed = operands.copy()
         for place, shape, strides in self.views:
             passed[place] = restride(passed[place], shape, strides)
+        if (planned := PLANNED.get()) is not None:  # its gradient will make the launch
+            planned.append((self.kernel, operands, [*passed, *self.scalars]))
+            return operands
         direct = self.direct if self.direct and self.direct.holds() else self._direct_for(given, passed)
         if direct:
             for place in self.numbers:

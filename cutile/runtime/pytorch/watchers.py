@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from sys import modules
 from typing import Any, Literal
 
@@ -11,12 +12,16 @@ from cutile.grammar.errors import TileError
 TORCH_TYPES: set[type] = set()  # torch.Tensor, and those subclasses seen so far that leave its ops as they are
 _NOT_TENSORS: set[type] = set()  # the other types of arguments seen so far
 
+# While this is a list, an op adds to it the kernel, the operands and the arguments of its launch, and does not make it.
+PLANNED: ContextVar[list[Any] | None] = ContextVar("planned", default=None)
+
 
 class _Hot:
     """What warm calls ask of PyTorch, bound when the first tensor is seen."""
 
     tensor: type | None = None
     empty: Callable[..., Any]
+    autocasts: Callable[[], bool] = bool
     is_plain: Callable[[bool], bool]  # whether surely nothing watches a call, given whether an operand requires grad
     mark_written: Callable[[Iterable[Any]], None]  # tells autograd that what it may have saved of tensors is gone
 
@@ -31,6 +36,7 @@ class _Hot:
             return not (modes() or traces() or transforms() or overrides() or forward._current_level >= 0)
 
         self.is_plain, self.mark_written = is_plain, core._increment_version
+        self.autocasts = core._is_any_autocast_enabled
         self.empty, self.tensor = torch.empty_strided, torch.Tensor
 
 
