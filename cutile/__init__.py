@@ -16,13 +16,16 @@ from cutile.language.merging import State as State
 from cutile.language.operands import Operand as Operand
 from cutile.language.procedural import procedural as procedural
 from cutile.language.random import *  # noqa: F403
-from cutile.language.ranking import argmax as argmax, argmin as argmin, topk as topk
+from cutile.language.ranking import argmax as argmax, argmin as argmin, sort as sort, topk as topk
+from cutile.language.rearranging import *  # noqa: F403
 from cutile.language.reductions import *  # noqa: F403
 from cutile.language.regions import Region as Region, blocks as blocks, extent as extent
 from cutile.language.repacking import repack as repack
-from cutile.language.shaping import arange as arange, concat as concat, full as full, stack as stack
-from cutile.language.shaping import staged as staged, zeros as zeros
+from cutile.language.scans import *  # noqa: F403
+from cutile.language.shaping import *  # noqa: F403
+from cutile.language.solving import *  # noqa: F403
 from cutile.language.specs import Axis as Axis, TileSpec as TileSpec, axes as axes, fuse as fuse
+from cutile.language.surrogates import stop_gradient as stop_gradient, straight_through as straight_through
 from cutile.language.tiles import Tile as Tile, where as where
 from cutile.runtime.arrays.device import DeviceArray as DeviceArray, to_device as to_device
 from cutile.tuning.candidates import Candidate as Candidate, candidates as candidates

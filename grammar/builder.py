@@ -56,6 +56,9 @@ class Builder:
     def cast(self, value: Value, dtype: DType) -> Value:
         return value if value.dtype is dtype else self.value("math.cast", value, type=value.tile.with_dtype(dtype))
 
+    def bitcast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.value("math.bitcast", value, type=value.tile.with_dtype(dtype))
+
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
         outer, self.block = self.block, block

@@ -36,6 +36,7 @@ TRAITS = {
     "paired": "the hardware does it on two 16-bit floats at once",
     "may_alias": "its result may end up in the registers of an operand",
     "crosses_threads": "it may move elements between threads through shared memory",
+    "combines": "its body combines two states, each of which has a value for each of its results and last operands",
     "in_registers": "it touches only the thread's own registers",
 }
 

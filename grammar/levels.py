@@ -119,7 +119,12 @@ def _holds_tile(value: Value) -> bool:
 
 def _check_merge(merge: Op) -> None:
     for op in merge.body.walk():
-        if DECLARATIONS[op.name].effect != "pure" and op.name not in ("tile.yield", "tile.if"):
+        if DECLARATIONS[op.name].effect != "pure" and op.name not in (
+            "tile.yield",
+            "tile.if",
+            "tile.scan",
+            "tile.fold",
+        ):
             raise TileError(
                 f"a merge holds {op.name}, but may run any number of times",
                 "compute only from the two states, and from values made before the walk",

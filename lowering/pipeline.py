@@ -39,12 +39,14 @@ from cutile.lowering.to_layout.infer_layouts import infer_layouts
 from cutile.lowering.to_layout.lower_cross_thread import lower_cross_thread
 from cutile.lowering.to_layout.lower_random import lower_random
 from cutile.lowering.to_layout.lower_scan import lower_scan
+from cutile.lowering.to_layout.lower_take import lower_take
 from cutile.lowering.to_layout.lower_topk import lower_topk
 from cutile.lowering.to_layout.share_operands import share_operands
 from cutile.lowering.to_layout.sink_reductions import sink_reductions
 from cutile.lowering.to_loops.eliminate_masks import eliminate_masks
 from cutile.lowering.to_loops.factor_scales import factor_scales
 from cutile.lowering.to_loops.legalize_dot import legalize_dot
+from cutile.lowering.to_loops.lower_invert import lower_invert
 from cutile.lowering.to_loops.lower_regions import lower_regions
 from cutile.lowering.to_loops.lower_slices import lower_slices
 from cutile.lowering.to_loops.merge_masks import merge_masks
@@ -88,6 +90,7 @@ _FINISHING = [Pass(guard_rescale), Pass(batch_copies), Pass(reuse_registers)]
 PASSES_TO: dict[Phase, list[Pass]] = {
     "loops": [
         Pass(narrow_indices),
+        Pass(lower_invert),
         Pass(lower_regions, _TIDY),
         Pass(gathers_to_boxes, optional=True),
         Pass(saturate_indices, _TIDY, optional=True),
@@ -133,6 +136,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(sink_reductions, optional=True),
         Pass(lower_random),
         Pass(lower_scan),
+        Pass(lower_take),
         Pass(lower_cross_thread),
     ],
     "hopper": [

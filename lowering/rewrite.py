@@ -44,7 +44,8 @@ class Rewriter(Builder):
     def iota(self, axis: str, size: int) -> Index:
         return self.index(self.value("tile.iota", type=ValueType(I32, ((axis, size),))) if size > 1 else 0)
 
-    def broadcast(self, value: Value, type: ValueType) -> Value:
+    def broadcast(self, value: Value, like: ValueType) -> Value:
+        type = like.with_dtype(value.dtype)
         return value if value.tile.shape == type.shape else self.value("tile.broadcast", value, type=type)
 
     def loop(

@@ -61,7 +61,7 @@ class Target(NamedTuple):
         **dict.fromkeys(("math.log", "math.log2", "math.log1p", "math.sin", "math.cos"), (20, 0)),
         **dict.fromkeys(map("math.{}".format, LIBRARY_FUNCTIONS), (30, 1)),
         **dict.fromkeys(("math.pow", "math.fmod", "tile.topk"), (50, 1)),
-        "tile.cumsum": (4, 0),
+        **dict.fromkeys(("tile.cumsum", "tile.take"), (4, 0)),
         "tile.random_bits": (12, 0),
     }
 

@@ -34,11 +34,15 @@ class Window:
 
 @dataclass(frozen=True)
 class Count:
-    """The valid places come first: those of `window`, less `skipped` that were sliced off its front."""
+    """The valid places come first: those of `window`, less `skipped` that were sliced off its front.
+
+    Of the rest, a slice may have kept one in every `step`.
+    """
 
     window: Window
     skipped: int = 0
     single: bool = False  # it concerns one place, and holds for all the places that this is broadcast to
+    step: int = 1
 
     @property
     def scope(self) -> Scope:
@@ -46,7 +50,9 @@ class Count:
 
     def count(self) -> Value:
         valid, b = self.window.valid(), build()
-        return b.value("math.sub", valid, b.constant(self.skipped, valid.dtype)) if self.skipped else valid
+        if less := self.skipped - self.step + 1:
+            valid = b.value("math.sub", valid, b.constant(less, valid.dtype))
+        return b.value("math.floordiv", valid, b.constant(self.step, valid.dtype)) if self.step > 1 else valid
 
     def inside(self, axis: str, size: int) -> Value:
         count, b = self.count(), build()
@@ -69,11 +75,15 @@ Limit = Count | Condition
 
 @dataclass(frozen=True)
 class Origin:
-    """The absolute index of a tile's first place: the start of `window`, if there is one, plus `offset`."""
+    """The absolute index of a tile's first place: the start of `window`, if there is one, plus `offset`.
+
+    Each place's is `step` more than the last.
+    """
 
     window: Window | None = None
     offset: int = 0
     known: bool = True
+    step: int = 1
 
 
 ZERO, UNKNOWN = Origin(), Origin(known=False)
@@ -120,7 +130,9 @@ def absolute_index(axis: str, span: Span) -> Value:
     b, window = build(), span.origin.window
     terms = [window.start()] if window else []
     if span.size > 1 or not terms:
-        terms.append(b.cast(iota(axis, span.size), terms[0].dtype if terms else I32))
+        places, step = iota(axis, span.size), span.origin.step
+        places = b.value("math.mul", places, b.constant(step, I32)) if step > 1 else places
+        terms.append(b.cast(places, terms[0].dtype if terms else I32))
     if span.origin.offset:
         terms.append(b.constant(span.origin.offset, terms[0].dtype))
     return functools.reduce(functools.partial(b.value, "math.add"), terms)
@@ -130,6 +142,20 @@ def all_inside(axis: str, span: Span) -> Value:
     """A tile of bools that holds at the valid places of an axis."""
     tests = [limit.inside(axis, span.size) for limit in span.limits] or [build().constant(True, BOOL)]
     return functools.reduce(functools.partial(build().value, "math.and"), tests)
+
+
+def valid_count(spans: Spans, axis: str) -> Value | None:
+    """How many places along an axis do not overhang, if those are known to be the first."""
+    b, size = build(), spans[axis].size
+    total = b.constant(size, I32)
+    for _, limit in limits_along(spans, [axis]):
+        if isinstance(limit, Condition):
+            return None
+        count = b.value("math.max", b.cast(limit.count(), I32), b.constant(0, I32))
+        if limit.single:
+            count = b.value("math.mul", b.value("math.min", count, b.constant(1, I32)), total)
+        total = b.value("math.min", count, total)
+    return total
 
 
 def masked(value: Value, spans: Spans, axes: Collection[str], fill: Number) -> Value:

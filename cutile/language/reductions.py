@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
 from cutile.grammar.dialects.tiles import identity
-from cutile.grammar.dtypes import BOOL, I32
+from cutile.grammar.dtypes import BOOL, F32, I32
 from cutile.grammar.errors import TileError
 from cutile.language.context import build
-from cutile.language.overhang import join_spans, masked, reduced
-from cutile.language.specs import AxisLike, name_of, names_of
-from cutile.language.tiles import Tile, add_methods, as_tile
+from cutile.language.overhang import join_spans, masked, reduced, valid_count
+from cutile.language.specs import AxisLike, names_of
+from cutile.language.tiles import Tile, add_methods, as_tile, pointwise
 
-__all__ = ["all", "any", "cumsum", "dot", "max", "min", "prod", "sum"]
+__all__ = ["all", "any", "dot", "max", "mean", "min", "prod", "softmax", "sum"]
 
 Over = AxisLike | Sequence[AxisLike]
 
@@ -71,12 +72,21 @@ def all(x: Tile, over: Over) -> Tile:
     return min(as_tile(x, BOOL), over) > 0
 
 
-def cumsum(x: Tile, over: AxisLike) -> Tile:
-    """The sum of each element and all before it in the tile."""
-    x, axis = widened(x), name_of(over)
-    require_axes(x, [axis], "sum")
-    value = masked(x.value, x.spans, [axis], 0)
-    return Tile(build().value("tile.cumsum", value, over=axis) if x.spans[axis].size > 1 else value, x.spans)
+def mean(x: Tile, over: Over) -> Tile:
+    """The mean of the elements that do not overhang, as a float. It is NaN if there are none."""
+    x, axes = widened(x), names_of(over)
+    x = x if x.dtype.is_float else as_tile(x, F32)
+    total, counts = sum(x, axes), [valid_count(x.spans, axis) for axis in axes]
+    if None in counts:
+        return total / sum(Tile(build().constant(1, x.value.tile.with_dtype(I32)), x.spans), axes)
+    return total / math.prod(Tile(count, {}) for count in counts if count)
+
+
+def softmax(x: Tile, over: Over) -> Tile:
+    """`exp(x)`, divided by its sum. Like a reduction, it widens narrow types."""
+    x = widened(x)
+    weights = pointwise("exp", x - max(x, over))
+    return weights / sum(weights, over)
 
 
 def dot(
@@ -108,4 +118,4 @@ def dot(
     return Tile(product, reduced(spans, axes))
 
 
-add_methods(sum, prod, max, min, any, all, cumsum)
+add_methods(sum, prod, max, min, any, all, mean, softmax)

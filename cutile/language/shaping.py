@@ -1,4 +1,4 @@
-"""Making tiles of a given shape, and renaming, slicing and joining their axes."""
+"""Making tiles of a given shape, and renaming and joining their axes."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ from cutile.language.overhang import (
 from cutile.language.promotion import as_dtype, as_element, as_number
 from cutile.language.specs import AxisLike, name_of
 from cutile.language.tiles import Size, Tile, TileLike, add_methods, as_tile, dtype_for, operand
+
+__all__ = ["arange", "concat", "full", "stack", "staged", "zeros"]
 
 
 def as_size(size: object, what: str, least: int = 1) -> int:
@@ -109,33 +111,6 @@ def rename(x: Tile, names: Mapping[AxisLike, AxisLike]) -> Tile:
     return Tile(value, join_spans({new.get(axis, axis): span} for axis, span in spans.items()))
 
 
-def slice(x: Tile, axis: AxisLike, start: int, stop: int) -> Tile:
-    """The places of `x` from `start` up to `stop` along an axis, counted from the tile's own first place."""
-    name, start, stop = name_of(axis), as_size(start, "a slice's start", 0), as_size(stop, "a slice's stop", 0)
-    reductions.require_axes(x, [name], "slice")
-    size = stop - start
-    if size < 1 or stop > x.spans[name].size:
-        raise TileError(
-            f"the slice {start}:{stop} of {name} is empty or leaves its {x.spans[name].size} places",
-            "keep it inside the tile",
-        )
-    if size == x.spans[name].size:
-        return x
-
-    def sliced(value: Value) -> Value:
-        return build().value("tile.slice", value, axis=name, start=start, size=size)
-
-    spans = with_conditions(x.spans, [name], sliced)
-    limits = tuple(
-        Count(limit.window, limit.skipped + start, size == 1)
-        if isinstance(limit, Count) and not limit.single
-        else limit
-        for limit in spans[name].limits
-    )
-    origin = replace(spans[name].origin, offset=spans[name].origin.offset + start)
-    return Tile(sliced(x.value), spans | {name: Span(size, limits, origin)})
-
-
 def stack(parts: Iterable[TileLike], axis: AxisLike) -> Tile:
     """The parts side by side along a new axis."""
     name, promoted = name_of(axis), _promoted(parts)
@@ -182,4 +157,4 @@ def _join(parts: list[Tile], axis: str) -> Tile:
     return Tile(value, spans)
 
 
-add_methods(rename, slice, pad)
+add_methods(rename, pad)

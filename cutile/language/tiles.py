@@ -52,7 +52,7 @@ class Tile:
     is_number = False  # plain Python would have a number here
     began_as_number = False  # it would in a walk's first step
 
-    # Functions of `reductions`, `ranking` and `shaping`, which make themselves methods with `add_methods`.
+    # Functions of the other modules, which make themselves methods with `add_methods`.
     sum: Callable[..., Tile]
     prod: Callable[..., Tile]
     max: Callable[..., Tile]
@@ -60,6 +60,14 @@ class Tile:
     any: Callable[..., Tile]
     all: Callable[..., Tile]
     cumsum: Callable[..., Tile]
+    cumprod: Callable[..., Tile]
+    mean: Callable[..., Tile]
+    softmax: Callable[..., Tile]
+    sort: Callable[..., tuple[Tile, Tile]]
+    take: Callable[..., Tile]
+    flip: Callable[..., Tile]
+    flatten: Callable[..., Tile]
+    unflatten: Callable[..., Tile]
     argmax: Callable[..., Tile]
     argmin: Callable[..., Tile]
     topk: Callable[..., tuple[Tile, Tile]]
@@ -157,7 +165,7 @@ class Tile:
     def __getitem__(self, key: object, value: object = None) -> NoReturn:
         raise TileError(
             f"the tile {self.value.type} cannot be indexed or iterated, as its axes have no order",
-            "use x.slice(axis, start, stop) or ct.where; tiles broadcast by axis name",
+            "use x.slice(axis, start, stop), x.take(axis, indices) or ct.where; tiles broadcast by axis name",
         )
 
     __setitem__ = __getitem__

@@ -13,12 +13,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from cutile.grammar.dtypes import F32, F64, DType
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import RegionType
-from cutile.lowering.analysis.ir import within
+from cutile.lowering.analysis.ir import has_trait, within
 from cutile.lowering.analysis.uses import reachable
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 # Their results have the type that they are given, or that the kernel asked for.
-_TYPED = ("math.cast", "math.bitcast", "tile.load", "tile.dot", "tile.unpack")
+_TYPED = ("math.cast", "math.bitcast", "tile.load", "tile.dot", "tile.unpack", "tile.invert")
 
 Flow = tuple[Value, Value]  # a value, and one that takes its type from it
 
@@ -73,14 +73,14 @@ def _targets(op: Op, parent: Op) -> list[Value | None]:
     """For each operand the value that takes its type from it, if there is one. A comparison links what it compares."""
     if op.name in ("tile.yield", "tile.merge"):
         return [*(parent if op.name == "tile.yield" else op).results]
-    if op.name == "tile.walk":
+    if op.name in ("tile.walk", "tile.scan", "tile.fold"):
         return [None, *op.results]
     return [op.result if op.results and not op.bodies and op.name not in _TYPED else None for _ in op.operands]
 
 
 def _carries(op: Op) -> Iterator[Flow]:
-    """The arguments of a walk's or a merge's body have the types of its results."""
-    if op.name in ("tile.walk", "tile.merge"):
+    """The arguments of a walk's, a merge's or a scan's body have the types of its results."""
+    if op.name == "tile.walk" or has_trait(op, "combines"):
         yield from zip(op.results * 2, op.body.arguments[op.name == "tile.walk" :], strict=False)
 
 

@@ -27,6 +27,7 @@ Bound = tuple[Op, list[Any], dict[str, int]]  # the IR that a call would run, it
 
 _LEAST_TOLERANCE = 2.0**-12  # sums of float32 in another order
 _ROUNDINGS = 2  # how many units in the last place two right results may differ by
+_PRODUCTS_OF_INVERSE = 4  # which round their operands, where the first level substitutes in full precision
 
 
 @runtime_checkable
@@ -130,9 +131,11 @@ def _tolerance(kernel: Op, output: Value) -> float:
 
     ops = list(kernel.body.walk())
     rounded = {op.result.dtype for op in ops if op.name.startswith("math.") and isinstance(op.result.type, ValueType)}
+    rounded |= {op.operands[0].dtype for op in ops if op.name == "tile.invert"}
     steps = [float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in {output.dtype, *rounded} if dtype.is_float]
     steps += [2.0**-10 for op in ops if op.get("precision") == "tf32"]
-    return max([_LEAST_TOLERANCE, *(_ROUNDINGS * step for step in steps)]) if output.dtype.is_float else 0.0
+    roundings = _ROUNDINGS * (1 + _PRODUCTS_OF_INVERSE * any(op.name == "tile.invert" for op in ops))
+    return max([_LEAST_TOLERANCE, *(roundings * step for step in steps)]) if output.dtype.is_float else 0.0
 
 
 def _compare(kernel: Op, tensor: Value, result: Array, expected: Array, tolerance: float) -> float:

@@ -190,7 +190,7 @@ def _unknown(value: Any) -> _Data:
 def _may_discard(op: Op, operands: list[Any]) -> bool:
     """Whether an op may ignore places of a tile, as a selection does, a minimum may, or a product with 0."""
     chooses = op.name in ("math.min", "math.max") or op.get("by") in ("min", "max") or op.get("semiring")
-    if op.name in ("math.where", "tile.slice") or op.bodies or chooses:
+    if op.name in ("math.where", "tile.slice", "tile.take", "tile.topk", "tile.invert") or op.bodies or chooses:
         return True
     by_zero = any(isinstance(x, np.ndarray) and not x.all() for x in operands)
     return by_zero and op.name in ("math.mul", "math.fma", "math.and", "tile.dot", "tile.mask")

@@ -11,7 +11,7 @@ from cutile.common.signature import outputs_of
 from cutile.grammar.dialects.tiles import constant
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import TensorType
-from cutile.simulator import control  # noqa: F401  (it fills the table of handlers)
+from cutile.simulator import control, scans  # noqa: F401  (they fill the table of handlers)
 from cutile.simulator.blas import one_blas_thread
 from cutile.simulator.interpreter import Interpreter, Machine
 from cutile.simulator.memory import Tensor

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from cutile.grammar.declare import Axes, declare
-from cutile.grammar.dialects import stage
+from cutile.grammar.dialects import stage, tiles
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.shapes import require_integer_scalar
 from cutile.grammar.dialects.stage import ACCESS_ATTRIBUTES, INDEX, access_result, require_handle, shared_result
@@ -122,6 +122,17 @@ def permute(op: Op, axes: Axes) -> list[Type]:
 
 
 permute.means(stage.unchanged)
+
+
+@declare("hopper.take", "x indices*", {"axes": tuple[str, ...]}, typed=True, since="layout")
+def take(op: Op, axes: Axes) -> Sequence[Type]:
+    """A `tile.take` by selects and shuffles, along axes that lie in a warp. Outside the tile it gives any value."""
+    if op.operands[0].tile.layout is None:
+        raise TileError(f"hopper.take cannot take from {op.operands[0].tile}", "give it a tile with a layout")
+    return tiles.take.rule(op, axes)
+
+
+take.means(tiles.taken_from)
 
 
 @declare("hopper.fold", "x", {"over": str, "by": Combiner}, typed=True, since="layout")

@@ -47,14 +47,12 @@ def _unpack(op: Op, words: Array) -> Array:
     return convert((codes ^ sign) - sign, I32, op.result.dtype)
 
 
-def _spans(digits: Sequence[Digit], any_sizes: bool) -> dict[str, int]:
+def _spans(digits: Sequence[Digit]) -> dict[str, int]:
     """The size of each axis that the digits cover, each place once."""
     sizes: dict[str, int] = {}
     for size, axis, stride in sorted((digit for digit in digits if digit.axis is not None), key=lambda d: d.stride):
-        if not (any_sizes or size.bit_count() == 1) or size < 2 or stride != sizes.get(axis or "", 1):
-            raise TileError(
-                f"the digits of {axis} leave gaps or overlap", "give sizes that are powers of two, from stride 1"
-            )
+        if size < 2 or stride != sizes.get(axis or "", 1):
+            raise TileError(f"the digits of {axis} leave gaps or overlap", "give sizes of 2 or more, from stride 1")
         sizes[axis or ""] = size * stride
     return sizes
 
@@ -67,11 +65,11 @@ def regrouping(op: Op) -> tuple[list[Digit], list[Digit]]:
 def regroup(op: Op, axes: Axes) -> list[Type]:
     """A reshape: each `source` digit `[size, axis, stride]` of `x` becomes the `target` digit at its place in the list.
 
-    The digits cover their axes, and until tiles have layouts their sizes are powers of two. Other axes pass through. A
-    source digit with no axis repeats `x` along its target.
+    The digits cover their axes, and other axes pass through. A source digit with no axis repeats `x` along its target.
+    From the phase `loops` until tiles have layouts, the digits' sizes are powers of two.
     """
     x, (source, target) = op.operands[0].tile, regrouping(op)
-    before, after = (_spans(digits, any_sizes=x.layout is not None) for digits in (source, target))
+    before, after = _spans(source), _spans(target)
     kept = {axis: size for axis, size in x.shape if axis not in before}
     matched = [digit.size for digit in source] == [digit.size for digit in target if digit.axis is not None]
     if not matched or len(source) != len(target) or before | kept != x.sizes or not kept.keys().isdisjoint(after):

@@ -189,9 +189,9 @@ for _name, _row in POINTWISE.items():
     _declare_row(_name, _row)
 
 
-@declare("math.where", "condition x y", traits=f"{ELEMENTWISE} any_width may_alias")
+@declare("math.where", "condition x y", {"follows?": str}, traits=f"{ELEMENTWISE} any_width may_alias")
 def where(op: Op, axes: Axes) -> list[Type]:
-    """`x` where the condition holds, else `y`."""
+    """`x` where the condition holds, else `y`. If it `follows: always`, all its gradient goes to `y`."""
     if op.operands[0].dtype is not BOOL:
         raise TileError(f"the condition of where is {op.operands[0].dtype}, not bool", "compare it with something")
     return broadcast_result(op, _common_dtype(op, first=1))

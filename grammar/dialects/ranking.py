@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from cutile.grammar.declare import Axes, declare
 from cutile.grammar.dialects.shapes import aligned, require_integer_scalar
 from cutile.grammar.dialects.tiles import constant, identity
-from cutile.grammar.dtypes import BOOL, I32, I64, Array
+from cutile.grammar.dtypes import BOOL, I32, I64, Array, DType, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
 from cutile.grammar.types import Type, ValueType
 
 
-@declare("tile.topk", "x indices present", {"over": str, "into": str, "k": int, "size?": int}, until="layout")
+def last_ranked(dtype: DType, ascending: bool) -> Number:
+    """The value that no other ranks after."""
+    return math.nan if ascending and dtype.is_float else identity("min" if ascending else "max", dtype)
+
+
+_TOPK_ATTRIBUTES = {"over": str, "into": str, "k": int, "size?": int, "ascending?": bool}
+
+
+@declare("tile.topk", "x indices present", _TOPK_ATTRIBUTES, until="layout")
 def topk(op: Op, axes: Axes) -> list[Type]:
     """The `k` greatest of the `present` elements along `over`, in order along `into`, and then their indices.
 
     NaN ranks first, then the value, then the lower index. The indices of present elements are distinct and not
     negative. If too few are present, the rest are the least value and -1. Where the results have been padded to a
     `size`, their places from `k` on hold any value.
+
+    If it is `ascending`, the values rank the other way round, with NaN last. A sort is a top-k of all the elements.
     """
     (x, indices, present), k = (operand.tile for operand in op.operands), op["k"]
     typed = x.dtype is not BOOL and x.dtype.size >= 4 and indices.dtype in (I32, I64) and present.dtype is BOOL
@@ -40,14 +52,16 @@ def _topk(op: Op, *operands: Array) -> tuple[Array, ...]:
     rows, size = tuple(axis for axis in type.axes if axis != op["over"]), result.sizes[op["into"]]
     x, indices, present = (aligned(array, type.axes, (*rows, op["over"])) for array in operands)
     descending = np.where(x == x, -x, 0) if type.dtype.is_float else ~x
-    order = np.lexsort((indices, descending, x == x, ~present))[..., :size]
+    ascending = op.get("ascending", False)
+    keys = (np.where(x == x, x, 0), x != x) if ascending else (descending, x == x)
+    order = np.lexsort((indices, *keys, ~present))[..., :size]
 
     def ranked(array: Array, padding: Array) -> Array:
         found = np.full((*x.shape[:-1], size), padding, array.dtype)
         found[..., : order.shape[-1]] = np.take_along_axis(np.where(present, array, padding), order, -1)
         return aligned(found, (*rows, op["into"]), result.axes)
 
-    return ranked(x, constant(identity("max", type.dtype), type.dtype)), ranked(indices, constant(-1, I32))
+    return ranked(x, constant(last_ranked(type.dtype, ascending), type.dtype)), ranked(indices, constant(-1, I32))
 
 
 @declare("stage.scatter", "value buffer offsets*", {"vector": int, "blocks?": int}, effect="write", since="layout")

@@ -162,7 +162,7 @@ def walk(op: Op, axes: Axes) -> list[Type]:
     "state*",
     bodies="pair",
     arguments=lambda op, axes: [value.tile for value in op.operands] * 2,
-    traits="linear",
+    traits="linear combines",
     until="loops",
 )
 def merge(op: Op, axes: Axes) -> list[Type]:

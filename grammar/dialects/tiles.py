@@ -115,7 +115,7 @@ def mask(op: Op, axes: Axes) -> list[Type]:
     x, count = op.operands
     require_integer_scalar(count, "a mask's count")
     _require_fits(op.get("fill", 0), x.tile.dtype)
-    _require_axes(x.tile, [op["axis"]], "mask")
+    require_axes(x.tile, [op["axis"]], "mask")
     return [x.type]
 
 
@@ -128,7 +128,7 @@ def _mask(op: Op, x: Array, count: Array) -> Array:
     return np.where(inside, x, constant(op.get("fill", 0), type.dtype))
 
 
-def _require_axes(type: ValueType, wanted: list[str], verb: str) -> None:
+def require_axes(type: ValueType, wanted: list[str], verb: str) -> None:
     for axis in wanted:
         if axis not in type.sizes:
             raise TileError(f"cannot {verb} {type} along {axis}, which it lacks", "name one of the tile's own axes")
@@ -175,8 +175,8 @@ def dot(op: Op, axes: Axes) -> list[Type]:
         raise TileError(f"cannot contract {a} with {b}: they need one number type", "cast one to the other's type")
     if len(set(op["over"])) != len(op["over"]):
         raise TileError(f"a contraction over {', '.join(op['over'])} repeats an axis", "name each axis once")
-    _require_axes(a, op["over"], "contract")
-    _require_axes(b, op["over"], "contract")
+    require_axes(a, op["over"], "contract")
+    require_axes(b, op["over"], "contract")
     sizes = {axis: size for axis, size in joined([a.shape, b.shape]).items() if axis not in op["over"]}
     result = ValueType.of(a.dtype.arithmetic, sizes)
     if len(op.operands) > 2 and op.operands[2].tile != result:
@@ -210,7 +210,7 @@ def _dot(op: Op, a: Array, b: Array, addend: Array | None = None) -> Array:
     return np.asarray(product if addend is None else combine(addend, product))
 
 
-def _require_arithmetic(type: ValueType, verb: str) -> None:
+def require_arithmetic(type: ValueType, verb: str) -> None:
     if type.dtype is BOOL or type.dtype.arithmetic is not type.dtype:
         raise TileError(f"cannot {verb} {type}", "cast it to a number type of 32 or 64 bits first")
 
@@ -219,8 +219,8 @@ def _require_arithmetic(type: ValueType, verb: str) -> None:
 def reduce(op: Op, axes: Axes) -> list[Type]:
     """Combines the elements along one axis, in no fixed order. A NaN among them makes a max or a min NaN."""
     x = op.operands[0].tile
-    _require_axes(x, [op["over"]], "reduce")
-    _require_arithmetic(x, "reduce")
+    require_axes(x, [op["over"]], "reduce")
+    require_arithmetic(x, "reduce")
     return [ValueType.of(x.dtype, x.sizes | {op["over"]: 1})]
 
 
@@ -230,27 +230,11 @@ def _reduce(op: Op, x: Array) -> Array:
     return np.asarray(POINTWISE[op["by"]].numpy.reduce(x, axis=position, dtype=x.dtype))  # type: ignore[attr-defined]
 
 
-@declare("tile.cumsum", "x", {"over": str, "any_order?": bool}, traits="crosses_threads", until="layout")
-def cumsum(op: Op, axes: Axes) -> list[Type]:
-    """The sum of each element and all before it along one axis.
-
-    With `any_order`, lowering may take the places in whichever order has the fewest sums cross threads.
-    """
-    _require_axes(op.operands[0].tile, [op["over"]], "sum")
-    _require_arithmetic(op.operands[0].tile, "sum")
-    return [op.operands[0].type]
-
-
-@cumsum.means
-def _cumsum(op: Op, x: Array) -> Array:
-    return np.cumsum(x, axis=op.result.tile.axes.index(op["over"]), dtype=x.dtype)
-
-
 @declare("tile.rename", "x", {"axes": dict[str, str]}, traits="fillable may_alias")
 def rename(op: Op, axes: Axes) -> list[Type]:
     """`x` with new names for some axes."""
     x = op.operands[0].tile
-    _require_axes(x, list(op["axes"]), "rename")
+    require_axes(x, list(op["axes"]), "rename")
     sizes = {op["axes"].get(axis, axis): size for axis, size in x.shape}
     if len(sizes) != len(x.shape):
         raise TileError(f"renaming {op['axes']} gives two axes of {x} one name", "use a name that the tile lacks")
@@ -266,7 +250,7 @@ def _rename(op: Op, x: Array) -> Array:
 def slice_(op: Op, axes: Axes) -> list[Type]:
     """`size` places of `x` along `axis`, from `start`."""
     x, axis, start, size = op.operands[0].tile, op["axis"], op["start"], op["size"]
-    _require_axes(x, [axis], "slice")
+    require_axes(x, [axis], "slice")
     if not 0 <= start < start + size <= x.sizes[axis]:
         raise TileError(f"the slice {start}:{start + size} of {axis} is empty or leaves {x}", "keep it inside the tile")
     return [ValueType.of(x.dtype, x.sizes | {axis: size})]
@@ -292,3 +276,55 @@ def _concat(op: Op, *arrays: Array) -> Array:
     axes = op.result.tile.axes
     parts = [aligned(array, operand.tile.axes, axes) for operand, array in zip(op.operands, arrays, strict=True)]
     return np.concatenate(parts, axis=axes.index(op["axis"]))
+
+
+@declare("tile.take", "x indices*", {"axes": tuple[str, ...]}, traits="crosses_threads", until="layout")
+def take(op: Op, axes: Axes) -> list[Type]:
+    """The elements of `x` at an i32 scalar or tile of places for each of some `axes`, or zero outside the tile.
+
+    The indices broadcast against one another, and against the other axes of `x`.
+    """
+    (x, *indices), taken = (operand.tile for operand in op.operands), op["axes"]
+    require_axes(x, taken, "take from")
+    if not 0 < len(set(taken)) == len(taken) == len(indices) or any(index.dtype is not I32 for index in indices):
+        raise TileError(f"{op.name} needs an i32 index for each of its axes", "name each once, and cast the indices")
+    rest = tuple(side for side in x.shape if side[0] not in taken)
+    return [ValueType.of(x.dtype, joined([rest, *(index.shape for index in indices)]))]
+
+
+@take.means
+def taken_from(op: Op, x: Array, *indices: Array) -> Array:
+    source, axes, inside = op.operands[0].tile, op.result.tile.axes, np.asarray(True)
+    places = {axis: aligned(np.arange(size), (axis,), axes) for axis, size in source.shape if axis not in op["axes"]}
+    for axis, operand, index in zip(op["axes"], op.operands[1:], indices, strict=True):
+        place = aligned(np.asarray(index), operand.tile.axes, axes)
+        places[axis] = np.clip(place, 0, source.sizes[axis] - 1)
+        inside = inside & (places[axis] == place)
+    return np.where(inside, x[tuple(places[axis] for axis in source.axes)], np.zeros((), x.dtype))
+
+
+_INVERT_ATTRIBUTES = {"rows": str, "columns": str, "precision?": Literal["tf32"]}
+
+
+@declare("tile.invert", "x", _INVERT_ATTRIBUTES, until="loops")
+def invert(op: Op, axes: Axes) -> list[Type]:
+    """The inverse of the matrix that is `x` below its diagonal, one on it, and zero above. Other axes are batch axes.
+
+    It takes products in the type of `x`, at a `precision` as for `tile.dot`, and gives f32 for a narrower type.
+    """
+    x, rows, columns = op.operands[0].tile, op["rows"], op["columns"]
+    require_axes(x, [rows, columns], "invert")
+    if rows == columns or x.sizes[rows] != x.sizes[columns] or not x.dtype.is_float or x.dtype.size == 1:
+        raise TileError(f"cannot invert {x} along {rows} and {columns}", "give a square of floats of 16 bits or more")
+    return [ValueType(x.dtype.arithmetic, x.shape)]
+
+
+@invert.means
+def _invert(op: Op, x: Array) -> Array:
+    type, result, matrix = op.operands[0].tile, op.result.tile, (op["rows"], op["columns"])
+    order = (*(axis for axis in type.axes if axis not in matrix), *matrix)
+    lower = aligned(convert(x, type.dtype, result.dtype), type.axes, order)
+    inverse = np.broadcast_to(np.eye(lower.shape[-1], dtype=lower.dtype), lower.shape).copy()
+    for row in range(1, lower.shape[-1]):
+        inverse[..., row, None, :row] = -lower[..., row, None, :row] @ inverse[..., :row, :row]
+    return aligned(inverse, order, result.axes)

@@ -58,8 +58,9 @@ def is_movable(op: Op) -> bool:
 
 
 def is_plain(op: Op) -> bool:
-    """Whether an op is movable, or is a branch or a loop of such ops."""
-    return all(x.name in ("tile.if", "stage.for", "stage.find", "tile.yield") or is_movable(x) for x in within(op))
+    """Whether an op is movable, or is a branch, a loop or a scan of such ops."""
+    control = ("tile.if", "stage.for", "stage.find", "tile.yield")
+    return all(x.name in control or has_trait(x, "combines") or is_movable(x) for x in within(op))
 
 
 def is_tile(type: Type) -> bool:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from contextlib import nullcontext
 
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import identity
-from cutile.grammar.layout import coordinate, weighted
+from cutile.grammar.layout import Digit, coordinate, weighted
 from cutile.grammar.nodes import Op
 from cutile.lowering.analysis.ir import constant_of
-from cutile.lowering.emit.writer import Writer, grouped, kind, literal, total, translates
+from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, literal, times, total, translates
 from cutile.lowering.target import WARP
 from cutile.lowering.to_layout.algebra import by_warp, layout_of, register_sources, regroup_sources
+from cutile.lowering.to_layout.lower_take import is_one_a_row
 
 _TEMPLATES = {f"math.{name}": row.cute for name, row in POINTWISE.items()}
 _TEMPLATES |= {"math.where": "where({0}, {1}, {2})", "math.bitcast": "{0}.bitcast({kind})", "tile.broadcast": "{0}"}
@@ -127,6 +130,46 @@ def _permute(w: Writer, op: Op) -> None:
     places = [coordinate(layout.registers, r, axis) for r in range(layout.register_count)]
     arguments = f"{w.registers(x)}, {lanes}, Int32({w.thread_place(layout, axis)}), {reach}, {places}"
     w.assign(op.result, f"from_lanes({arguments}){'[0]' * w.is_scalar(op.result)}")
+
+
+@translates("hopper.take")
+def _take(w: Writer, op: Op) -> None:
+    """Where a whole row wants one place, the lane that has it can select it. Otherwise each candidate is shuffled."""
+    (x, *indices), layout = op.operands, layout_of(op.operands[0])
+    tile, places = w.registers(x), dict(zip(op["axes"], indices, strict=True))
+    registers, lanes = weighted(layout.registers), weighted(by_warp(layout.threads)[0])
+    along, across = ([(weight, d) for weight, d in digits if d.axis in places] for digits in (registers, lanes))
+    steps = sorted(map(sum, itertools.product(*(range(0, weight * d.size, weight) for weight, d in along))))
+
+    def number(digits: list[tuple[int, Digit]], at: Callable[[str], str]) -> str:
+        return total(*(times(digit_of(grouped(at(d.axis or "")), d.stride, d.size, None), n) for n, d in digits))
+
+    def element() -> str:
+        first = number([pair for pair in registers if pair not in along], w.register_place)
+        step, lane = (number(digits, lambda axis: w.element(places[axis])) for digits in (along, across))
+        lane = f"(thread & {WARP - 1 - sum(weight * (d.size - 1) for weight, d in across)}) + {lane}"
+        arguments = f"{tile}, {first}, {steps}, {step}"
+        if across and is_one_a_row(op):
+            return f"cute.arch.shuffle_sync(selected({arguments}), {lane})"
+        return f"selected({arguments}, {lane})" if across else f"selected({arguments})"
+
+    w.compute(op.result, element)
+
+
+@translates("hopper.scan")
+def _scan(w: Writer, op: Op) -> None:
+    layout, body, reverse = layout_of(op.result), op.body, op.get("reverse")
+    tiles = [w.assign(result, f"copy_of({w[x]})") for result, x in zip(op.results, op.operands, strict=True)]
+    weight = next(weight for weight, digit in weighted(layout.registers) if digit.axis == op["over"])
+    with w.each_register(layout):
+        here = w.assign("here", f"{layout.register_count - 1} - r") if reverse else "r"
+        first = w.assign("first", f"{grouped(w.register_place(op['over']))} == 0")
+        before = w.assign("before", f"{here} {'+' if reverse else '-'} where({first}, Int32(0), Int32({weight}))")
+        for argument, (place, tile) in zip(body.arguments, itertools.product((before, here), tiles), strict=True):
+            w.assign(argument, f"{tile}[{place}]")
+        w.block(body)
+        for tile, later, both in zip(tiles, body.arguments[len(tiles) :], body.yielded, strict=True):
+            w.line(f"{tile}[{here}] = where({first}, {w[later]}, {w[both]})")
 
 
 @translates("hopper.move", "tile.regroup", "tile.rename")

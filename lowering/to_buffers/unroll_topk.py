@@ -9,6 +9,9 @@
 
 from __future__ import annotations
 
+import math
+
+from cutile.grammar.dialects.ranking import last_ranked
 from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.rewrite import Index, Rewriter, rewrite
@@ -38,15 +41,31 @@ def reduced(b: Rewriter, x: Value, axes: list[str], by: str) -> Value:
     return x
 
 
+def _greatest(b: Rewriter, x: Value, left: Value, over: list[str]) -> tuple[Value, Value]:
+    """The greatest of the elements that are left, or NaN if any is, and the places that have it."""
+    best = reduced(b, b.math("where", left, x, identity("max", x.dtype)), over, "max")
+    hits = b.math("eq", x, best)
+    return best, b.math("or", hits, b.math("ne", x, x)) if x.dtype.is_float else hits
+
+
+def _least(b: Rewriter, x: Value, left: Value, over: list[str]) -> tuple[Value, Value]:
+    """The least of the elements that are left, or NaN if all are, and the places that have it."""
+    numbers = b.math("and", left, b.math("eq", x, x)) if x.dtype.is_float else left
+    best = reduced(b, b.math("where", numbers, x, identity("min", x.dtype)), over, "min")
+    if not x.dtype.is_float:
+        return best, b.math("eq", x, best)
+    none = b.math("eq", reduced(b, b.math("where", numbers, 1, 0), over, "max"), 0)
+    return b.math("where", none, math.nan, best), b.math("or", none, b.math("eq", x, best))
+
+
 def by_rounds(b: Rewriter, op: Op) -> list[Value]:
     """Each round finds the best of the elements that are left. More than a few rounds make a loop."""
     (x, indices, present), over, into = op.operands, [op["over"]], op["into"]
-    least, nowhere = identity("max", x.dtype), identity("min", indices.dtype)
+    ascending = op.get("ascending", False)
+    least, nowhere = last_ranked(x.dtype, ascending), identity("min", indices.dtype)
 
     def step(i: Index, left: Value, *found: Value) -> list[Value]:
-        best = reduced(b, b.math("where", left, x, least), over, "max")
-        hits = b.math("eq", x, best)
-        hits = b.math("or", hits, b.math("ne", x, x)) if x.dtype.is_float else hits
+        best, hits = (_least if ascending else _greatest)(b, x, left, over)
         first = reduced(b, b.math("where", b.math("and", hits, left), indices, nowhere), over, "min")
         here = b.iota(into, op.result.tile.sizes[into]).equals(i)
         updated = [b.math("where", here, *pair) for pair in zip((best, first), found, strict=True)]

@@ -214,6 +214,18 @@ def in_runs(layout: Layout, axis: str) -> Layout:
     return Layout(digits[count:], digits[:count])
 
 
+def gathered(layout: Layout, axis: str) -> Layout:
+    """The layout in which each warp has all of an axis: over the lanes that no other axis takes, then in registers."""
+    lanes, warps = by_warp(Digit(d.size) if d.axis == axis else d for d in layout.threads)
+    left, threads = layout.shape[axis], []
+    for digit in lanes:
+        taken = math.gcd(left, digit.size) if digit.axis is None else 1
+        threads += [Digit(taken, axis), digit._replace(size=digit.size // taken)]
+        left //= taken
+    own, *spread = renumbered([Digit(left, axis), *threads, *warps], axis)
+    return Layout(tuple(spread), (own, *(digit for digit in layout.registers if digit.axis != axis)))
+
+
 def unreplicated(layout: Layout) -> Layout:
     """The layout in which the warps that would repeat one another share out the last registers instead."""
     *threads, spare = layout.threads or [Digit(1)]

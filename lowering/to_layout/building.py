@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from cutile.grammar.dtypes import BOOL, DTYPES, I32, DType
 from cutile.grammar.layout import Digit, Layout
 from cutile.grammar.nodes import Value
-from cutile.grammar.types import ValueType
+from cutile.grammar.types import BufferType, ValueType
+from cutile.lowering import scratch
 from cutile.lowering.analysis.ir import is_tile
 from cutile.lowering.rewrite import Rewriter
-from cutile.lowering.to_layout.algebra import laid_out, layout_of, regrouped
+from cutile.lowering.to_layout.algebra import gathered, laid_out, layout_of, regrouped
 
 
 @contextmanager
@@ -28,6 +30,29 @@ def regroup(b: Rewriter, x: Value, source: Sequence[Digit], target: Sequence[Dig
     source, target = (tuple(digit for digit in digits if digit.size > 1) for digits in (source, target))
     type = laid_out(x, regrouped(layout_of(x), source, target))
     return b.value("tile.regroup", x, type=type, source=source, target=target)
+
+
+def gather(b: Rewriter, tiles: Sequence[Value], axis: str, private: bool = False) -> list[Value]:
+    """Tiles of one layout, with all of an axis in each warp, after one trip through shared memory."""
+    shape, layout = (
+        tuple(sorted(tiles[0].tile.shape, key=lambda side: side[0] == axis)),
+        gathered(layout_of(tiles[0]), axis),
+    )
+    buffers = scratch.share(b, [(x, BufferType(x.dtype, shape)) for x in tiles], private=private)
+    return [scratch.read(b, buffer, laid_out(x, layout)) for x, buffer in zip(tiles, buffers, strict=True)]
+
+
+def as_words(b: Rewriter, x: Value) -> Value:
+    """The bits of each element, in 32 bits if it has fewer."""
+    if x.dtype is BOOL:
+        return b.math("where", x, 1, 0)
+    return x if x.dtype.size >= 4 else b.cast(b.bitcast(x, DTYPES[f"u{8 * x.dtype.size}"]), I32)
+
+
+def from_words(b: Rewriter, words: Value, dtype: DType) -> Value:
+    if dtype is BOOL:
+        return b.math("ne", words, 0)
+    return words if dtype.size >= 4 else b.bitcast(b.cast(words, DTYPES[f"u{8 * dtype.size}"]), dtype)
 
 
 def at_place(b: Rewriter, x: Value, axis: str, place: int) -> Value:

@@ -38,11 +38,13 @@ from cutile.lowering.to_layout.algebra import (
     unreplicated,
     vectorised,
 )
+from cutile.lowering.to_layout.lower_take import is_one_a_row
 from cutile.lowering.transforms.dce import dce
 
 Derive = Callable[[Layout], Layout | None]
 _CARRIED, _SAME, _FEWER_AXES = range(3)
 _LARGEST_RESHUFFLED = 16384
+_ALONG_AN_AXIS = ("tile.reduce", "tile.cumsum", "tile.scan", "tile.fold", "tile.take")
 
 
 def infer_layouts(kernel: Op) -> Op:
@@ -66,6 +68,16 @@ def _joined(op: Op) -> list[list[Value]]:
     return [[op.result, *op.operands[2:]]] if op.name == "stage.mma" else []
 
 
+def _keeps_layout(op: Op) -> bool:
+    """Whether an op along an axis leaves its results in its operands' layout, less any axis that it removes."""
+    return op.name in _ALONG_AN_AXIS and (op.name != "tile.take" or is_one_a_row(op))
+
+
+def _widest(op: Op) -> Value:
+    """An operand of an op along an axis that has all the others' axes."""
+    return op.operands[-1 if op.bodies else 0]
+
+
 @lru_cache(maxsize=256)
 def _in_layout(tile: ValueType, layout: Layout) -> ValueType:
     return replace(tile, layout=layout)
@@ -83,6 +95,7 @@ class _Inference:
             x: self.teams[op] for op in find(kernel, "stage.for") for x in op.body.arguments if op in self.teams
         }
         self.units: dict[Value, str] = {}  # the contiguous axis of the buffer that a tile is read from or written to
+        self.scanned: defaultdict[Value, set[str]] = defaultdict(set)  # the axes along which order matters
         self.chosen: dict[Value, Layout] = {}
         self.cheap: set[Value] = set()
         self.edges: defaultdict[Value, list[tuple[int, Value, Derive]]] = defaultdict(list)
@@ -127,8 +140,8 @@ class _Inference:
             self.edges[op.result].append((_SAME, op.operands[0], partial(regrouped, source=target, target=source)))
             if all(digit.axis for digit in source):
                 self.edges[op.operands[0]].append((_SAME, op.result, partial(regrouped, source=source, target=target)))
-        elif op.name in ("tile.reduce", "tile.cumsum"):
-            self.cover(op.operands[0], op.result)
+        elif op.name in _ALONG_AN_AXIS:
+            self.connect_along_axis(op, tiles)
         elif op.name == "stage.convert":
             self.edges[op.result].append((_SAME, op.operands[0], unreplicated))
         elif op.name == "tile.rename":
@@ -142,9 +155,23 @@ class _Inference:
             for other in rest:
                 self.tie(_CARRIED, first, other)
 
+    def connect_along_axis(self, op: Op, tiles: list[Value]) -> None:
+        if op.name == "tile.take" and not is_one_a_row(op):
+            for part in tiles[tiles[0].tile.shape != op.result.tile.shape :]:
+                self.cover(op.result, part)
+            return
+        whole = [x for x in tiles if x.tile.shape == _widest(op).tile.shape]
+        first = next((x for x in whole if x not in self.cheap), whole[0])
+        for part in (*op.results, *(x for x in tiles if x is not first)):
+            self.cover(first, part)
+        if op.name not in ("tile.reduce", "tile.take") and not op.get("any_order"):
+            self.scanned[first if op.name == "tile.fold" else op.result].add(op["over"])
+
     def solve(self) -> None:
         mmas = [(op, mma_layouts(op, self.teams[op])) for op in self.ops if op.name == "stage.mma"]
-        scans = [op.result for op in self.ops if op.name == "tile.cumsum"]
+        scans = [op.result for op in self.ops if op.name in ("tile.cumsum", "tile.scan")]
+        tables = [op.operands[0] for op in self.ops if op.name == "tile.take" and not is_one_a_row(op)]
+        scans += [x for x in tables if x not in self.cheap]
         self.spread([(x, layout) for x in scans if (layout := in_each_warp(x.tile, self.team_of[x]))])
         self.spread([(op.result, result) for op, (result, _) in mmas])
         self.spread([(op.operands[0], left) for op, (result, left) in mmas if left and column_parts(result) == 1])
@@ -153,7 +180,7 @@ class _Inference:
                 op.attributes["layout"] = layout
                 self.spread([(x, layout.project(x.tile.axes)) for x in op.operands if is_tile(x.type)])
         tiles = [value for op in self.ops for value in op.results if is_tile(value.type)]
-        for value in sorted(tiles, key=lambda value: -value.tile.count):
+        for value in sorted(tiles, key=lambda value: (-value.tile.count, value not in self.accesses)):
             if value not in self.chosen and value not in self.cheap:
                 self.spread([(value, self.fresh(value))])
 
@@ -187,9 +214,7 @@ class _Inference:
         if any((op := made_by(x, "stage.lookup")) and unit in op.operands[-1].tile.axes for x in tied):
             run = 1  # as each element is read alone, neighbours in a thread would meet bank conflicts
         layout = coalesced(value.tile.sizes, unit, run, self.team_of[value])
-        for axis in sorted(
-            {op["over"] for x in tied if (op := made_by(x, "tile.cumsum")) and not op.get("any_order")} - {unit}
-        ):
+        for axis in sorted({axis for x in tied for axis in self.scanned.get(x, ())} - {unit}):
             layout = in_runs(layout, axis)
         return layout
 
@@ -234,9 +259,10 @@ class _Assignment:
                 self.own[op.result] = vectorised(layout, Access.of(op).unit_axis)
             elif op.name == "stage.read" and op.result in self.own:
                 self.own[op.result] = vectorised(self.own[op.result], self.inference.units.get(op.result))
-            elif op.name in ("tile.reduce", "tile.cumsum", "tile.rename") and op.result in self.own:
-                source = self.natural(op.operands[0])
-                self.own[op.result] = source.rename(op.get("axes", {})).project(op.result.tile.axes)
+            elif op.name == "tile.rename" and op.result in self.own:
+                self.own[op.result] = self.natural(op.operands[0]).rename(op["axes"])
+            elif _keeps_layout(op):
+                self.own |= {x: self.common(op).project(x.tile.axes) for x in op.results if x in self.own}
             for first, *rest in _joined(op) if op.name == "stage.for" else ():
                 if first in self.own:
                     self.own[rest[0]] = self.own[first]
@@ -250,6 +276,11 @@ class _Assignment:
     def natural(self, value: Value) -> Layout:
         return self.own.get(value) or self.inference.fresh(value)
 
+    def common(self, op: Op) -> Layout:
+        """The layout in which an op along an axis takes all its operands."""
+        whole = [x for x in op.operands if x.tile.shape == _widest(op).tile.shape]
+        return self.natural(next((x for x in whole if x in self.own), _widest(op)))
+
     def supply(self, op: Op) -> None:
         def adapt(values: list[Value], layouts: list[Layout | None], first: int = 0) -> None:
             for i, layout in enumerate(layouts, first):
@@ -259,7 +290,11 @@ class _Assignment:
                     )
 
         results = [self.own.get(result) for result in op.results]
-        if op.bodies:
+        if _keeps_layout(op):
+            adapt(op.operands, [self.common(op)] * len(op.operands))
+        elif op.name == "tile.take":
+            adapt(op.operands, [None, *results * len(op["axes"])])
+        elif op.bodies:
             adapt(op.operands, results if op.name == "stage.for" else [], 2)
             for body in op.bodies:
                 adapt(body.yielded, results)

@@ -28,6 +28,7 @@ from cutile.lowering.to_layout.algebra import (
     register_sources,
     renumbered,
 )
+from cutile.lowering.to_layout.building import gather
 
 _LARGEST_PRIVATE = 2048
 
@@ -49,7 +50,7 @@ def lower_cross_thread(kernel: Op) -> Op:
         once = all(outer.name != "stage.for" for outer in paths[op])
         private = all_started and once and partial.tile.count * partial.dtype.size <= _LARGEST_PRIVATE
         all_started |= paths[op][-1] is launch
-        return _within_warps(b, op, _gathered(b, op, partial, private))
+        return _within_warps(b, op, *gather(b, [partial], op["over"], private))
 
     return rewrite(kernel, rule)
 
@@ -64,22 +65,6 @@ def _within_warps(b: Rewriter, reduction: Op, x: Value) -> Value:
         shuffled = Layout(threads, layout_of(x).registers)
         x = b.value("hopper.shuffle", x, type=laid_out(x, shuffled), **reduction.attributes)
     return x
-
-
-def _gathered(b: Rewriter, reduction: Op, partial: Value, private: bool) -> Value:
-    """The warps' partial results, all of them in each warp: over its spare lanes first, then in registers."""
-    axis, layout = reduction["over"], layout_of(partial)
-    shape = tuple(sorted(partial.tile.shape, key=lambda side: side[0] == axis))
-    (buffer,) = scratch.share(b, [(partial, BufferType(partial.dtype, shape))], private=private)
-    lanes, warps = by_warp(layout.threads)
-    left, threads = partial.tile.sizes[axis], []
-    for digit in lanes:
-        taken = math.gcd(left, digit.size) if digit.axis is None else 1
-        threads += [Digit(taken, axis), digit._replace(size=digit.size // taken)]
-        left //= taken
-    threads += [Digit(d.size) if d.axis == axis else d for d in warps]
-    own, *spread = renumbered([Digit(left, axis), *threads], axis)
-    return scratch.read(b, buffer, laid_out(partial, Layout(tuple(spread), (own, *layout.registers))))
 
 
 def _takes_sectors(tile: ValueType, axis: str | None) -> bool:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 
+from cutile.grammar.dialects.ranking import last_ranked
 from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.dtypes import BOOL
 from cutile.grammar.layout import Digit
@@ -78,9 +79,10 @@ def _list_length(op: Op, team: int, room: int) -> int | None:
 
 def _by_sorting(b: Rewriter, op: Op, length: int, launch: Op, team: int) -> list[Value]:
     (x, indices, present), threads = op.operands, launch["warps"] * WARP
-    least, nowhere = (b.constant(identity(by, y.dtype), y.dtype) for by, y in (("max", x), ("min", indices)))
-    padding, by_threshold = to_key(b, least, nowhere), length < width_of(op)
-    keys = [b.math("where", present, *pair) for pair in zip(to_key(b, x, indices), padding, strict=True)]
+    ascending, nowhere = op.get("ascending", False), b.constant(identity("min", indices.dtype), indices.dtype)
+    padding = to_key(b, b.constant(last_ranked(x.dtype, ascending), x.dtype), nowhere, ascending)
+    keys = [b.math("where", present, *pair) for pair in zip(to_key(b, x, indices, ascending), padding, strict=True)]
+    by_threshold = length < width_of(op)
     first = _greatest_of_groups(b, keys, op["over"], length) if by_threshold else keys
     shared = SharedList(b, op, padding, length, team, team // threads)
     shared.assign(first, op["over"])
@@ -91,7 +93,7 @@ def _by_sorting(b: Rewriter, op: Op, length: int, launch: Op, team: int) -> list
     launch.attributes["resident"] = max(
         min(launch.get("resident", 1), HOPPER.processor_registers // threads // registers), 1
     )
-    values, found = from_key(b, shared.read(op.result.tile.sizes), x.dtype, indices.dtype)
+    values, found = from_key(b, shared.read(op.result.tile.sizes), x.dtype, indices.dtype, ascending)
     return [values, b.math("where", b.math("eq", found, nowhere), -1, found)]
 
 

@@ -14,7 +14,6 @@ from cutile.grammar.dialects.packing import regrouping
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dialects.tiles import Contraction, identity
 from cutile.grammar.dtypes import Number
-from cutile.grammar.errors import TileError
 from cutile.grammar.layout import Digit
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import ValueType
@@ -22,7 +21,7 @@ from cutile.lowering.analysis.integers import reaches_edge
 from cutile.lowering.analysis.ir import find, is_tile, together, within
 from cutile.lowering.analysis.uses import inputs
 from cutile.lowering.diagnostics import note
-from cutile.lowering.rewrite import Rewriter, check_bounds, rewrite
+from cutile.lowering.rewrite import Index, Rewriter, check_bounds, rewrite
 from cutile.lowering.target import HOPPER
 from cutile.lowering.to_buffers.unroll_topk import unrolls, width_of
 
@@ -31,6 +30,7 @@ Side = tuple[str, int]  # an axis at one tile size
 
 def pad_tiles(kernel: Op) -> Op:
     padded = _padded_sides(kernel)
+    rewrite(kernel, lambda b, op: _as_take(b, op) if op.name == "tile.regroup" and _is_uneven(op, padded) else None)
     if not padded:
         return kernel
     for_products = {side for side, size in padded.items() if (side[1] * size).bit_count() == 1}
@@ -47,6 +47,27 @@ def pad_tiles(kernel: Op) -> Op:
     for (axis, size), new in padded.items():
         note(kernel, f"tiles of {size} along {axis} are padded to {new}, which the hardware can share out")
     return kernel
+
+
+def _is_uneven(regroup: Op, padded: dict[Side, int]) -> bool:
+    """Whether a regroup's digits will not line up with those of layouts, so that elements must move."""
+    (source, target), sizes = regrouping(regroup), regroup.operands[0].tile.sizes
+    read = [(axis, sizes[axis]) for _, axis, _ in source if axis]
+    made = [side for side in regroup.result.tile.shape if side[0] in (digit.axis for digit in target)]
+    odd = [
+        size for size in (*(digit.size for digit in source), *(padded.get(x, 1) for x in made)) if size.bit_count() > 1
+    ]
+    return bool(odd) or any(side in padded for side in read)
+
+
+def _as_take(b: Rewriter, regroup: Op) -> Value:
+    x, result, places = regroup.operands[0], regroup.result.tile, dict[str, Index]()
+    for old, new in zip(*regrouping(regroup), strict=True):
+        if old.axis and new.axis:
+            digit = b.iota(new.axis, result.sizes[new.axis]) // new.stride % new.size
+            places[old.axis] = digit * old.stride + places.get(old.axis, 0)
+    taken = b.value("tile.take", x, *(place.value for place in places.values()), axes=tuple(places)) if places else x
+    return b.broadcast(taken, result)
 
 
 def _gains_apart(arm: Block, sides: set[Side]) -> bool:
@@ -77,6 +98,10 @@ def _pad(kernel: Op, root: Block, padded: dict[Side, int]) -> None:
             fill = identity(op["semiring"].removesuffix("_plus"), op.operands[0].dtype)
             op.operands[0] = _masked(b, op.operands[0], op["over"], fill, padded)
             op.operands[1] = _masked(b, op.operands[1], op["over"], 0, padded)
+        elif op.name == "tile.take" or (op.name == "tile.cumsum" and op.get("reverse")):
+            op.operands[0] = _masked(b, op.operands[0], op.get("axes") or [op["over"]], 0, padded)
+        elif op.name == "tile.fold" or (op.name == "tile.scan" and op.get("reverse")):
+            op.operands[0] = _present(b, op.operands[0], (op["over"], op.operands[1].tile.sizes[op["over"]]), padded)
         elif op.name == "tile.topk":
             _limit_topk(b, op, padded)
         elif op.name == "tile.print":
@@ -135,10 +160,12 @@ def _masked(b: Rewriter, value: Value, axes: list[str], fill: Number, padded: di
     return value
 
 
+def _present(b: Rewriter, present: Value, side: Side, padded: dict[Side, int]) -> Value:
+    return b.math("and", present, b.iota(*side) < side[1]) if side in padded else present
+
+
 def _limit_topk(b: Rewriter, op: Op, padded: dict[Side, int]) -> None:
-    axis, width = op["over"], width_of(op)
-    if (axis, width) in padded:
-        op.operands[2] = b.math("and", op.operands[2], b.iota(axis, width) < width)
+    op.operands[2] = _present(b, op.operands[2], (op["over"], width_of(op)), padded)
     if size := padded.get((op["into"], op.result.tile.sizes[op["into"]])):
         op.attributes["size"] = size
 
@@ -146,10 +173,6 @@ def _limit_topk(b: Rewriter, op: Op, padded: dict[Side, int]) -> None:
 def _stretch(regroup: Op, padded: dict[Side, int]) -> None:
     """Fills the padding of a regroup's new axes with repeats."""
     source, target = regrouping(regroup)
-    for axis, size in regroup.operands[0].tile.shape:
-        if (axis, size) in padded and any(digit.axis == axis for digit in source):
-            message = f"a tile of {size} along {axis} is regrouped, and a product needs it to be {padded[axis, size]}"
-            raise TileError(message, f"cut {axis} into tiles of {padded[axis, size]}", regroup.location)
     for axis, size in regroup.result.tile.shape:
         if (axis, size) in padded and any(digit.axis == axis for digit in target):
             source.append(Digit(padded[axis, size] // size))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.nodes import Block, Op, Value
+from cutile.lowering.analysis.ir import has_trait
 from cutile.lowering.analysis.uses import reachable
 
 
@@ -18,7 +19,7 @@ def dce(kernel: Op) -> Op:
             for op in body.ops:
                 owners[op], needs[op] = parent, op.operands
                 if op.bodies:
-                    needs[op] = op.operands[: 0 if op.name == "tile.merge" else _first_carried(op)]
+                    needs[op] = op.operands[: _first_member(op) if has_trait(op, "combines") else _first_carried(op)]
                     needs.update(_flows(op).items())
                     owners.update(dict.fromkeys(op.results, op))
                     survey(op)
@@ -42,6 +43,11 @@ def _first_carried(op: Op) -> int | None:
     return len(operands) - 1 if operands[-1:] == ("carried*",) else None
 
 
+def _first_member(op: Op) -> int:
+    """Where the values that an op combines start among its operands."""
+    return len(op.operands) - len(op.results)
+
+
 def _flows(op: Op) -> dict[Value, list[Value]]:
     """For the results and carried arguments of an op with bodies, the values that they need."""
     flows = {result: [body.yielded[i] for body in op.bodies] for i, result in enumerate(op.results)}
@@ -50,9 +56,9 @@ def _flows(op: Op) -> dict[Value, list[Value]]:
         for result, argument, initial in carried:
             flows[result] += [argument, initial]
             flows[argument] = [result]
-    if op.name == "tile.merge":
+    if has_trait(op, "combines"):
         for i, result in enumerate(op.results):
-            flows[result].append(op.operands[i])
+            flows[result].append(op.operands[_first_member(op) + i])
             flows |= {argument: [result] for argument in op.body.arguments[i :: len(op.results)]}
     return flows
 
@@ -63,8 +69,8 @@ def _sweep(block: Block, live: set[Op | Value]) -> None:
         if not op.bodies:
             continue
         for i in reversed([i for i, result in enumerate(op.results) if result not in live]):
-            if op.name == "tile.merge":
-                del op.operands[i], op.body.arguments[len(op.results) + i], op.body.arguments[i]
+            if has_trait(op, "combines"):
+                del op.operands[_first_member(op) + i], op.body.arguments[len(op.results) + i], op.body.arguments[i]
             del op.results[i]
             for body in op.bodies:
                 del body.yielded[i]

@@ -59,7 +59,7 @@ def test_an_optional_pass_can_be_left_out(name, skipped):
     "passes, words",
     [
         (["lower_barriers"], "lower_barriers needs allocate_shared to have run"),
-        (["narrow_indices", "lower_regions", "legalize_dot"], "legalize_dot needs split_reduction"),
+        (["narrow_indices", "lower_invert", "lower_regions", "legalize_dot"], "legalize_dot needs split_reduction"),
         (["narrow_indices", "narrow_indices"], "already past narrow_indices"),
         (["windows"], "there is no pass windows"),
     ],

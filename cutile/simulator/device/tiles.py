@@ -23,6 +23,7 @@ from cutile.simulator.device.warps import Warp, on_device, part_of
 from cutile.simulator.faults import Fault
 from cutile.simulator.interpreter import Interpreter, Results
 from cutile.simulator.memory import Reach
+from cutile.simulator.scans import COMBINING, combined
 
 
 @on_device("hopper.map")
@@ -50,6 +51,12 @@ def _partial_reduction(warp: Warp, op: Op, x: Array) -> Results:
 
     warp.note("work")
     return warp.once([x], compute)
+
+
+@on_device(*COMBINING)
+def _combined(warp: Warp, op: Op, *operands: Array) -> Results:
+    warp.note("work")
+    return warp.once([warp.finished(warp.values[x]) for x in inputs(op)], lambda: combined(warp, op, *operands))
 
 
 @on_device("tile.print")

@@ -80,6 +80,15 @@ def from_lanes(tile: cute.Tensor, lanes: int, own: Int32, most: int, places: Seq
     return found
 
 
+def selected(tile: cute.Tensor, first: Int32, steps: Sequence[int], step: Int32, lane: Int32 | None = None) -> Numeric:
+    """The register that is one of some steps after the first, in this lane or another."""
+    found = None
+    for each in steps:
+        held = tile[first + each] if lane is None else cute.arch.shuffle_sync(tile[first + each], lane)
+        found = held if found is None else where(step == each, held, found)
+    return found
+
+
 def any_nonzero(tile: cute.Tensor) -> Boolean:
     """NaN does not count. The tile is settled, or it would be worked out again on each side of the branch."""
     settle(tile)
