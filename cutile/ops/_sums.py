@@ -17,7 +17,8 @@ def sum_in_any_order(x: ct.Tile, axis: ct.Axis) -> ct.Tile:
     peak, least, unit = abs(x).max(axis), _LEAST_NORMAL[x.dtype], 2.0 ** (60 - x.shape[axis].bit_length())
     scale = 1 / ct.clip(peak, least, 1 / least)
     total = (x * scale * unit).astype(ct.int64).sum(axis)
-    return total.astype(x.dtype) / unit / scale + (peak - peak)  # which is NaN unless all is finite
+    rounded = total.astype(x.dtype) / unit / scale + (peak - peak)  # which is NaN unless all is finite
+    return ct.straight_through(rounded, x.sum(axis))
 
 
 def chosen_sum() -> Sum:

@@ -20,6 +20,8 @@ from cutile.runtime.arrays.device import DeviceArray
 from cutile.runtime.pytorch.custom_ops import define
 from cutile.runtime.pytorch.pinning import pinned, unpinned
 
+_NUMBER_OR_TENSOR = ("seed", "temperature", "top_k", "top_p")  # a schema has a parameter for each form
+
 
 def _define(
     name: str, parameters: str, results: str, result: Callable[..., Any], op: Callable[..., Any] | None = None
@@ -34,8 +36,9 @@ def _define(
 
     def run(*args: Any, invariant: bool = False, **keywords: Any) -> Any:
         named = dict(zip(names, args, strict=False)) | keywords
-        if (seeds := named.pop("seeds", None)) is not None:
-            named["seed"] = seeds
+        for option in _NUMBER_OR_TENSOR:
+            if (tensor := named.pop(f"{option}_tensor", None)) is not None:
+                named[option] = tensor
         with batch_invariant() if invariant else nullcontext():
             made = function(**named)
         return None if name.endswith("_out") else made
@@ -44,10 +47,11 @@ def _define(
 
 
 def _call(name: str, *args: Any, **keywords: Any) -> Any:
-    """A seed is passed as `seeds` if it is a tensor."""
-    if "seed" in keywords:
-        seed = keywords["seed"]
-        keywords |= {"seeds": seed, "seed": None} if isinstance(seed, torch.Tensor) else {"seeds": None}
+    for option in _NUMBER_OR_TENSOR:
+        if option in keywords:
+            value = keywords[option]
+            forms = (None, value) if isinstance(value, torch.Tensor) else (value, None)
+            keywords[option], keywords[f"{option}_tensor"] = forms
     return getattr(torch.ops.cutile, name)(*args, **keywords, invariant=mode.is_invariant)
 
 
@@ -77,6 +81,15 @@ def _attended(q: Any, k: Any, v: Any, *others: Any, **options: Any) -> Any:
 
 def _attended_with_lse(q: Any, k: Any, v: Any, *others: Any) -> tuple[Any, Any]:
     return _attended(q, k, v), q.new_empty(q.shape[:-1], dtype=torch_dtype(dtype_of(q.dtype).arithmetic))
+
+
+def _recurred(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any, ends: Any, *, scale: Any) -> tuple[Any, Any]:
+    shape = (q if ends is None else ends).shape[0], v.shape[-2], q.shape[-1], v.shape[-1]
+    return q.new_empty(v.shape), q.new_empty(shape, dtype=torch_dtype(dtype_of(q.dtype).arithmetic))
+
+
+def _sampled(logits: Any, *others: Any) -> Any:
+    return logits.new_empty(logits.shape[:-1], dtype=torch.int32)
 
 
 def _grouped(a: Any, b: Any, ends: Any) -> Any:
@@ -117,7 +130,7 @@ _MATMUL = (
 )
 _GATED = "Tensor a, Tensor gate, Tensor up, ScalarType? out_dtype, str? precision"
 _ATTENTION = (
-    "Tensor q, Tensor k, Tensor v, Tensor? q_ends, Tensor? k_ends, Tensor? mask, Tensor? sinks, Tensor? seeds, "
+    "Tensor q, Tensor k, Tensor v, Tensor? q_ends, Tensor? k_ends, Tensor? mask, Tensor? sinks, Tensor? seed_tensor, "
     "bool causal, float? scale, SymInt? window, float? soft_cap, float dropout, SymInt? seed"
 )
 _PAGED = (
@@ -125,6 +138,11 @@ _PAGED = (
     "*, float? scale, float k_scale, float v_scale, SymInt? window"
 )
 _CONV = "Tensor x, Tensor w, Tensor? bias, *, int[2] stride, int[2]? padding, int[2] dilation, int groups"
+_LINEAR = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor? beta, Tensor? state, Tensor? ends, *, float? scale"
+_SAMPLE = (
+    "Tensor logits, Tensor? temperature_tensor, Tensor? top_k_tensor, Tensor? top_p_tensor, Tensor? seed_tensor, "
+    "float? temperature, SymInt? top_k, float? top_p, SymInt? seed"
+)
 _QUANTIZED = "Tensor a, Tensor?[] arrays, str format, int group, int[2] shape"
 
 _define("matmul", _MATMUL, "Tensor", _multiplied)
@@ -137,6 +155,8 @@ _define("layer_norm", "Tensor x, Tensor? weight, Tensor? bias, *, float eps", "T
 _define("attention", _ATTENTION, "Tensor", _attended)
 _define("attention_with_lse", _ATTENTION, "(Tensor, Tensor)", _attended_with_lse, _with_lse)
 _define("paged_attention", _PAGED, "Tensor", _attended)
+_define("linear_attention", _LINEAR, "(Tensor, Tensor)", _recurred)
+_define("sample", _SAMPLE, "Tensor", _sampled)
 _define("grouped_matmul", "Tensor a, Tensor b, Tensor ends", "Tensor", _grouped)
 _define("conv2d", _CONV, "Tensor", _convolved, _run_conv2d)
 _define("quantized_matmul", _QUANTIZED, "Tensor", _quantized, _run_quantized)
@@ -176,6 +196,10 @@ def _attention(*args: Any, causal: Any, return_lse: Any, **named: Any) -> Any:
     return _call("attention_with_lse" if return_lse else "attention", *args, causal=bool(causal), **named)
 
 
+def _linear_attention(q: Any, k: Any, v: Any, g: Any, beta: Any = None, **named: Any) -> Any:
+    return _call("linear_attention", q, k, v, g, beta, **named)
+
+
 def _conv2d(x: Any, w: Any, *, bias: Any, groups: Any, **options: Any) -> Any:
     pairs: dict[str, Any] = {
         name: value if isinstance(value, tuple) else (value, value) for name, value in options.items()
@@ -196,6 +220,7 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
     "matmul": partial(_product_into, "matmul"),
     "gated_matmul": partial(_product_into, "gated_matmul"),
     "attention": _attention,
+    "linear_attention": _linear_attention,
     "conv2d": _conv2d,
     "quantized_matmul": _quantized_matmul,
 }

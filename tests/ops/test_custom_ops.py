@@ -34,7 +34,19 @@ def convolutions(x, w):
     return [ops.conv2d(x, w, bias=w[:, 0, 0, 0], groups=2, padding=padding) for padding in ("same", "valid", (2, 1))]
 
 
+def recurrences(q, g, ends):
+    out, state = ops.linear_attention(q, q, q[..., :4], -g.abs(), g.sigmoid())
+    return out, state, *ops.linear_attention(q[0], q[0], q[0, ..., :4], -g[0].abs(), state=state, ends=ends)
+
+
+def samples(logits, counts):
+    each = ops.sample(logits, temperature=counts / 4, top_k=counts, top_p=counts / 9, seed=counts)
+    return each, ops.sample(logits[0], top_k=5, top_p=0.9, seed=2**40)
+
+
 CALLS = {
+    recurrences: lambda: (random(2, 5, 3, 8) / 3, random(2, 5, 3), integers(2, 5)),
+    samples: lambda: (random(3, 40), integers(1, 5, 8)),
     products: lambda: (random(8, 32), random(8, 4)),
     attentions: lambda: (random(2, 2, 5, 8), random(5, 5), integers(1, 2)),
     paged: lambda: (random(3, 2, 16), random(4, 4, 1, 16), integers([0, 3], [2, 1]), integers(7, 5), integers(2, 3)),

@@ -1,0 +1,128 @@
+"""The kernels of linear attention. Tokens go in chunks, between which the state matrix stays in registers.
+
+A sequence's state after a stretch of tokens is `transition @ before + added`. So a long one can be cut into parts:
+`summarise` finds those two matrices for every part at once, `chain` each part's first state, and `recur` the results.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import cutile as ct
+
+B, C, H, T, U, N, P, W, X = ct.axes("B C H T U N P W X")
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    columns: int  # of the state
+
+
+def _earlier(x: ct.Tile) -> ct.Tile:
+    """The same tokens, as those that others look back at."""
+    return x.rename({T: U})
+
+
+class Chunk:
+    """The tokens of one step. `writes` is what each adds to the state along its key."""
+
+    def __init__(
+        self, step: ct.Region, state: ct.Tile, keys: ct.Tile, values: ct.Tile, g: ct.Operand, beta: ct.Operand | None
+    ) -> None:
+        self.keys, self.state, self.known, t = keys, state, state.astype(keys.dtype), step.index(T)
+        least = -750 if state.dtype is ct.float64 else -105  # as good as -inf, whose differences would be NaN
+        logs = ct.maximum(g[step].astype(state.dtype), least)
+        self.so_far, self.whole = logs.cumsum(T), logs.sum(T)
+        self.decays = ct.exp(ct.where(_earlier(t) <= t, self.so_far - _earlier(self.so_far), -math.inf))
+        self.writes = values
+        if beta:
+            rates = beta[step].astype(state.dtype)
+            overlaps = rates * ct.dot(keys, _earlier(keys), over=N) * self.decays
+            errors = rates * (values - ct.exp(self.so_far) * ct.dot(keys, self.known, over=N))
+            overlaps = overlaps.astype(ct.float16) if keys.dtype.size == 2 else overlaps  # for its 11 bits
+            self.writes = ct.solve_triangular(overlaps, errors.astype(keys.dtype), T, U, unit_diagonal=True)
+
+    def read(self, queries: ct.Tile) -> ct.Tile:
+        weights = (ct.dot(queries, _earlier(self.keys), over=N) * self.decays).astype(queries.dtype)
+        recalled = ct.dot(queries, self.known, over=N) * ct.exp(self.so_far)
+        return recalled + ct.dot(weights, _earlier(self.writes.astype(queries.dtype)), over=U)
+
+    def next_state(self) -> ct.Tile:
+        lasting = (self.writes * ct.exp(self.whole - self.so_far)).astype(self.keys.dtype)
+        return self.state * ct.exp(self.whole) + ct.dot(self.keys, lasting, over=T)
+
+
+def _own_tokens(block: ct.Region, ends: ct.Operand | None, is_cut: bool, chunk: int) -> ct.Region:
+    """Those of the block's sequence, or of its part of that."""
+    tokens = block.run(T, ends) if ends else block
+    if not is_cut:
+        return tokens
+    each = ct.cdiv(tokens.end(T) - tokens.start(T), chunk * ct.extent(C)) * chunk
+    first = tokens.start(T) + block.start(C) * each
+    return tokens.within(T, first, first + each)
+
+
+def _in_run(step: ct.Region) -> ct.Region:
+    """The same region as a scatter, since the verifier cannot know that the runs of two sequences never meet."""
+    return step.at({H: step.start(H)})
+
+
+def recur(
+    q: ct.Operand,
+    k: ct.Operand,
+    v: ct.Operand,
+    g: ct.Operand,
+    beta: ct.Operand | None,
+    ends: ct.Operand | None,
+    first: ct.Operand | None,
+    out: ct.Operand,
+    last: ct.Operand | None,
+    scale: ct.Tile,
+    *,
+    tile: Tiling,
+) -> None:
+    """Without `last`, the sequences are cut, and `first` has a state for each of their parts."""
+    dtype = q.dtype.arithmetic
+    for block in ct.blocks({B: 1, H: 1, P: tile.columns} | ({} if last else {C: 1})):
+        state = first[block].astype(dtype) if first else ct.zeros(block.shape(N, P), dtype)
+        for step in _own_tokens(block, ends, not last, tile.tokens).walk({T: tile.tokens}):
+            chunk = Chunk(step, state, k[step], v[step], g, beta)
+            out[_in_run(step) if ends else step] = chunk.read(q[step]) * scale
+            state = chunk.next_state()
+            del chunk
+        if last:
+            last[block] = state
+        if ends:
+            is_last = block.end(B) == ct.extent(B)
+            for step in block.walk({T: tile.tokens}, start=ct.where(is_last, ends[block], ct.extent(T))):
+                out[_in_run(step)] = 0
+
+
+def summarise(
+    k: ct.Operand,
+    v: ct.Operand,
+    g: ct.Operand,
+    beta: ct.Operand | None,
+    ends: ct.Operand | None,
+    summary: ct.Operand,
+    *,
+    tile: Tiling,
+) -> None:
+    """The columns W are those of `added`, and then those of `transition`: what no values make of an identity."""
+    for block in ct.blocks({B: 1, H: 1, C: 1, W: tile.columns}):
+        state = (block.index(W) - ct.extent(P) == block.index(N)).astype(summary.dtype)
+        for step in _own_tokens(block, ends, True, tile.tokens).walk({T: tile.tokens}):
+            state = Chunk(step, state, k[step], v[step.at({P: block.index(W)})], g, beta).next_state()
+        summary[block] = state
+
+
+def chain(summary: ct.Operand, first: ct.Operand | None, starts: ct.Operand, last: ct.Operand, *, tf32: bool) -> None:
+    for block in ct.blocks({B: 1, H: 1, P: 16}):
+        state = first[block].astype(last.dtype) if first else ct.zeros(block.shape(N, P), last.dtype)
+        for part in block.walk({C: 1}):
+            starts[part] = state
+            transition = summary[part.at({W: ct.extent(P) + ct.arange(X, state.shape[N])})]
+            carried = ct.dot(transition, state.rename({N: X}), over=X, precision="tf32" if tf32 else None)
+            state = carried + summary[part.at({W: block.index(P)})]
+        last[block] = state
