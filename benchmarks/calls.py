@@ -6,7 +6,6 @@ from cutile.runtime.arrays import empty_like
 from examples import attention_backward as backward
 from examples import attention_variants, block_scaled_fp8, gathered_experts
 from examples.depthwise_conv import depthwise
-from examples.linear_attention import linear_attention as chunked
 
 
 def matmul(a, b, *, kernel=kernels.matmul, **constants):
@@ -37,12 +36,6 @@ def attention_backward(q, k, v, d_out, out, lse, *, causal):
     return d_q, d_k, d_v
 
 
-def latent_decode(q, cache, table, lengths):
-    parts = [x[..., part] for x in (q, cache) for part in (slice(512), slice(512, None))]
-    attention_variants.latent_decode(*parts, table, lengths, out := empty_like(q, (*q.shape[:2], 512)), 1 / 24)
-    return out
-
-
 def latent_prefill(q, k, v, q_rope, rope):
     scale = (q.shape[-1] + rope.shape[-1]) ** -0.5
     attention_variants.latent_prefill(q, k, v, q_rope, rope, out := empty_like(v), scale)
@@ -52,17 +45,6 @@ def latent_prefill(q, k, v, q_rope, rope):
 def block_sparse(q, k, v, chosen):
     attention_variants.block_sparse(q, k, v, chosen, out := empty_like(q), q.shape[-1] ** -0.5)
     return out
-
-
-def linear_attention(q, k, v, g, beta, *, delta_rule):
-    chunked(q, k, v, g, beta, out := empty_like(v), delta_rule=delta_rule)
-    return out
-
-
-def block_scaled_matmul(a, b, a_scales, b_scales):
-    c = empty_like(a, (a.shape[0], b.shape[1]), ct.bfloat16)
-    block_scaled_fp8.block_scaled_matmul(a, b, a_scales, b_scales, c)
-    return c
 
 
 def norm_and_quantize(x, weight):
@@ -91,4 +73,24 @@ def depthwise_conv(x, taps):
 def top_k(x, *, k):
     values, places = (empty_like(x, (x.shape[0], k), dtype) for dtype in (None, ct.int32))
     kernels.top_k(x, values, places, k=k)
+    return values
+
+
+def cumsum(x):
+    kernels.cumsum(x, out := empty_like(x), step=min(x.shape[1], 4096))
+    return out
+
+
+def linear_scan(decays, x):
+    kernels.linear_scan(decays, x, out := empty_like(x))
+    return out
+
+
+def dropout(x, *, p):
+    kernels.dropout(x, out := empty_like(x), p, 0)
+    return out
+
+
+def sort(x):
+    kernels.sort(x, values := empty_like(x), empty_like(x, dtype=ct.int32))
     return values

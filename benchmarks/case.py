@@ -36,6 +36,7 @@ class Case:
     flops: float = 0  # for a kernel bound by memory, none
     settings: dict = field(default_factory=dict)  # keyword arguments for ours alone
     derived: Callable = lambda *inputs, **options: ()  # further inputs, such as a forward pass's results
+    compared: Callable = lambda result, *inputs, **options: result  # what contenders must agree on
     small: "Case | None" = None  # what it shrinks to, if its extents depend on each other
 
     def inputs(self, floats, place):
@@ -85,6 +86,14 @@ class Group:
     bar: float | None
     goal: float | None
     cases: list[Case]
+
+
+def op(name, **fixed):
+    return lambda *args, **options: getattr(ct.ops, name)(*args, **fixed, **options)
+
+
+def shuffled(count):
+    return np.random.default_rng(0).permutation(count)
 
 
 def product(m, n, k, dtype=ct.bfloat16, *, transposed=True, weights=1, bias=False):

@@ -10,12 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import cutile as ct
-from benchmarks import calls, kernels, user_cases
-from benchmarks.case import COPIES, Case, Group, Operand, heads, product
-
-
-def op(name, **fixed):
-    return lambda *args, **options: getattr(ct.ops, name)(*args, **fixed, **options)
+from benchmarks import calls, kernels, model_cases, user_cases
+from benchmarks.case import COPIES, Case, Group, Operand, heads, op, product
 
 
 def bias_gelu(a, b, bias):
@@ -145,8 +141,15 @@ TINY = {
     "quantized_matmul": quantized(1, 1024, 1024),
     "grouped_matmul": experts(8, 64, 512, 512),
     "conv2d": layer(1, 14, 64),
+    "linear_attention": replace(model_cases.recurrence(1, 1, 8), small=model_cases.recurrence(1, 1, 2)),
+    "sample": model_cases.sampling(1, 32000),
 }
-_TINY_PEERS = {"attention": "cudnn", "paged_attention": "copy", "grouped_matmul": "grouped_mm"}
+_TINY_PEERS = {
+    "attention": "cudnn",
+    "paged_attention": "copy",
+    "grouped_matmul": "grouped_mm",
+    "linear_attention": "fla",
+}
 
 REHEARSAL_EXTENT = 32
 
@@ -167,6 +170,7 @@ GROUPS = [
     Group("formats", op("quantized_matmul"), "quantized_matmul", ("cublas",), (), None, None, FORMATS),
     Group("grouped_matmul", op("grouped_matmul"), "grouped_matmul", ("grouped_mm",), (), 1.0, 1.3, EXPERTS),
     Group("conv2d", op("conv2d"), "conv2d", ("eager",), (), 0.8, 1.1, RESNET),
+    *model_cases.GROUPS,
     *user_cases.GROUPS,
     Group("schedules", calls.matmul, "matmul", ("cublas",), (), None, None, SCHEDULES),
     Group("overlap", calls.attention, "attention", ("cudnn",), (), None, None, OVERLAPS),

@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from benchmarks import report
-from benchmarks.library import LIBRARY
+from benchmarks.library import LIBRARY, OTHERS
 from cutile.grammar.nodes import axes_of
 from cutile.runtime import driver
 
@@ -57,34 +57,40 @@ def ratios(call, counts):
 
 @contextmanager
 def modelled():
-    """Turns the cycle model on, and gives a function that reads the counts of the last launch."""
+    """Turns the cycle model on, and gives a function that reads the counts of each launch since it was last called."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "launches.jsonl")
         os.environ.update(HOPPER_EMU_TIMING="1", HOPPER_EMU_SMS=str(MULTIPROCESSORS), HOPPER_EMU_STATS=str(log))
         if driver.why_no_gpu() or driver.gpu(0).name != EMULATOR:
             raise click.ClickException(f'this needs a driver whose device is a "{EMULATOR}"')
-        yield lambda: json.loads(log.read_text().splitlines()[-1])
+        with log.open("a+") as lines:
+            yield lambda: [json.loads(line) for line in lines.read().splitlines()]
 
 
-def measure(names):
-    """Each call's counts and ratios."""
-    with modelled() as last_launch:
-        for name in names:
-            LIBRARY[name].launch()
-            counts = last_launch()
-            yield name, counts, ratios(LIBRARY[name], counts)
+def _figures(launches):
+    """The kilocycles of some launches together, and how busy they keep the tensor cores and DRAM."""
+    total = sum(counts["model_cycles"] for counts in launches)
+    busy = [sum(x["busy"][unit] * x["model_cycles"] for x in launches) / total for unit in ("tensor", "dram")]
+    return [f"{total / 1000:.1f}", *(f"{share:.0%}" for share in busy)]
 
 
 @click.command()
 @click.argument("words", nargs=-1)
-def main(words):
+@click.option("--others", is_flag=True, help="Take the calls that have no limits instead.")
+def main(words, others):
     """Print the calls whose names start with any of WORDS, or all, and fail on a ratio beyond its limits."""
-    rows = [["call", "kilocycles", "tensor", "DRAM", *LIMITS, "beyond its limits"]]
-    for name, counts, found in measure(name for name in LIBRARY if name.startswith(words or "")):
-        busy = [f"{counts['busy'][unit]:.0%}" for unit in ("tensor", "dram")]
-        beyond = [what for what, (least, most) in LIMITS.items() if not least <= found[what] <= most]
-        figures = [f"{ratio:.2f}" for ratio in found.values()]
-        rows.append([name, f"{counts['model_cycles'] / 1000:.1f}", *busy, *figures, ", ".join(beyond)])
+    rows, calls = (
+        [["call", "kilocycles", "tensor", "DRAM", *LIMITS, "beyond its limits"]],
+        OTHERS if others else LIBRARY,
+    )
+    with modelled() as new_launches:
+        for name in (name for name in calls if name.startswith(words or "")):
+            calls[name].launch()
+            launches = new_launches()
+            found = {} if others else ratios(calls[name], launches[-1])
+            beyond = [what for what, ratio in found.items() if not LIMITS[what][0] <= ratio <= LIMITS[what][1]]
+            figures = [f"{found[what]:.2f}" if found else "" for what in LIMITS]
+            rows.append([name, *_figures(launches), *figures, ", ".join(beyond)])
     click.echo("\n".join(report.table(rows)))
     raise SystemExit(any(row[-1] for row in rows[1:]))
 

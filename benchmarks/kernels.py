@@ -46,6 +46,40 @@ def top_k(x, values, places, *, k):
         values[block], places[block] = best, at
 
 
+@ct.kernel(x=ct.read(M, N), values=ct.write(M, N), places=ct.write(M, N))
+def sort(x, values, places):
+    for block in ct.blocks({M: 1}):
+        values[block], places[block] = x[block].sort(N)
+
+
+@ct.kernel(x=ct.read(M, N), out=ct.write(M, N))
+def cumsum(x, out, *, step):
+    for block in ct.blocks({M: min(4096 // step, 16)}):
+        before = ct.zeros(block.shape(M))
+        for part in block.walk({N: step}):
+            out[part] = before + x[part].cumsum(N)
+            before += x[part].sum(N)
+
+
+def compose(earlier, later):
+    """Two maps of the form h -> decay * h + x, as one."""
+    return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+
+@ct.kernel(decays=ct.read(M, N), x=ct.read(M, N), out=ct.write(M, N))
+def linear_scan(decays, x, out):
+    """h[n] = decays[n] * h[n - 1] + x[n], as in a gated linear recurrence."""
+    for block in ct.blocks({M: 1}):
+        _, out[block] = ct.scan(compose, (decays[block], x[block]), N)
+
+
+@ct.kernel(x=ct.read(M, N), out=ct.write(M, N))
+def dropout(x, out, p, seed):
+    for block in ct.blocks({M: 8, N: 512}):
+        index = block.index(M).astype(ct.int64) * ct.extent(N) + block.index(N)
+        out[block] = ct.where(ct.rand(seed, index) >= p, x[block] * (1 / (1 - p)), 0)
+
+
 @ct.kernel(x=ct.read(M, N), out=ct.write(M, N))
 def chain(x, out, *, length):
     """As many ops as are asked for, none of which can be folded."""

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 
 import cutile as ct
+from benchmarks import calls, model_cases, user_cases
 from benchmarks.case import Case, heads, product
 from benchmarks.cases import bias_gelu, decode, experts, layer, op, quantized, rows
 from cutile.runtime.arrays import device
@@ -21,12 +22,15 @@ class Call(NamedTuple):
     case: Case
     shares: Mapping[str, float] = {}
 
-    def simulated(self):
-        """The first-level IR that the call would run on an H100, with its arguments and extents. Nothing runs."""
+    def launches(self):
+        """For each, the first-level IR that it would run on an H100, with its arguments and extents. Nothing runs."""
         inputs = list(self.case.inputs(lambda x: np.empty(x.stored, x.dtype.numpy), np.asarray))
         with mock.patch("cutile.simulator.simulate") as simulate:
             self.case.run(self.function, *inputs)
-        return simulate.call_args.args
+        return [call.args for call in simulate.call_args_list]
+
+    def simulated(self):
+        return self.launches()[-1]
 
     def launch(self):
         """Runs it on the device, with whatever fresh memory holds for floats."""
@@ -88,4 +92,29 @@ LIBRARY = {
     "grouped_matmul 8x4096x2048x1024": Call(op("grouped_matmul"), experts(8, 4096, 2048, 1024), {"b": 1.125 / 8}),
     "conv2d 32x56x56x64": Call(op("conv2d"), layer(32, 56, 64), {"x": 9}),
     "conv2d 128x14x14x256": Call(op("conv2d"), layer(128, 14, 256), {"x": 9}),
+}
+
+_ROW_SCALED, _BLOCK_SCALED = (model_cases.scaled(4096, 4096, 4096, cover) for cover in ("row", "block"))
+
+# Calls whose masks, barriers or several launches put them outside the rules for loops and traffic. None may spill.
+OTHERS = {
+    "attention, 8x4 queries on 4096 keys": Call(op("attention"), model_cases.speculation(8, 4, 4096)),
+    "paged_attention, 8x4 queries on 4096 keys": Call(
+        model_cases.paged_queries, model_cases.several_queries(8, 4, 4096)
+    ),
+    "paged_attention, 2x512 queries on 2048 keys": Call(
+        model_cases.paged_queries, model_cases.several_queries(2, 512, 2048)
+    ),
+    "paged_attention latent 132x16x1024": Call(model_cases.latent_decode, model_cases.latent(132, 16, 1024)),
+    "paged_attention latent 66x128x4096": Call(model_cases.latent_decode, model_cases.latent(66, 128, 4096)),
+    "matmul fp8, row scales, 4096x4096x4096": Call(model_cases.scaled_matmul, _ROW_SCALED),
+    "matmul fp8, block scales, 4096x4096x4096": Call(model_cases.scaled_matmul, _BLOCK_SCALED),
+    "linear_attention delta rule 11x1024x12": Call(op("linear_attention"), model_cases.recurrence(11, 1024, 12)),
+    "linear_attention Mamba-2 11x1024x12": Call(op("linear_attention"), model_cases.recurrence(11, 1024, 12, False)),
+    "linear_attention delta rule 1x32768x8": Call(op("linear_attention"), model_cases.recurrence(1, 32768, 8)),
+    "sample 256x131072": Call(op("sample"), model_cases.sampling(256, 131072)),
+    "sample 256x131072, top 50 and 0.9": Call(op("sample"), model_cases.sampling(256, 131072, top_k=50, top_p=0.9)),
+    "cumsum 1056x8192": Call(calls.cumsum, user_cases.rows(1056, 8192)),
+    "linear_scan 1056x4096": Call(calls.linear_scan, user_cases.decaying(1056, 4096)),
+    "dropout 4096x4096": Call(calls.dropout, user_cases.dropping(4096, 4096)),
 }

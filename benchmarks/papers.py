@@ -106,11 +106,11 @@ def error(make, place=np.asarray, fetch=np.asarray):
 def main(words):
     """Print the kernels whose names start with any of WORDS, or all."""
     rows = [["kernel", "kilocycles", "tensor", "DRAM", "special", "spilled bytes", "serialised"]]
-    with cycles.modelled() as last_launch:
+    with cycles.modelled() as new_launches:
         for make in (make for make in SIZES if make.__name__.startswith(words or "")):
             (inputs, outputs, _), kernel = make(*SIZES[make][1]), getattr(kernels, make.__name__)
             kernel(*map(ct.to_device, (*inputs, *outputs)))
-            counts, used = last_launch(), kernel.trace(*inputs, *outputs).compile().resources
+            counts, used = new_launches()[-1], kernel.trace(*inputs, *outputs).compile().resources
             busy = [f"{counts['busy'][unit]:.0%}" for unit in ("tensor", "dram", "special")]
             faults = str(used.spill_store_bytes), "yes" if used.serialised_wgmma else "no"
             rows.append([make.__name__, f"{counts['model_cycles'] / 1000:.1f}", *busy, *faults])

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 MOST_CALLS = 256
 # The peers that take seconds to compile, and keep the result on disk.
-COMPILING = ("compiled", "flex", "sparse_flex", "triton", "gathering_mm")
+COMPILING = ("compiled", "flex", "sparse_flex", "triton", "gathering_mm", "associative_scan")
 
 torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms at a first call
 inductor.autotune_local_cache = False  # or a choice that was timed while other processes used the GPU would stand
@@ -56,15 +56,24 @@ copy = functools.partial(_mover, lambda source, target: target.copy_(source))
 negate = functools.partial(_mover, lambda source, target: torch.neg(source, out=target))  # a copy that is a kernel
 
 
+def read(reference, *inputs, **options):
+    """The least that a kernel with a tiny result can do."""
+
+    def run(x):
+        x.amax()
+
+    return run
+
+
 def triton(reference, a, b):
     from benchmarks.triton_kernels import matmul
 
     return matmul
 
 
-def scaled_mm(reference, a, b):
-    one = torch.ones((), device=a.device)
-    return lambda a, b: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=False)
+def scaled_mm(reference, a, b, *scales):
+    ones = [] if scales else [torch.ones((), device=a.device)] * 2
+    return lambda *inputs: torch._scaled_mm(*inputs, *ones, out_dtype=torch.bfloat16, use_fast_accum=False)
 
 
 def grouped_mm(reference, a, b, ends):
@@ -137,21 +146,40 @@ def flash_backward(reference, q, k, v, *rest, causal):
     )
 
 
-def fla(reference, *inputs, delta_rule):
+def fla(reference, *inputs):
     """flash-linear-attention, where it is installed."""
-    from fla.ops import chunk_gated_delta_rule, chunk_simple_gla
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.simple_gla import chunk_simple_gla
 
-    if delta_rule:
-        return lambda q, k, v, g, beta: chunk_gated_delta_rule(q, k, v, g=g, beta=beta, scale=1.0)[0]
-    return lambda q, k, v, g, beta: chunk_simple_gla(q, k, v, g=g, scale=1.0)[0]
+    return functools.partial(chunk_gated_delta_rule if inputs[4:] else chunk_simple_gla, output_final_state=True)
+
+
+def flash_4(reference, *inputs, causal):
+    """FlashAttention-4, where it is installed."""
+    from flash_attn.cute.interface import flash_attn_func
+
+    return lambda *inputs: flash_attn_func(*(x.transpose(1, 2) for x in inputs), causal=causal)[0].transpose(1, 2)
+
+
+def paged_flash_4(reference, q, k, v, table, lengths, ends):
+    from flash_attn.cute.interface import flash_attn_varlen_func
+
+    options = {"cu_seqlens_q": functional.pad(ends, (1, 0)), "max_seqlen_q": int(ends[0]), "causal": True}
+    return lambda q, k, v, table, lengths, ends: flash_attn_varlen_func(
+        q, k, v, seqused_k=lengths, page_table=table, **options
+    )[0]
+
+
+def associative_scan(reference, *inputs):
+    from torch._higher_order_ops import associative_scan as scan
+
+    from benchmarks.kernels import compose
+
+    return compiled(lambda *inputs: scan(compose, inputs, 1)[1])
 
 
 def grouped_conv(reference, x, taps):
     return lambda x, taps: functional.conv2d(x[None], taps[:, None], groups=len(x))[0]
-
-
-def block_scaled_mm(reference, *inputs):
-    return functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)
 
 
 def gathering_mm(reference, x, tokens, ends, *others):

@@ -8,25 +8,27 @@ from torch.nn import functional
 
 
 def _attention(q, k, v, causal, modify=None):
-    """A head at a time, so that the scores fit."""
-    out, places = torch.empty_like(v), torch.arange(q.shape[2], device=q.device)
-    query, key = places[:, None], places[None]
+    """A head at a time, so that the scores fit. The last query stands at the last key."""
+    out, places = q.new_empty(*q.shape[:3], v.shape[3]), torch.arange(k.shape[2], device=q.device)
+    query, key = places[-q.shape[2] :, None], places[None]
     for batch in range(q.shape[0]):
         for head in torch.arange(q.shape[1], device=q.device):
-            scores = q[batch, head] @ k[batch, head].T * q.shape[-1] ** -0.5
+            shared = head // (q.shape[1] // k.shape[1])
+            scores = q[batch, head] @ k[batch, shared].T * q.shape[-1] ** -0.5
             scores = modify(scores, head, query, key, torch) if modify else scores
             scores = scores.masked_fill(key > query, -math.inf) if causal else scores
-            out[batch, head] = scores.softmax(-1) @ v[batch, head]
+            out[batch, head] = scores.softmax(-1) @ v[batch, shared]
     return out
 
 
-def _paged_attention(q, k_pages, v_pages, table, lengths):
-    out = torch.empty_like(q)
-    for batch, length in enumerate(lengths.tolist()):
-        k, v = (pages[table[batch].long()].flatten(0, 1)[:length].transpose(0, 1) for pages in (k_pages, v_pages))
-        scores = q[batch].unflatten(0, (len(k), -1)) @ k.mT * q.shape[-1] ** -0.5
-        out[batch] = (scores.softmax(-1) @ v).flatten(0, 1)
-    return out
+def _paged_attention(q, k_pages, v_pages, table, lengths, ends=None):
+    results, runs = [], q.split(1) if ends is None else q.tensor_split(ends[:-1].tolist())
+    for queries, pages, length in zip(runs, table.long(), lengths.tolist(), strict=True):
+        k, v = (pool[pages].flatten(0, 1)[:length].transpose(0, 1) for pool in (k_pages, v_pages))
+        scores = queries.unflatten(1, (len(k), -1)).movedim(0, 2) @ k[:, None].mT * q.shape[-1] ** -0.5
+        is_seen = torch.ones_like(scores[0, 0], dtype=torch.bool).tril(length - len(queries))
+        results.append((scores.where(is_seen, -math.inf).softmax(-1) @ v[:, None]).movedim(2, 0).flatten(1, 2))
+    return torch.cat(results)
 
 
 def _grouped_matmul(a, b, ends):
@@ -48,11 +50,6 @@ def _attention_backward(q, k, v, d_out, out, lse, causal):
     return gradients
 
 
-def _latent_decode(q, cache, table, lengths):
-    caches = [cache[pages.long()].flatten(0, 1)[:length] for pages, length in zip(table, lengths.tolist(), strict=True)]
-    return torch.stack([(x @ keys.T / 24).softmax(-1) @ keys[:, :512] for x, keys in zip(q, caches, strict=True)])
-
-
 def _latent_prefill(q, k, v, q_rope, rope):
     return _attention(torch.cat([q, q_rope], -1), torch.cat([k, rope[:, None].expand_as(q_rope)], -1), v, False)
 
@@ -65,19 +62,39 @@ def _block_sparse(q, k, v, chosen):
     return _attention(q, k, v, False, hide)
 
 
-def _linear_attention(q, k, v, g, beta, delta_rule):
+def _linear_attention(q, k, v, g, beta=None):
     out, state = torch.empty_like(v), q.new_zeros(q.shape[0], *q.shape[2:], v.shape[-1])
     for t in range(q.shape[1]):
         state *= g[:, t, :, None, None].exp()
         key, value = k[:, t, :, None], v[:, t, :, None]
-        state += key.mT * (beta[:, t, :, None, None] * (value - key @ state) if delta_rule else value)
+        state += key.mT * (value if beta is None else beta[:, t, :, None, None] * (value - key @ state))
         out[:, t] = (q[:, t, :, None] @ state)[:, :, 0]
-    return out
+    return out * q.shape[-1] ** -0.5, state
 
 
-def _block_scaled_matmul(a, b, a_scales, b_scales):
-    b_scales = b_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    return (a * a_scales.repeat_interleave(128, 1)) @ (b * b_scales)
+def _scaled_matmul(a, b, a_scale, b_scale):
+    def scaled(x, scale):
+        for dim in range(2):
+            scale = scale.repeat_interleave(x.shape[dim] // scale.shape[dim], dim)
+        return x * scale
+
+    return scaled(a, a_scale) @ scaled(b, b_scale)
+
+
+def _sample(logits, top_k=None, top_p=None):
+    """As serving engines do it in PyTorch: by a race of exponentials, which unlike `multinomial` never synchronises."""
+    order = None
+    if top_k or top_p:
+        logits, order = logits.topk(min(top_k, logits.shape[1])) if top_k else logits.sort(descending=True)
+    weights = logits.softmax(-1, dtype=torch.float32)
+    weights = weights * (weights.cumsum(-1) - weights < top_p) if top_p else weights
+    places = (weights / torch.empty_like(weights).exponential_()).argmax(-1)
+    return places if order is None else order.gather(1, places[:, None])[:, 0]
+
+
+def _linear_scan(decays, x):
+    columns = itertools.accumulate(zip(decays.T, x.T, strict=True), lambda h, step: step[0] * h + step[1], initial=0)
+    return torch.stack(list(columns)[1:], 1)
 
 
 def _norm_and_quantize(x, weight):
@@ -116,14 +133,19 @@ REFERENCES = {
     "grouped_matmul": _grouped_matmul,
     "conv2d": _conv2d,
     "attention_backward": _attention_backward,
-    "latent_decode": _latent_decode,
+    "latent_decode": lambda q, cache, *paging: _paged_attention(q, cache, cache[..., :512], *paging),
     "latent_prefill": _latent_prefill,
     "block_sparse": _block_sparse,
     "linear_attention": _linear_attention,
-    "block_scaled_matmul": _block_scaled_matmul,
+    "scaled_matmul": _scaled_matmul,
+    "sample": _sample,
     "norm_and_quantize": _norm_and_quantize,
     "experts_up": _experts_up,
     "experts_gradient": _experts_gradient,
     "depthwise_conv": _depthwise_conv,
     "top_k": lambda x, k: x.topk(k).values,
+    "cumsum": lambda x: x.cumsum(1),
+    "linear_scan": _linear_scan,
+    "dropout": functional.dropout,
+    "sort": lambda x: x.sort(stable=True).values,
 }

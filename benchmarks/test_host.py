@@ -23,6 +23,7 @@ from tests.support.pretend import ORDINAL, PretendGpu
 ROOT = Path(__file__).parent.parent
 SHAPES = {"matmul": [(4096, 4096)] * 3, "attention": [(1, 8, 4096, 128)] * 4}
 COLD_COMPILE_SECONDS = {"matmul": (2.45, 0.42), "attention": (2.3, 0.63)}  # the goals are Triton's, on two cores
+COLD_COMPILE_SECONDS["sort"] = 3, 2
 
 FIRST_LAUNCH = """
 import numpy as np, cutile as ct
@@ -60,7 +61,10 @@ def triton_launch(gpu, triton):
 
 def trace(name):
     kernel = getattr(kernels, name)
-    arrays = [np.empty(shape, ct.bfloat16.numpy) for shape in SHAPES[name]]
+    if name == "sort":
+        arrays = [np.empty((4096, 1024), dtype) for dtype in (np.float32, np.float32, np.int32)]
+    else:
+        arrays = [np.empty(shape, ct.bfloat16.numpy) for shape in SHAPES[name]]
     return ct.Kernel(kernel.function, kernel.specs).trace(*arrays, *[0.1] * (name == "attention"))
 
 
@@ -131,7 +135,7 @@ def test_trace_lower_and_emit(name, benchmark, target):
 
 
 @pytest.mark.benchmark(group="compile")
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", COLD_COMPILE_SECONDS)
 def test_cold_compile(name, benchmark, target, monkeypatch, tmp_path):
     try:
         compiler.require_tools(name)
@@ -219,7 +223,7 @@ def test_launch_split(gpu, benchmark, target):
 def test_launch_op_on_tensors(name, through, torch, benchmark, target):
     from benchmarks.timing import random_inputs
 
-    function = functools.partial(getattr(ct.ops, name), **TINY[name].options)
+    function = functools.partial(getattr(ct.ops, name), **TINY[name].options, **TINY[name].settings)
     torch.compiler.reset()
     function = function if through == "eager" else torch.compile(function, fullgraph=True)
     time_calls(benchmark, function, *random_inputs(TINY[name], "cuda"))
@@ -246,7 +250,9 @@ def test_launch_over_triton(name, triton_launch, benchmark, target):
     if name == "add":
         ours = functools.partial(kernels.add, *map(ct.to_device, small_arrays()))
     else:
-        ours = functools.partial(getattr(ct.ops, name), *blank_inputs(TINY[name]), **TINY[name].options)
+        ours = functools.partial(
+            getattr(ct.ops, name), *blank_inputs(TINY[name]), **TINY[name].options, **TINY[name].settings
+        )
     time_calls(benchmark, ours)
     ratios = [timeit.timeit(ours, number=200) / timeit.timeit(triton_launch, number=200) for _ in range(31)]
     target("x", 1, 0.5, statistics.median(ratios))

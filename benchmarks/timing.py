@@ -35,7 +35,8 @@ def dense(inputs):
 
 
 def expected_result(case, reference, inputs):
-    return reference(*(x.float() if x.is_floating_point() else x for x in dense(inputs)), **case.options)
+    result = reference(*(x.float() if x.is_floating_point() else x for x in dense(inputs)), **case.options)
+    return case.compared(result, *inputs, **case.options)
 
 
 def _size(value):
@@ -74,9 +75,12 @@ class Race:
         for peer in group.rivals + group.also:
             self.enter_peer(peer)
 
+    def check(self, name, result):
+        check(name, self.case.compared(result, *self.sets[0], **self.case.options), self.expected)
+
     def enter(self, name, function, sets):
         if (result := function(*sets[0])) is not None:  # a copy has none
-            check(name, result, self.expected)
+            self.check(name, result)
         once = _seconds(lambda: function(*sets[0]))
         calls = len(sets) * math.ceil(min(_SECONDS_A_GRAPH / once, peers.MOST_CALLS) / len(sets))
         graph, outputs = torch.cuda.CUDAGraph(), {}
@@ -86,7 +90,7 @@ class Race:
                 outputs[which] = function(*sets[which])  # kept, so that the outputs rotate too
         graph.replay()
         if outputs[0] is not None:
-            check(f"{name}, replayed,", outputs[0], self.expected)
+            self.check(f"{name}, replayed,", outputs[0])
         self.graphs[name], self.times[name] = (graph, calls, (function, sets)), []
 
     def enter_peer(self, name):

@@ -6,7 +6,7 @@ import numpy as np
 
 import cutile as ct
 from benchmarks import calls
-from benchmarks.case import COPIES, Case, Group, Operand, heads, product
+from benchmarks.case import COPIES, Case, Group, Operand, heads, shuffled
 
 
 def _forward(q, k, v, d_out, *, causal):
@@ -16,14 +16,6 @@ def _forward(q, k, v, d_out, *, causal):
 def backward(length, dim, causal):
     case = heads(length, dim, causal)
     return replace(case, operands=case.operands[:1] * 4, flops=2.5 * case.flops, derived=_forward)
-
-
-def latent_decode(batch, count, tokens):
-    pages = tokens // 64
-    table = Operand((batch, pages), ct.int32, contents=lambda *_: _shuffled(batch * pages).reshape(batch, pages))
-    lengths = Operand((batch,), ct.int32, contents=lambda *_: np.full(batch, tokens))
-    operands = Operand((batch, count, 576)), Operand((batch * pages, 64, 576)), table, lengths
-    return Case(f"{batch}x{count}x{tokens}", operands, flops=2 * batch * count * tokens * 1088 if count > 64 else 0)
 
 
 def latent_prefill(batch, count, length):
@@ -43,28 +35,10 @@ def block_sparse(count, blocks, kept):
     return Case(f"{count}x{128 * blocks}-{kept}of{blocks}", operands, flops=4 * count * blocks * kept * 128**3)
 
 
-def linear(batch, length, count, delta_rule):
-    shape, uniform = (batch, length, count, 128), np.random.default_rng(0).random
-    gates = [Operand(shape[:3], ct.float32, contents=lambda *_, by=by: by * uniform(shape[:3])) for by in (-0.1, 1)]
-    operands = Operand(shape), Operand(shape, scale=128**-0.5), Operand(shape), *gates
-    return Case(f"{batch}x{length}x{count}", operands, {"delta_rule": delta_rule})
-
-
-def block_scaled(m, n, k):
-    """The scales are laid out as cuBLAS wants them."""
-    case = product(m, n, k, ct.float8_e4m3fn)
-    scales = [Operand(shape, ct.float32, transposed=True) for shape in [(m, k // 128), (k // 128, n // 128)]]
-    return replace(case, operands=(*case.operands, *scales))
-
-
-def _shuffled(count):
-    return np.random.default_rng(0).permutation(count)
-
-
 def routed(groups, tokens, n, k, weights):
     """Each token has two experts. Their ends are multiples of 8, which PyTorch needs."""
     shares = np.random.default_rng(0).multinomial(tokens // 4, [1 / groups] * groups)
-    rows = Operand((2 * tokens,), ct.int32, contents=lambda *_: _shuffled(2 * tokens) // 2)
+    rows = Operand((2 * tokens,), ct.int32, contents=lambda *_: shuffled(2 * tokens) // 2)
     operands = Operand((tokens, k)), rows, Operand((groups,), ct.int32, contents=lambda *_: 8 * shares.cumsum())
     others = [Operand((groups, n, k), scale=k**-0.5)] * weights or [Operand((2 * tokens, n))]
     return Case(f"{groups}x{tokens}x{n}x{k}", (*operands, *others), flops=4 * tokens * n * k * max(weights, 1))
@@ -83,34 +57,46 @@ def top(height, width, k):
     return Case(f"{height}x{width}-{k}", (Operand((height, width), ct.float32),), {"k": k})
 
 
+def rows(height, width):
+    return Case(f"{height}x{width}", (Operand((height, width), ct.float32),))
+
+
+def decaying(height, width):
+    decays = Operand((height, width), ct.float32, contents=lambda shape, _: np.random.default_rng(0).random(shape))
+    return Case(f"{height}x{width}", (decays, Operand((height, width), ct.float32)))
+
+
+def _is_dropped_or_scaled(y, x, p):
+    """Contenders drop different elements, so what is compared is that each is one or the other, and about how many."""
+    is_right = (y == 0) | ((y.float() * (1 - p) - x).abs() <= x.abs() / 64)
+    return is_right & (((y == 0).float().mean() - p).abs() < 3 * x.numel() ** -0.5 + 0.005)
+
+
+def dropping(height, width):
+    return Case(f"{height}x{width}", (Operand((height, width)),), {"p": 0.1}, compared=_is_dropped_or_scaled)
+
+
 def _group(name, rivals, make, sizes, small=None, *, call="", also=(), bar=None, goal=None):
     cases = [replace(make(*size), small=small and make(*small)) for size in sizes]
     return Group(name, getattr(calls, call or name), call or name, rivals, also, bar, goal, cases)
 
 
-def _linear(name, delta_rule, **targets):
-    sizes = [(*size, delta_rule) for size in [(8, 2048, 32), (4, 4096, 32)]]
-    small = 1, 70, 2, delta_rule
-    return _group(name, ("fla",), linear, sizes, small, call="linear_attention", also=("copy",), **targets)
-
-
 _BACKWARD = [(n, dim, causal) for dim in (64, 128) for causal in (False, True) for n in (1024, 8192)]
-_SCALED = [(4096, 4096, 4096), (4096, 7168, 2048), (8192, 2048, 7168)]
 _EXPERTS = [(16, 4096, 768, 2048), (64, 16384, 1408, 2048)]
 
 GROUPS = [
     _group(
         "attention_backward", ("cudnn_backward",), backward, _BACKWARD, also=("flash_backward",), bar=0.95, goal=1.15
     ),
-    _group("latent_decode", COPIES, latent_decode, [(132, 16, 2048), (66, 128, 4096)], (2, 16, 64), bar=0.8, goal=0.95),
     _group("latent_prefill", ("joined_cudnn",), latent_prefill, [(4, 16, 2048), (1, 16, 8192)]),
     _group("block_sparse", ("sparse_flex",), block_sparse, [(16, 64, 8), (8, 128, 32)], (1, 2, 1), bar=1.3, goal=2.0),
-    _linear("mamba2", False),
-    _linear("gated_delta_rule", True, bar=2.5, goal=4.0),
-    _group("block_scaled_matmul", ("block_scaled_mm",), block_scaled, _SCALED, (128, 128, 512), bar=0.95, goal=1.1),
     _group("experts_up", ("gathering_mm",), routed, [(*size, 2) for size in _EXPERTS], (2, 16, 32, 32, 2)),
     _group("experts_gradient", ("gathering_mm",), routed, [(*size, 0) for size in _EXPERTS], (2, 16, 32, 32, 0)),
     _group("norm_and_quantize", ("compiled",), norm, [(16384, 7168), (32768, 2048)], (8, 256)),
     _group("depthwise_conv", ("grouped_conv", "compiled"), depthwise, [(128, 512, 3), (512, 224, 7)], also=("copy",)),
     _group("top_k", ("eager",), top, [(256, 131072, 50), (4096, 8192, 8), (132, 32768, 512)], (2, 100, 8)),
+    _group("cumsum", COPIES, rows, [(4096, 16384), (65536, 1024)], also=("eager",), bar=0.7, goal=0.9),
+    _group("linear_scan", COPIES, decaying, [(4096, 8192)], also=("associative_scan",), bar=0.7, goal=0.9),
+    _group("dropout", COPIES, dropping, [(16384, 8192)], also=("eager",), bar=0.7, goal=0.9),
+    _group("sort", ("eager",), rows, [(4096, 1024)]),
 ]

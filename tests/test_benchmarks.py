@@ -23,7 +23,7 @@ def test_each_group_computes_what_its_reference_does(group):
     for case in (group.cases[0].shrunk(16), group.cases[-1].shrunk(16)):
         inputs = timing.random_inputs(case, "cpu")
         expected = timing.expected_result(case, REFERENCES[group.reference], inputs)
-        timing.check(group.name, case.run(group.ours, *inputs), expected)
+        timing.check(group.name, case.compared(case.run(group.ours, *inputs), *inputs, **case.options), expected)
 
 
 def test_every_op_and_every_field_of_a_schedule_is_timed():

@@ -6,9 +6,8 @@ import sys
 
 import pytest
 
-import cutile as ct
 from benchmarks import sass, static
-from benchmarks.library import LIBRARY, _attention
+from benchmarks.library import LIBRARY, OTHERS, _attention
 from cutile.runtime.launch import loader
 from tests.support import ROOT
 
@@ -27,8 +26,18 @@ def test_attention_on_three_warpgroups_does_not_spill():
     assert used.registers == 128 and not (used.spills or used.stack_bytes or used.serialised_wgmma)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name.endswith("rule 11x1024x12") else pytest.mark.exhaustive) for name in OTHERS],
+)
+def test_the_other_calls_do_not_spill(name):
+    for ir, *_ in OTHERS[name].launches():
+        used = loader.fetch(ir)[1].resources
+        assert not (used.spills or used.stack_bytes or used.serialised_wgmma)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", sorted(set(ct.ops.__all__) - {"QuantizedWeight", "quantize"}))
+@pytest.mark.parametrize("op", sorted({name.split()[0] for name in LIBRARY}))
 def test_traffic_and_grid(op, emulator):
     command = [sys.executable, "-m", "benchmarks.cycles", op]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
