@@ -1,21 +1,26 @@
 """Swaps cutile's ops into a Hugging Face Llama, and checks its logits and greedy tokens against the original's.
 
     pip install ".[torch]"
-    python examples/llama.py [--gpu] [--tokens N] [--model NAME] [PROMPT]
+    python examples/llama.py [--gpu] [--paged] [--tokens N] [--model NAME] [PROMPT...]
 
-Every product, norm and attention then runs in cutile. Embeddings, RoPE, residuals and the cache stay in PyTorch.
+Every product, norm and attention then runs in cutile. Embeddings, RoPE, residuals and writes to the cache stay in
+PyTorch. The prompts go as one padded batch, or with --paged as a ragged one into a paged cache.
 """
 
 import copy
+import itertools
+import math
 
 import click
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
+from transformers import masking_utils
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from cutile import ops
 
-SCOPE = "this example takes unpadded prompts, and an empty dynamic cache"
+PAGE = 16
 
 
 class Linear(torch.nn.Module):
@@ -47,20 +52,33 @@ class GatedMlp(torch.nn.Module):
         return self.down(ops.gated_matmul(x, self.gate.T, self.up.T))
 
 
-def no_mask(*, attention_mask=None, allow_is_causal_skip=True, **unused):
-    """A plain causal mask is the only one that ops.attention makes, and it needs no array."""
-    if not allow_is_causal_skip or (attention_mask is not None and not attention_mask.all()):
-        raise ValueError(SCOPE)
+def key_mask(*, q_length, kv_length, q_offset=0, kv_offset=0, attention_mask=None, **options):
+    """ops.attention is causal by itself, so usually needs only to be told which keys are padding."""
+    is_causal = options["mask_function"] is masking_utils.causal_mask_function
+    if is_causal and isinstance(q_offset, int) and q_offset + q_length == kv_offset + kv_length:
+        return None if attention_mask is None else attention_mask[:, None, None, -kv_length:]
+    sizes = {"q_length": q_length, "kv_length": kv_length, "q_offset": q_offset, "kv_offset": kv_offset}
+    return masking_utils.sdpa_mask(**options | sizes | {"allow_is_causal_skip": False}, attention_mask=attention_mask)
 
 
-def attention(module, q, k, v, mask, *, scaling, **unused):
-    if mask is not None or 1 < q.shape[2] < k.shape[2]:
-        raise ValueError(SCOPE)
-    return ops.attention(q, k, v, causal=True, scale=scaling).transpose(1, 2), None
+def attention(module, q, k, v, mask, *, scaling, dropout=0.0, **unused):
+    """A mask with a row for each query, as for a static cache or packed sequences, says everything."""
+    causal, seed = mask is None or mask.shape[2] == 1, torch.randint(2**62, (), device=q.device) if dropout else None
+    out = ops.attention(q, k, v, causal=causal, mask=mask, scale=scaling, dropout=dropout, seed=seed)
+    return out.transpose(1, 2), None
+
+
+def paged_attention(module, q, k, v, mask, *, scaling, paged, places, q_ends, **unused):
+    """The tokens of all the sequences come end to end, as a batch of one."""
+    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    keys, values = paged.pools[module.layer_idx]
+    keys[places], values[places] = k, v
+    return ops.paged_attention(q, keys, values, paged.table, paged.lengths, scale=scaling, q_ends=q_ends)[None], None
 
 
 transformers.AttentionInterface.register("cutile", attention)
-transformers.AttentionMaskInterface.register("cutile", no_mask)
+transformers.AttentionMaskInterface.register("cutile", key_mask)
+transformers.AttentionInterface.register("cutile_pages", paged_attention)  # with no mask
 
 REPLACEMENTS = {torch.nn.Linear: Linear, LlamaRMSNorm: Norm, LlamaMLP: GatedMlp}
 
@@ -82,44 +100,104 @@ def _swap_children(module):
             _swap_children(child)
 
 
+def generate_padded(model, prompts, count):
+    """Greedy tokens and their logits, by transformers' own loop on a batch that is padded on the left."""
+    ids, mask = (
+        pad_sequence(rows, batch_first=True, padding_side="left")
+        for rows in (list(prompts), [torch.ones_like(prompt) for prompt in prompts])
+    )
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    found = model.generate(ids, attention_mask=mask, max_new_tokens=count, **options)
+    return found.sequences[:, ids.shape[1] :], torch.stack(found.logits, 1)
+
+
+class PagedDecoder:
+    """A batch in a paged cache. `step` reads and writes only tensors that stay where they are, so it can be a graph."""
+
+    def __init__(self, model, prompts, count, temperature):
+        config, device, batch = model.config, model.device, len(prompts)
+        pages = math.ceil((max(map(len, prompts)) + count) / PAGE)
+        shape = config.num_hidden_layers, 2, batch * pages, PAGE, config.num_key_value_heads, config.head_dim
+        self.model, self.temperature, self.pools = (
+            model,
+            temperature,
+            torch.empty(shape, dtype=model.dtype, device=device),
+        )
+        self.table = torch.arange(batch * pages, device=device).view(pages, batch).T.contiguous()
+        self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+        self.sequences, self.seed = torch.arange(batch, device=device), torch.randint(2**62, (), device=device)
+        positions = torch.cat([torch.arange(len(prompt), device=device) for prompt in prompts])
+        sequences = self.sequences.repeat_interleave(self.lengths)
+        self.logits, self.tokens = self._run(torch.cat(list(prompts)), sequences, positions, self.lengths.cumsum(0))
+
+    def step(self):
+        self.lengths += 1
+        self.seed += 1
+        self.logits[:], self.tokens[:] = self._run(self.tokens, self.sequences, self.lengths - 1)
+
+    def _run(self, tokens, sequences, positions, q_ends=None):
+        cached = {
+            "paged": self,
+            "places": (self.table[sequences, positions // PAGE], positions % PAGE),
+            "q_ends": q_ends,
+        }
+        hidden = self.model.model(tokens[None], position_ids=positions[None], use_cache=False, **cached)[0][0]
+        logits = self.model.lm_head(hidden if q_ends is None else hidden[q_ends - 1])
+        return logits, ops.sample(logits, temperature=self.temperature, seed=self.seed)
+
+
 @torch.no_grad()
-def compare(original, prompt, count, dtype):
+def generate_paged(model, prompts, count, temperature=0.0):
+    """Tokens and their logits. On a GPU, each step after the first, which compiles, is one replay of one CUDA graph."""
+    model.set_attn_implementation("cutile_pages")
+    decoder = PagedDecoder(model, prompts, count, temperature)
+    step, results = decoder.step, [(decoder.tokens.long(), decoder.logits.clone())]
+    for number in range(1, count):
+        if number == 2 and model.device.type == "cuda":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                decoder.step()
+            step = graph.replay
+        step()
+        results.append((decoder.tokens.long(), decoder.logits.clone()))
+    model.set_attn_implementation("cutile")
+    return [torch.stack(column, 1) for column in zip(*results, strict=True)]
+
+
+@torch.no_grad()
+def compare(original, prompts, count, dtype, generate=generate_padded):
     """The greedy tokens of the swapped model, and its logits' greatest error against the float32 original's.
 
-    The error may be three times the original's own in `dtype`, and the tokens may differ only where that ties them.
+    The original sees each sequence alone. The error may be three times its own in `dtype`, and the tokens may differ
+    only where that ties them.
     """
     narrow = copy.deepcopy(original).to(dtype)
-    ours = swap(copy.deepcopy(narrow)).generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=count,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
+    tokens, logits = generate(swap(copy.deepcopy(narrow)), prompts, count)
+    texts = [torch.cat([prompt, own[:-1]])[None] for prompt, own in zip(prompts, tokens, strict=True)]
+    exact, usual = (
+        torch.cat([model(text).logits[:, -tokens.shape[1] :].float() for text in texts]) for model in (original, narrow)
     )
-    start = prompt.shape[1]
-    tokens, logits = ours.sequences[:, start:], torch.stack(ours.logits, 1)
-    exact, usual = (model(ours.sequences[:, :-1]).logits[:, start - 1 :].float() for model in (original, narrow))
     error, allowed = (logits - exact).abs().max(), 3 * (usual - exact).abs().max() + 1e-5 * exact.abs().max()
     assert error <= allowed, f"the logits are off by {error:.2g}, and {allowed:.2g} is allowed"
     return tokens, int((tokens == exact.argmax(-1)).sum()), float(error)
 
 
 @click.command()
-@click.argument("prompt", default="What is the capital of France?")
+@click.argument("prompts", nargs=-1)
 @click.option("--model", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
 @click.option("--tokens", "count", type=click.IntRange(1), default=8, show_default=True)
 @click.option("--dtype", type=click.Choice(["bfloat16", "float32"]), default="bfloat16", show_default=True)
+@click.option("--paged", is_flag=True, help="Decode from a paged cache, which on a GPU is done in one CUDA graph.")
 @click.option("--gpu", is_flag=True, help="Run on the GPU, and not in the simulator.")
-def main(prompt, name, count, dtype, gpu):
+def main(prompts, name, count, dtype, paged, gpu):
     device = "cuda" if gpu else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    chat = tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt", return_dict=True
-    )
-    tokens, same, error = compare(original, chat["input_ids"].to(device), count, getattr(torch, dtype))
-    print(tokenizer.decode(tokens[0], skip_special_tokens=True))
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts or ["What is the capital of France?"]]
+    ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
+    given, generate = [torch.tensor(own, device=device) for own in ids], generate_paged if paged else generate_padded
+    tokens, same, error = compare(original, given, count, getattr(torch, dtype), generate)
+    for own in tokens.tolist():
+        print(tokenizer.decode(list(itertools.takewhile(tokenizer.eos_token_id.__ne__, own))))
     print(f"logits: ok, within {error:.2g} of the original's in float32; {same} of {tokens.numel()} tokens are its own")
 
 

@@ -21,10 +21,18 @@ def tiny(device="cpu"):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_logits_and_greedy_tokens(device, dtype):
+def test_logits_and_greedy_tokens_of_a_padded_batch(device, dtype):
     model, prompt = tiny(device)
-    tokens, same, _ = llama.compare(model, prompt, 4, dtype)
+    tokens, same, _ = llama.compare(model, [prompt[0], prompt[1, :3]], 4, dtype)
     assert tokens.shape == (2, 4) and (same == 8 or dtype is torch.bfloat16)
+
+
+def test_decoding_from_a_paged_cache_replays_one_graph(device, monkeypatch):
+    (model, prompt), replays, replay = tiny(device), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    tokens, same, _ = llama.compare(model, [prompt.ravel(), prompt[1, :3]], 5, torch.float32, llama.generate_paged)
+    assert tokens.shape == (2, 5) and same == 10
+    assert replays == replays[:1] * 3 and bool(replays) == (device == "cuda")
 
 
 @torch.no_grad()
@@ -42,7 +50,19 @@ def test_it_compiles_whole_and_leaves_pytorch_no_product(device):
     assert counts == [11, 2, 5, 2]
 
 
-def test_a_padded_prompt_is_refused():
+@torch.no_grad()
+@pytest.mark.parametrize("how", ["padded on the right", "static cache", "packed"])
+def test_other_masks(how):
     model, prompt = tiny()
-    with pytest.raises(ValueError, match="unpadded"):
-        llama.swap(model)(prompt, attention_mask=torch.arange(7).expand(2, 7) > 1)
+
+    def logits():
+        options = {
+            "padded on the right": {"attention_mask": torch.arange(7) < torch.tensor([[7], [4]])},
+            "static cache": {"past_key_values": transformers.StaticCache(model.config, 12)},
+            "packed": {"position_ids": torch.arange(7).expand(2, 7) % 4, "use_cache": False},
+        }
+        return model(prompt, **options[how]).logits
+
+    expected = logits()
+    llama.swap(model)
+    torch.testing.assert_close(logits(), expected, rtol=1e-4, atol=1e-4)
