@@ -64,7 +64,7 @@ def _own_tokens(block: ct.Region, ends: ct.Operand | None, is_cut: bool, chunk: 
 
 
 def _in_run(step: ct.Region) -> ct.Region:
-    """The same region as a scatter, since the verifier cannot know that the runs of two sequences never meet."""
+    """The same region as a scatter, as the verifier cannot know that two sequences, or two parts of one, never meet."""
     return step.at({H: step.start(H)})
 
 
@@ -88,7 +88,7 @@ def recur(
         state = first[block].astype(dtype) if first else ct.zeros(block.shape(N, P), dtype)
         for step in _own_tokens(block, ends, not last, tile.tokens).walk({T: tile.tokens}):
             chunk = Chunk(step, state, k[step], v[step], g, beta)
-            out[_in_run(step) if ends else step] = chunk.read(q[step]) * scale
+            out[step if last and not ends else _in_run(step)] = chunk.read(q[step]) * scale
             state = chunk.next_state()
             del chunk
         if last:

@@ -97,10 +97,11 @@ def test_ragged_sequences_whole_or_cut(backend, parts, count, delta_rule):
     assert not out[450:].any()
 
 
-def test_one_long_sequence_is_cut_across_blocks():
+@pytest.mark.parametrize("ends", [None, np.int64([600])], ids=["dense", "ragged"])
+def test_one_long_sequence_is_cut_across_blocks(ends):
     arrays = inputs(1, 600, heads=(1, 1), sizes=(16, 24), dtype=np.float32)
     assert len(_linear._RECURRENCES.find([*arrays, None, None], None)) == 3
-    out, last = ct.ops.linear_attention(*arrays, ends=np.int64([600]))
+    out, last = ct.ops.linear_attention(*arrays, ends=ends)
     for found, expected in zip((out[0], last[0]), reference(*(x[0] for x in arrays)), strict=True):
         assert_close(found, expected, np.float32)
 
