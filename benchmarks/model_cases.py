@@ -68,10 +68,15 @@ def _is_kept(tokens, logits, top_k=None, top_p=1.0):
     return (is_ahead.sum(1) < (top_k or logits.shape[1])) & ((weights * is_ahead).sum(1) < top_p + 0.01)
 
 
+def _logits(shape):
+    """They are far flatter than a model's, which is the slow case of `top_p`."""
+    return 3 * np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
 def sampling(rows, width, dtype=ct.bfloat16, **options):
-    """The logits are far flatter than a model's, which is the slow case of `top_p`."""
     label = "-".join([f"{rows}x{width}", str(dtype), *(f"{name}={value}" for name, value in options.items())])
-    return Case(label, (Operand((rows, width), dtype, scale=3.0),), options, settings={"seed": 0}, compared=_is_kept)
+    logits = Operand((rows, width), dtype, contents=_logits)
+    return Case(label, (logits,), options, settings={"seed": 0}, compared=_is_kept)
 
 
 def _cases(make, sizes, small):

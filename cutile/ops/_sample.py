@@ -11,7 +11,7 @@ import cutile as ct
 from cutile.ops._checks import FLOATS, INDICES, require_count, require_dtype, require_number, require_probability
 from cutile.ops._library import library_op
 from cutile.ops._plans import Plan, Planner, made, new_array, specialise
-from cutile.ops._sample_kernels import Form, G, V, draw, draw_among_best, survey
+from cutile.ops._sample_kernels import Form, G, V, draw, survey
 from cutile.ops._seeds import check_seeds, seed_forms
 from cutile.ops._sums import chosen_sum
 from cutile.ops._views import numbered_axes
@@ -20,7 +20,7 @@ from cutile.runtime.arrays.memory import ArrayInfo
 
 _MOST_TOKENS = 2**24
 _GROUP, _LEAST_GROUPS, _MOST_GROUPS = 128, 32, 4096
-_MOST_CANDIDATES = 2**14
+_MOST_CANDIDATES, _USUAL_TOP_K = 2**14, 64
 _OPTIONS = {"temperature": FLOATS, "top_k": INDICES, "top_p": FLOATS}
 
 
@@ -53,15 +53,26 @@ def _plan(logits: ArrayInfo, *rest: Any) -> list[Plan]:
     specs: dict[str, ct.TileSpec | None] = {"logits": ct.read(*rows, V)}
     specs |= {name: ct.read(*rows[: len(info.shape)]) for name, info in arrays.items() if info}
     specs |= {name: None for name, filters in [("top_k", filters_count), ("top_p", filters_mass)] if not filters}
-    stats, out = new_array(logits, (*lead, groups), ct.float32), new_array(logits, tuple(lead), ct.int32)
+    most = _USUAL_TOP_K if arrays["top_k"] else best
+    most = most if most * group <= _MOST_CANDIDATES else 0
+    tops, out = (
+        new_array(logits, (*lead, math.ceil(width / group)), ct.float32),
+        new_array(logits, tuple(lead), ct.int32),
+    )
+    masses = None if most and best else tops
     own = {name: spec for name, spec in specs.items() if name in ("logits", "temperature")}
-    surveying = specialise(survey, own | dict.fromkeys(["tops", "masses"], ct.write(*rows, G)), form=form)
-    surveyed = [logits, arrays["temperature"], stats, stats]
-    specs |= {"tops": ct.read(*rows, G), "masses": ct.read(*rows, G), "out": ct.write(*rows)}
-    is_few = best and best * group <= _MOST_CANDIDATES
-    kernel = specialise(draw_among_best, specs, form=form, most=best) if is_few else specialise(draw, specs, form=form)
-    drawn = [logits, made(stats), made(stats), *arrays.values(), out]
-    return [Plan(surveying, surveyed, surveyed), Plan(kernel, drawn, drawn)]
+    surveying = specialise(
+        survey, own | {"tops": ct.write(*rows, G), "masses": masses and ct.write(*rows, G)}, form=form
+    )
+    specs |= {"tops": ct.read(*rows, G), "masses": masses and ct.read(*rows, G), "out": ct.write(*rows)}
+    is_sorted = masses is None  # and then a second warpgroup would only repeat the short sorts
+    schedule = ct.Schedule(warpgroups=2 if not is_sorted and (filters_count or filters_mass) else 1)
+    surveyed = [logits, arrays["temperature"], tops, masses]
+    drawn = [logits, made(tops), masses and made(masses), *arrays.values(), out]
+    return [
+        Plan(surveying, surveyed, surveyed),
+        Plan(specialise(draw, specs, schedule, form=form, most=most), drawn, drawn),
+    ]
 
 
 _SAMPLES = Planner(_plan, ["logits", *_OPTIONS, "seed"], optional=[*_OPTIONS, "seed"])

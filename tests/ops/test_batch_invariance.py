@@ -8,6 +8,7 @@ import pytest
 import cutile as ct
 from cutile.common.invariance import mode
 from tests.ops.running import run
+from tests.ops.test_linear_attention import inputs
 from tests.ops.test_paged import cache
 from tests.support.yardstick import random, wide
 
@@ -27,6 +28,12 @@ def paged(backend, part):
     *pages, table, _ = cache(lengths := [5, 1500, 300], 16, 2, (64, 64), np.float16)
     q = random(3, 8, 64, dtype=np.float16)
     return run(backend, OPS.paged_attention, q[part], *pages, table[part], np.int32(lengths)[part])
+
+
+def recurrent(backend, part):
+    """Alone, a sequence this long would be cut."""
+    arrays = inputs(40, 1024, heads=(1, 1), sizes=(16, 16), delta_rule=False)[:4]
+    return run(backend, OPS.linear_attention, *(x[part] for x in arrays))[1]
 
 
 def grouped(backend, part):
@@ -50,6 +57,8 @@ CALLS = {
     "quantized_matmul": quantized,
     "layer_norm": by_rows(OPS.layer_norm, [random(9, 1001, dtype=np.float32)], None, None, eps=0),
     "softmax": by_rows(OPS.softmax, [random(9, 1001, dtype=np.float32)]),
+    "sample": by_rows(OPS.sample, [random(3, 1001)], top_p=0.8, seed=3),
+    "linear_attention": recurrent,
     "paged_attention": paged,
 }
 

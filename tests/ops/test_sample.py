@@ -5,6 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import cutile as ct
+from cutile.ops import _sample
 from tests.ops.running import run
 from tests.support.yardstick import random, wide
 
@@ -17,10 +18,12 @@ def distribution(logits, temperature=1.0, top_k=None, top_p=1.0):
 
 
 def assert_drawn_from(tokens, expected):
-    """No token is impossible, and each one's count is within five standard deviations, or one draw."""
+    """No token is impossible, and none's count, nor that of the rare ones together, is as unlikely as 5 sigma."""
     counts, mean = np.bincount(tokens, minlength=len(expected)), expected * len(tokens)
     assert not counts[expected == 0].any()
-    assert (abs(counts - mean) <= 5 * np.sqrt(mean * (1 - expected)) + 1).all()
+    counts, mean = (np.append(x[mean > 0], x[mean < 2].sum()) for x in (counts, mean))
+    deviance = 2 * (counts * np.log(counts.clip(1) / mean.clip(1e-300)) - counts + mean)
+    assert deviance.max() <= 25
 
 
 def scattered(width, dtype):
@@ -35,10 +38,10 @@ def scattered(width, dtype):
     ("options", "dtype"),
     [
         ({"temperature": 0.7, "top_k": 6, "top_p": 0.9}, bfloat16),
-        ({}, np.float32),
         ({"top_p": 0.6}, np.float16),
         ({"top_k": 5, "temperature": 3}, np.float64),
-        ({"top_k": 200, "temperature": 4}, bfloat16),
+        pytest.param({"top_k": 200, "temperature": 4}, bfloat16, marks=pytest.mark.exhaustive),
+        ({}, np.float32),
     ],
     ids=str,
 )
@@ -49,9 +52,11 @@ def test_frequencies(backend, options, dtype):
     assert_drawn_from(tokens, distribution(logits, **options))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
-def test_options_for_each_row(backend, dtype):
+@pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.exhaustive), bfloat16])
+def test_options_for_each_row(backend, dtype, monkeypatch):
     """The sixth best token is one of five ties, so the mass that `top_k` keeps counts only two of them."""
+    monkeypatch.setattr(_sample, "_USUAL_TOP_K", 4)  # so that some rows are sorted and others not
+    monkeypatch.setattr(_sample._SAMPLES, "plans", {})
     logits, settings = scattered(5003, dtype), [(1, 6, 0.86), (2, 0, 0.01), (0, 3, 1), (1.5, 2, 1)]
     temperature, top_k, top_p = np.float32(settings).repeat(counts := [60, 3, 3, 20], 0).T
     options = {"temperature": temperature, "top_k": top_k.astype(np.int64), "top_p": top_p, "seed": np.arange(86)}
