@@ -1,0 +1,142 @@
+"""The bounds of a sum's walk, in a form that holds whichever axes the blocks take.
+
+A bound that follows the block's tile, such as causal attention's `stop=block.end(Q)`, must follow from a mask such as
+`key <= query`. That inequality then bounds whichever of its two axes is walked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from cutile.gradients.building import NestBuilder
+from cutile.gradients.cotangents import Guard
+from cutile.gradients.independence import Steps, support
+from cutile.grammar.dtypes import I32, I64
+from cutile.grammar.nodes import Op, Value
+from cutile.lowering.analysis.integers import Form, affine_form
+from cutile.lowering.analysis.ir import find, made_by, maker
+from cutile.lowering.rewrite import Index
+
+
+class Inequality(NamedTuple):
+    """`rest` plus the absolute index along some axes, each with a sign, is not negative."""
+
+    signs: dict[str, int]
+    rest: Form
+
+
+class Bound(NamedTuple):
+    """The start of an axis if its `side` is 0, and its stop if that is 1."""
+
+    axis: str
+    side: int
+    form: Form
+
+    @property
+    def values(self) -> list[Value]:
+        return [term for term in self.form.terms if isinstance(term, Value)]
+
+
+class Bounds:
+    """`fixed` bounds are the same for all of the blocks' tiles. If some other is not implied, the sum is not `free`."""
+
+    def __init__(self, steps: Steps, terms: Iterable[Value]) -> None:
+        self.steps, self.fixed, self.free = steps, list[Bound](), True
+        shared = set.intersection(*map(support, terms))
+        in_order = [op.result for op in find(steps.nest, "math.lt", "math.le")]
+        guards = sorted((x for x in shared if x.test in in_order), key=lambda x: in_order.index(x.test))
+        self.inequalities = [found for guard in guards if (found := self._inequality(guard))]
+        for op in steps.bounding:
+            for bound in self._bounds_of(op):
+                if all(map(steps.of, bound.values)):
+                    self.fixed.append(bound)
+                else:
+                    self.free &= self._is_implied(bound)
+
+    def _bounds_of(self, op: Op) -> Iterator[Bound]:
+        if op.name == "tile.range":
+            for side, value in enumerate(op.operands[1:]):
+                forms = (affine_form(part) for part in _parts(value, ("math.max", "math.min")[side]))
+                yield from (Bound(op["axis"], side, x) for x in forms if x != (Form(), Form(0, {op["axis"]: 1}))[side])
+            return
+        (axis, size), *others = self.steps.walked.items()
+        first, count = (Form().plus(affine_form(x), size) for x in op.operands[1:])
+        self.free &= not others and len(self.steps.bounding) == 1 and all(x.dtype is I32 for x in op.operands[1:])
+        yield from [Bound(axis, 0, first)] * (first != Form())
+        yield Bound(axis, 1, first.plus(count))
+
+    def _inequality(self, guard: Guard) -> Inequality | None:
+        op, signs = maker(guard.test), {}
+        if guard.axis or op.operands[0].dtype not in (I32, I64):
+            return None
+        small, large = map(affine_form, op.operands[:: 1 if guard.outcome else -1])
+        form = large.plus(small, -1).plus(Form(-int((op.name == "math.lt") == guard.outcome)))
+        for term, factor in list(form.terms.items()):
+            if (
+                isinstance(term, Value)
+                and made_by(term, "tile.iota")
+                and (start := self._own("tile.start", term.tile.axes[0]))
+            ):
+                signs[term.tile.axes[0]] = factor
+                form = form.plus(Form(0, {term: 1, start: 1}), -factor)
+        values = [term for term in form.terms if isinstance(term, Value)]
+        is_plain = all(self.steps.of(x) and not x.tile.shape for x in values) and {*signs.values()} <= {1, -1}
+        return Inequality(signs, form) if is_plain else None
+
+    def _own(self, name: str, axis: str) -> Value | None:
+        ops = find(self.steps.nest, name)
+        return next((op.result for op in ops if self.steps.is_own(op.result, name, axis)), None)
+
+    def _is_implied(self, bound: Bound) -> bool:
+        """Whether, for every element of a block's tile, some inequality fails for all that lies beyond a bound."""
+        outwards = 2 * bound.side - 1
+        for signs, rest in self.inequalities:
+            if signs.get(bound.axis) != -outwards or not signs.keys() - {bound.axis} <= self.steps.blocked.keys():
+                continue
+            reaches = [rest]  # how far out the axis can be, by one estimate or another of where a tile ends
+            for axis in signs.keys() - {bound.axis}:
+                start = Form(0, {self._own("tile.start", axis) or "": 1})
+                ends = [Form(self.steps.sizes[axis] - 1), Form(-1, {self._own("tile.valid", axis) or "": 1})]
+                extremes = [start.plus(end) for end in ends] if signs[axis] > 0 else [start]
+                reaches = [reach.plus(extreme, signs[axis]) for reach in reaches for extreme in extremes]
+            if any(Form().plus(bound.form, outwards).at_least(x.plus(Form(bound.side))) for x in reaches):
+                return True
+        return False
+
+    def run_of(self, axis: str) -> Value | None:
+        """The tensor of ends, if an axis is bounded by nothing but its group's run."""
+        own = sorted((x for x in self.fixed if x.axis == axis), key=lambda bound: bound.side)
+        loads = [made_by(x.values[0], "tile.load") for x in own if x.values and x.form == Form(0, {x.values[0]: 1})]
+        if [bound.side for bound in own] != [0, 1] or len(loads) != 2 or not loads[0] or not loads[1]:
+            return None
+        ends, route = loads[0].operands[0], made_by(loads[0].operands[1], "tile.route")
+        group = ends.tensor.dims[0] if len(ends.tensor.dims) == 1 else None
+        if (
+            not route
+            or route.operands[0] is not self.steps.root
+            or not isinstance(group, str)
+            or self.steps.blocked.get(group) != 1
+        ):
+            return None
+        is_previous = affine_form(route.operands[1]) == Form(-1, {self._own("tile.start", group) or "": 1})
+        return ends if is_previous and loads[1].operands == [ends, self.steps.root] else None
+
+    def from_masks(
+        self, b: NestBuilder, block: Value, blocked: Mapping[str, int], value_of: Callable[[Form], Index]
+    ) -> Iterator[tuple[str, int, Index]]:
+        """The axis, the side and the value of each bound that the inequalities give a walk from a block's tile."""
+        for signs, rest in self.inequalities:
+            varies = {axis for x in rest.terms if isinstance(x, Value) for axis in self.steps.varying(x)}
+            if len(walked := signs.keys() - blocked.keys()) != 1 or not varies <= blocked.keys():
+                continue
+            reach, (own,) = value_of(rest), walked
+            for axis in (axis for axis in signs if axis in blocked):
+                start = b.index(b.start(block, axis))
+                reach = reach + start + (b.index(b.valid(block, axis)) - 1) if signs[axis] > 0 else reach - start
+            yield (own, 0, 0 - reach) if signs[own] > 0 else (own, 1, reach + 1)
+
+
+def _parts(bound: Value, joined_by: str) -> list[Value]:
+    op = made_by(bound, joined_by)
+    return [part for x in op.operands for part in _parts(x, joined_by)] if op else [bound]

@@ -1,0 +1,220 @@
+"""The gradient of each op that computes. That of a pointwise op is the `derivative` in its row of the table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cutile.gradients.building import Copies, NestBuilder
+from cutile.gradients.cotangents import Cotangent, Guard, guards_of
+from cutile.grammar.dialects.pointwise import POINTWISE
+from cutile.grammar.dialects.tiles import Contraction
+from cutile.grammar.dtypes import BF16, F32, DType
+from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Op, Value
+from cutile.lowering.analysis.ir import constant_of, has_trait
+
+Shares = Iterator[tuple[int, Cotangent]]  # an operand's position, and a part of its gradient
+
+
+@dataclass(frozen=True)
+class Site:
+    """An op of the forward program. Its `operands` and `results` are those that the backward one has recomputed."""
+
+    b: NestBuilder
+    op: Op
+    copies: Copies
+    wanted: Sequence[int]  # the positions of the operands that need a gradient
+
+    @property
+    def operands(self) -> list[Value]:
+        return self.copies.of(self.op.operands)
+
+    @property
+    def results(self) -> list[Value]:
+        return self.copies.of(self.op.results)
+
+    @property
+    def out(self) -> Value:
+        return self.results[0]
+
+    def unbroadcast(self, place: int, g: Cotangent, of: Value | None = None) -> tuple[int, Cotangent]:
+        """An operand's share of the gradient of the result, or `of` another value that it was broadcast into."""
+        own = self.operands[place].tile.axes
+        return place, g.summed(self.b, {axis: size for axis, size in (of or self.out).tile.shape if axis not in own})
+
+
+RULES: dict[str, Callable[..., Shares]] = {}
+
+
+def rule(*names: str) -> Callable[[Callable[..., Shares]], Callable[..., Shares]]:
+    """Registers a function of a site and the gradient of each float result, or None for one that has none."""
+
+    def register(function: Callable[..., Shares]) -> Callable[..., Shares]:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def shares(site: Site, gradients: Sequence[Cotangent | None]) -> Shares:
+    name = site.op.name
+    row = POINTWISE.get(name.removeprefix("math."))
+    if name not in RULES and not (row and row.derivative):
+        raise refusal(site.op, f"{name.partition('.')[2]} has no derivative")
+    floats = [g for g, result in zip(gradients, site.results, strict=True) if result.dtype.is_float]
+    return RULES.get(name, _by_table)(site, *floats)
+
+
+def refusal(op: Op, why: str) -> TileError:
+    fix = "give the kernel a backward pass with kernel.with_gradient(function), or pass .detach() of its operands"
+    return TileError(f"a gradient would have to pass through this, and {why}", fix, op.location)
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[[_Term, Any], _Term]:
+    return lambda self, other: self.call(name, *((other, self) if swapped else (self, other)))
+
+
+@dataclass(frozen=True, eq=False)
+class _Term:
+    """A value in the expression for a derivative, in which numbers have one `dtype`."""
+
+    b: NestBuilder
+    value: Value
+    dtype: DType
+
+    def call(self, name: str, *operands: Any) -> _Term:
+        values = [x.value if isinstance(x, _Term) else self.b.constant(x, self.dtype) for x in operands]
+        return replace(self, value=self.b.math(name, *values))
+
+    __add__, __radd__, __sub__, __rsub__ = (_operator(name, x) for name in ("add", "sub") for x in (False, True))
+    __mul__, __rmul__, __truediv__, __rtruediv__ = (_operator(x, y) for x in ("mul", "div") for y in (False, True))
+    __lt__, __gt__, __le__, __ge__ = (_operator(name, x) for name in ("lt", "le") for x in (False, True))
+    __eq__ = _operator("eq")  # type: ignore[assignment]
+
+    def __neg__(self) -> _Term:
+        return self.call("neg", self)
+
+
+def _by_table(site: Site, g: Cotangent) -> Shares:
+    b, name, wide = site.b, site.op.name.removeprefix("math."), site.out.dtype.arithmetic
+    out = b.widened(site.out)
+    if name.startswith("exp") and not site.op.get("bounded"):  # or a sigmoid's would be 0 × inf where exp overflows
+        out = b.math("min", out, wide.limits[1])
+    values = dict(zip("xyz", map(b.widened, site.operands), strict=False)) | {"out": out, "g": b.cast(g.value, wide)}
+    terms = {key: _Term(b, value, wide) for key, value in values.items()}
+    functions = {key: functools.partial(terms["g"].call, key) for key in (*POINTWISE, "where")}
+    found = eval(f"({POINTWISE[name].derivative},)", functions | terms)
+    others = [x for place, x in enumerate(site.operands) if place not in site.wanted]
+    keeps_zero = has_trait(site.op, "linear") or (name == "mul" and any(map(_is_factor, others)))
+    for place in site.wanted:
+        if found[place] is terms["g"]:
+            yield site.unbroadcast(place, g)
+        elif found[place] is not None:
+            value = found[place].value
+            yield site.unbroadcast(place, replace(g, value=value) if keeps_zero else g.becoming(value))
+
+
+def _is_factor(value: Value) -> bool:
+    """Whether it is a constant, or a scalar that the call gives."""
+    return not value.tile.shape and (value.source is None or constant_of(value) is not None)
+
+
+@rule("math.cast", "tile.broadcast")
+def _unchanged(site: Site, g: Cotangent) -> Shares:
+    yield site.unbroadcast(0, g)
+
+
+@rule("math.bitcast")
+def _bitcast(site: Site, g: Cotangent) -> Shares:
+    raise refusal(site.op, "a float that is made from the bits of another has no derivative")
+
+
+@rule("math.where")
+def _where(site: Site, g: Cotangent) -> Shares:
+    if "follows" in site.op.attributes:
+        yield 2, g
+        return
+    for place in site.wanted:
+        yield site.unbroadcast(place, g.guarded(guards_of(site.operands[0], place == 1)))
+
+
+@rule("math.max", "math.min")
+def _choice(site: Site, g: Cotangent) -> Shares:
+    """Equal operands get half each, unless one is a constant: as in PyTorch, relu has no slope at 0."""
+    b, order = site.b, 1 if site.op.name == "math.max" else -1
+    for place in site.wanted:
+        own, other = site.operands[place], site.operands[1 - place]
+        if constant_of(other) is not None:
+            share = g.guarded([Guard(b.math("le", *(own, other)[::order]), False)])
+        else:
+            whole = b.widened(g.value)
+            share = replace(g, value=b.math("where", b.math("eq", own, other), b.math("mul", whole, 0.5), whole))
+            share = share.guarded([Guard(b.math("lt", *(own, other)[::order]), False)])
+        yield site.unbroadcast(place, share)
+
+
+@rule("tile.mask")
+def _mask(site: Site, g: Cotangent) -> Shares:
+    axis = site.op["axis"]
+    yield 0, g.guarded([Guard(site.operands[1], axis=axis, size=site.out.tile.sizes[axis])])
+
+
+def _to_extremes(b: NestBuilder, g: Cotangent, x: Value, extreme: Value, axes: Sequence[str]) -> Cotangent:
+    """The gradient of a maximum or a minimum, in equal parts for the elements that reach it."""
+    hits = b.math("eq", x, extreme)
+    count = b.reduced(b.cast(hits, x.dtype), axes)
+    return g.becoming(b.math("div", g.value, count)).guarded([Guard(hits)])
+
+
+@rule("tile.reduce")
+def _reduce(site: Site, g: Cotangent) -> Shares:
+    b, (x,), axes = site.b, site.operands, [site.op["over"]]
+    if site.op["by"] == "add":
+        yield 0, g
+    elif site.op["by"] == "mul":
+        is_zero = b.math("eq", x, 0)
+        safe, zeros = b.math("where", is_zero, 1, x), b.cast(is_zero, x.dtype)
+        others = b.math("div", b.reduced(safe, axes, "mul"), safe)
+        no_other_zero = b.math("eq", b.reduced(zeros, axes), zeros)
+        yield 0, g.becoming(b.math("mul", g.value, others)).guarded([Guard(no_other_zero)])
+    else:
+        yield 0, _to_extremes(b, g, x, site.out, axes)
+
+
+def product_dtype(dtype: DType) -> DType:
+    """The type in which the gradient of a product of `dtype` is multiplied."""
+    return dtype if dtype.size > 1 else BF16
+
+
+@rule("tile.dot")
+def _dot(site: Site, g: Cotangent) -> Shares:
+    if site.op.get("semiring"):
+        yield from _semiring(site, g)
+        return
+    b, parts = site.b, Contraction.of(site.op)
+    summed = {place: (parts.right, parts.left)[place] for place in site.wanted}
+    dtype, every = product_dtype(site.operands[0].dtype), sum(summed.values(), ())
+    if all(summed.values()):
+        g = replace(g, value=b.cast(g.value, dtype))
+    g = g.settled(b, lambda guard: guard.touches(every))  # once, so that both products read one tile
+    for place, over in summed.items():
+        other, ready = site.operands[1 - place], g.across(b, over)
+        if not over:
+            yield place, ready.becoming(b.math("mul", b.widened(ready.value), b.widened(other)))
+            continue
+        other = b.cast(other, dtype)
+        for guard in (x for x in g.guards if x.touches(over) and set(x.axes) <= set(other.tile.axes)):
+            other = guard.applied(b, other)
+        factors = (b.spread(b.cast(ready.value, dtype), site.out.tile.sizes), other)[:: 1 - 2 * place]
+        precision = site.op.get("precision") if dtype is F32 else None
+        yield place, ready.becoming(b.value("tile.dot", *factors, over=over, precision=precision))
+
+
+def _semiring(site: Site, g: Cotangent) -> Shares:
+    b = site.b
+    sums = b.math("add", *map(b.widened, site.operands))
+    each = _to_extremes(b, g, sums, site.out, site.op["over"])
+    yield from (site.unbroadcast(place, each, sums) for place in site.wanted)

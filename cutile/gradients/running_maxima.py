@@ -1,0 +1,334 @@
+"""Makes plain sums of those that decay by `exp(old - new)` of a running maximum, as an online softmax's do.
+
+    new = max(top, max(s)); acc = acc * exp(top - new) + f(exp(s - new))      ->      acc = acc + f(exp(s - last))
+
+The decays telescope, so each step may as well use the `last` maximum, which the walk as written has found. Its steps
+are then independent. A maximum that cancels out of every result has no gradient, here or anywhere else.
+
+If the sum is then divided by the sum of the weights, the weights are divided instead. The sum's gradient is then the
+output's own, and that of the divisor is `-Σ gradient × output`, for which no sum need be saved.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from cutile.gradients.building import Copies, NestBuilder
+from cutile.gradients.flow import Stores, active_in
+from cutile.gradients.shifts import SHIFT, Response, Responses, addends, is_nonnegative
+from cutile.gradients.space import Space
+from cutile.grammar.nodes import Block, Op, Value
+from cutile.lowering.analysis.ir import constant_of, enclosing, find, made_by, maker, together, within
+from cutile.lowering.analysis.uses import ancestry, inputs, leading_to, reachable, users
+from cutile.lowering.rewrite import Replacement
+
+_EXPONENTIALS = {"math.exp": "log", "math.exp2": "log2"}
+_MODEST = 1e4
+
+
+def freeze_maxima(space: Space, nest: Op, sources: Collection[Value], results: Collection[Value]) -> Op:
+    active, idle = active_in(nest, sources, results), dict[Value, Response | None]()
+    for op in reversed(find(nest, "math.max", "tile.reduce")):
+        if op.get("by", "max") == "max" and op.result in active:
+            shifted = Responses(nest.body.ops, idle | {op.result: SHIFT}, op.result.tile.axes)
+            idle |= {op.result: None} if active.isdisjoint(shifted.escaping) else {}
+    b = NestBuilder(space)
+    nest = b.copy_nest(
+        nest, lambda op, copies: b.frozen(*b.copy_op(op, copies)) if op.results and op.result in idle else None
+    )
+    while online := next(_online_sums(nest, active := active_in(nest, sources, results)), None):
+        nest = _Freezer(space, nest, online, active).rewritten()
+    return nest
+
+
+@dataclass
+class _OnlineSum:
+    """A `walk` that carries a maximum at the position `top`, which some step takes from `old` to `new`.
+
+    For each sum, by position: its value there, its product with the decay, that decay, and the terms that are added.
+    """
+
+    walk: Op
+    top: int
+    old: Value
+    new: Value
+    responses: Responses  # to `new`
+    sums: dict[int, tuple[Value, Value, Value, list[Value]]]
+
+    @property
+    def weights(self) -> list[Op]:
+        terms = ancestry(term for *_, each in self.sums.values() for term in each)
+        return [op for op in find(self.walk, *_EXPONENTIALS) if op.result in terms and op.result in self.responses]
+
+    @property
+    def totals(self) -> list[Value]:
+        """The results that are sums of the bare weights."""
+        is_bare = {place: all(map(_is_bare, terms)) for place, (*_, terms) in self.sums.items()}
+        return [self.walk.results[place] for place in self.sums if is_bare[place]]
+
+
+def _is_bare(term: Value) -> bool:
+    op = made_by(term, "tile.reduce", "tile.mask", "math.cast", "math.where", *_EXPONENTIALS)
+    if op and op.name == "math.where":
+        return constant_of(op.operands[2]) == 0 and made_by(op.operands[1], *_EXPONENTIALS) is not None
+    return op is not None and (op.name in _EXPONENTIALS or _is_bare(op.operands[0]))
+
+
+def _online_sums(nest: Op, active: set[Value]) -> Iterator[_OnlineSum]:
+    """Last first, as what one walk leaves may be where the next begins."""
+    paths = enclosing(nest)
+    walks = [walk for walk in reversed(find(nest, "tile.walk")) if not find(walk, "tile.store")]
+    for walk in sorted(walks, key=lambda walk: len(paths[walk])):
+        block, state = _updating(walk.body, walk.body.arguments[1:])
+        for top in range(len(state)):
+            online = _online_sum(walk, block, state, top)
+            if online and any(walk.results[place] in active for place in online.sums):
+                yield online
+
+
+def _updating(block: Block, state: Sequence[Value]) -> tuple[Block, Sequence[Value]]:
+    """The body that changes a state, within walks and branches that only pass it through, and the state in there."""
+    op = block.yielded[0].source if state else None
+    if op not in block.ops or op is None or op.results != block.yielded:
+        return block, state
+    if any(x in state for other in block.ops if other is not op for x in inputs(other)):
+        return block, state
+    if (
+        op.name == "tile.walk"
+        and op.operands[1:] == state
+        and all(x not in state for x in inputs(together(op.body.ops)))
+    ):
+        return _updating(op.body, op.body.arguments[1:])
+    if op.name == "tile.if" and op.bodies[1].yielded == state:
+        return _updating(op.body, state)
+    return block, state
+
+
+def _online_sum(walk: Op, block: Block, state: Sequence[Value], top: int) -> _OnlineSum | None:
+    old, new = state[top], block.yielded[top]
+    behind = ancestry([new])
+    if not any(old in op.operands and op.result in behind for op in block.ops if op.name in ("math.max", "math.min")):
+        return None
+    to_new = Responses(block.ops, {new: SHIFT}, new.tile.axes, exact=True)
+    to_old = Responses(block.ops, {old: SHIFT, new: None}, new.tile.axes, exact=True)
+    decaying = {state[i]: i for i, x in enumerate(block.yielded) if i != top and (x in to_new or x in to_old)}
+    others = [x for x, own in zip(block.yielded, state, strict=True) if own not in decaying]
+    sums = {}
+    for own, place in decaying.items():
+        parts = addends(block.yielded[place])
+        product = next((x for x in parts if made_by(x, "math.mul") and own in maker(x).operands), None)
+        if product is None:
+            return None
+        decay, terms = (
+            maker(product).operands[maker(product).operands[0] is own],
+            [x for x in parts if x is not product],
+        )
+        response = to_new.get(decay)
+        fits = response and response.kind == "scale" and response.times(-1).is_like(to_old.get(decay))
+        if not (response and fits and _is_decay(decay, old, new, walk) and len(terms) + 1 == len(parts)):
+            return None
+        if any(x in to_old or not response.is_like(to_new.get(x)) for x in terms):
+            return None
+        sums[place], others = (own, product, decay, terms), others + terms
+    return _OnlineSum(walk, top, old, new, to_new, sums) if ancestry(others).isdisjoint(decaying) else None
+
+
+def _between(value: Value, ends: Collection[Value]) -> set[Value]:
+    """What a value is computed from, back to some others."""
+    return reachable([value], lambda x: inputs(x.source) if x.source and x not in ends else ())
+
+
+def _is_decay(decay: Value, old: Value, new: Value, walk: Op) -> bool:
+    """Whether it owes nothing else to the step, and is 1 if the maximum has not moved."""
+    inner = {x for op in within(walk) for body in op.bodies for x in body.arguments}
+    behind = _between(decay, [old, new])
+    tied = {x for x in behind if not _between(x, [old, new]).isdisjoint([old, new])}
+    for op in (x.source for x in tied - {old, new} if x.source):
+        is_scaled = op.name in ("math.mul", "math.div") and any(
+            made_by(x, *_EXPONENTIALS) for x in _between(op.result, [old, new]) & tied - {old, new}
+        )
+        if is_scaled or (op.name in ("math.add", "math.sub") and not tied.issuperset(op.operands)):
+            return False
+    return inner.isdisjoint(behind - {old, new})
+
+
+class _Freezer:
+    """`quotients` has, for each sum that is divided by the sum of the weights, the ops that scale it."""
+
+    def __init__(self, space: Space, nest: Op, online: _OnlineSum, active: set[Value]) -> None:
+        self.b, self.nest, self.online, self.walk = NestBuilder(space), nest, online, online.walk
+        self.uses, self.axes = users(nest), online.new.tile.axes
+        self.block = next(x for x in enclosing(nest)[self.walk][-1].bodies if self.walk in x.ops)
+        self.later = self.block.ops[self.block.ops.index(self.walk) + 1 :]
+        seeds = {self.walk.results[i]: online.responses[decay] for i, (_, _, decay, _) in online.sums.items()}
+        responses = Responses(self.later, seeds | {self.walk.results[online.top]: SHIFT}, self.axes, online.totals)
+        self.is_idle = active.isdisjoint(responses.escaping)
+        found = {place: chain for place in online.sums if self.is_idle and (chain := self.scaling(place))}
+        first = next(iter(found.values()), [])
+        self.quotients = {place: chain for place, chain in found.items() if _factors(chain) == _factors(first)}
+        self.surrogates: dict[Value, Value] = {}
+        self.alive: Value | None = None
+
+    def scaling(self, place: int) -> list[tuple[Op, int]]:
+        """The ops that scale a sum by factors for each row, with its position in each, up to the one that divides."""
+        online, value, chain = self.online, self.walk.results[place], []
+        weights, decays = online.weights, [online.responses[x[2]] for x in online.sums.values()]
+        if (
+            value in online.totals
+            or len(weights) != 1
+            or not all(map(online.responses[weights[0].result].is_like, decays))
+        ):
+            return []
+        known = [*online.totals, *self.b.space.positive]
+        while len(self.uses[value]) == 1 and (op := self.uses[value][0]) in self.later:
+            own = op.operands.index(value)
+            if op.name != "math.mul" and (op.name, own) != ("math.div", 0):
+                break
+            factor, behind = op.operands[1 - own], leading_to([op.operands[1 - own]], self.later)
+            is_plain = not any(x.bodies or "origins" in x.attributes for x in behind)
+            if not (is_plain and set(factor.tile.axes) <= set(self.axes) and is_nonnegative(factor, known)):
+                break
+            chain.append((op, own))
+            divisors = [x.operands[1] for x in (*behind, op) if x.name == "math.div"]
+            if not ancestry(divisors).isdisjoint(online.totals):
+                return chain
+            value = op.result
+        return []
+
+    def rewritten(self) -> Op:
+        return self.b.copy_nest(self.nest, self.rule)
+
+    def rule(self, op: Op, copies: Copies) -> Replacement:
+        if op is self.walk:
+            return self.sums(copies)
+        for place, chain in self.quotients.items():
+            if op is chain[-1][0]:
+                return self.quotient(place, copies)
+        return None
+
+    def factor(self, copies: Copies) -> Value:
+        """What a quotient's sum is multiplied by."""
+        chain = next(iter(self.quotients.values()))
+        self.b.copy_ops(leading_to([x for _, x in _factors(chain)], self.later), copies)
+        value = self.b.constant(1, chain[0][0].result.dtype)
+        for name, factor in _factors(chain):
+            value = self.b.value(name, value, copies[factor])
+        return value
+
+    def sums(self, copies: Copies) -> list[Value]:
+        b, online, walk = self.b, self.online, self.walk
+        results = list(b.copy_op(walk, Copies(copies)))
+        last, factor = b.frozen(results[online.top]) if self.is_idle else results[online.top], None
+        if self.quotients:
+            plain = Copies(copies | dict(zip(walk.results, map(b.frozen, results), strict=True)))
+            factor = b.frozen(self.factor(plain))
+            is_finite = b.math("and", b.math("lt", 0, factor), b.math("lt", factor, math.inf))
+            self.alive = b.math("and", is_finite, b.math("ne", plain[online.totals[0]], 0))
+        firsts = [b.constant(0, x.tile) if i in online.sums else copies[x] for i, x in enumerate(walk.operands[1:])]
+        second = b.begin(walk.name, copies[walk.operands[0]], *firsts, **walk.attributes | {"origins": None})
+        b.copy_bodies(walk, second, Copies(copies), lambda op, inner: self.step(op, inner, last, factor))
+        sums = b.end(second)
+        for place in online.sums:
+            total, carried_in = sums[place], self.carried_in(place, copies, last)
+            if factor and place in self.quotients:
+                carried_in = carried_in and b.math("mul", carried_in, factor)
+            elif factor and self.alive:
+                total = b.math("where", self.alive, b.math("div", total, factor), 0)
+            self.surrogates[walk.results[place]] = total = b.math("add", total, carried_in) if carried_in else total
+            results[place] = b.frozen(results[place]) if place in self.quotients else b.follow(results[place], total)
+        results[online.top] = last
+        return results
+
+    def carried_in(self, place: int, copies: Copies, last: Value) -> Value | None:
+        """What is left at the end of the value that a sum began with."""
+        online, first, decay = self.online, self.walk.operands[1 + place], self.online.sums[place][2]
+        if constant_of(first) == 0:
+            return None
+        inner = Copies(copies | {online.old: copies[self.walk.operands[1 + online.top]], online.new: last})
+        behind = _between(decay, [online.old, online.new]) - {online.old, online.new}
+        self.b.copy_ops((op for op in self.walk.body.walk() if not behind.isdisjoint(op.results)), inner)
+        return self.b.math("mul", copies[first], inner[decay])
+
+    def step(self, op: Op, copies: Copies, last: Value, factor: Value | None) -> Replacement:
+        online = self.online
+        if op.results == [online.new]:
+            return last
+        for own, product, *_ in online.sums.values():
+            if op.results == [product]:
+                return copies[own]
+        return self.weight(op, copies, factor) if op.name in _EXPONENTIALS and op in online.weights else None
+
+    def weight(self, op: Op, copies: Copies, factor: Value | None) -> Value:
+        """Scores that are masked by -inf become weights that are masked by 0, which later steps can see are zero."""
+        b, (exponent,), masks = self.b, op.operands, []
+        difference = made_by(exponent, "math.sub")
+        if difference and difference.operands[0] not in self.online.responses:
+            scores, top = difference.operands[0], copies[difference.operands[1]]
+            while (mask := made_by(scores, "math.where")) and -math.inf in (
+                fills := [*map(constant_of, mask.operands[1:])]
+            ):
+                masks.append((copies[mask.operands[0]], kept := int(fills[0] == -math.inf)))
+                scores = mask.operands[1 + kept]
+            if factor and self.alive and self.is_modest(scores):
+                top, factor = b.math("sub", top, b.math(_EXPONENTIALS[op.name], factor)), None
+            top = b.math("where", self.alive, top, math.inf) if self.alive else top
+            top.name = top.name or "log_total"
+            value = (
+                b.broadcast(b.math("sub", copies[scores], top), exponent.tile)
+                if not masks
+                else b.math("sub", copies[scores], top)
+            )
+        else:
+            value = copies[exponent]
+        if factor and self.alive:
+            value = b.math("add", value, b.math("where", self.alive, b.math(_EXPONENTIALS[op.name], factor), -math.inf))
+        value = b.value(op.name, value, bounded=True)
+        for test, kept in masks:
+            value = b.math("where", test, *(value, 0)[:: 1 - 2 * kept])
+        return b.broadcast(value, op.result.tile)
+
+    def is_modest(self, scores: Value) -> bool:
+        """Whether the logarithm of the divisor can join the maximum, and be lost in no more than the scores' rounding.
+
+        It would be beside a mask of -1e9, which might be a constant or be loaded.
+        """
+        behind = ancestry([scores], back_to="tile.dot")
+        walked = {axis for op in find(self.walk, "tile.walk") for axis in op["tiles"]}
+        loaded = [x for x in behind if made_by(x, "tile.load") and x.dtype.is_float and walked & set(x.tile.axes)]
+        numbers = [abs(constant_of(x) or 0) for x in behind if made_by(x, "tile.full") and x.dtype.is_float]
+        return self.precision() <= 2 and not loaded and all(number <= _MODEST for number in numbers)
+
+    def precision(self) -> int:
+        """The bytes in an operand of the walk's products."""
+        return max(
+            (op.operands[0].dtype.size for op in find(self.walk, "tile.dot")), default=self.online.new.dtype.size
+        )
+
+    def quotient(self, place: int, copies: Copies) -> Value:
+        b, op = self.b, self.quotients[place][-1][0]
+        assert self.alive is not None
+        (value,) = b.copy_op(op, copies)
+        known = b.frozen(self.stored(op.result) or value)
+        change = b.math("mul", known, b.math("where", self.alive, b.math("log", self.factor(copies)), 0))
+        return b.follow(value, b.math("add", self.surrogates[self.walk.results[place]], change))
+
+    def stored(self, value: Value) -> Value | None:
+        """A value as loaded from an output that holds it, no more coarsely than the products take their operands."""
+        b, stores = self.b, Stores(self.nest, self.b.axes)
+        forms = [value, *(op.result for op in self.uses[value] if op.name == "math.cast")]
+        for store in (op for x in forms for op in self.uses[x] if op.name == "tile.store" and op in self.nest.body.ops):
+            tensor, region, stored = store.operands
+            is_whole = (
+                region is self.nest.body.arguments[0] and stores.of[tensor.name] == [store] and stores.is_once(store)
+            )
+            is_fine = all(x.dtype.is_float and x.dtype.size >= max(self.precision(), 2) for x in (tensor, stored))
+            if is_whole and is_fine and b.space.access[tensor] == "write":
+                loaded = b.value("tile.load", tensor, b.root)
+                return b.cast(loaded, value.dtype) if loaded.tile.shape == value.tile.shape else None
+        return None
+
+
+def _factors(chain: Sequence[tuple[Op, int]]) -> list[tuple[str, Value]]:
+    return [(op.name, op.operands[1 - own]) for op, own in chain]

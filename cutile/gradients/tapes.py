@@ -1,0 +1,187 @@
+"""Keeps in memory what a backward pass cannot compute again, or only dearly. A *tape* has a slot for each iteration.
+
+The forward pass *saves* what it loads from an `update` operand, and the results of its outermost walks. The state of a
+walk at each step is *replayed* instead: a kernel at the start of the backward pass walks again, and writes it down.
+Every such value gets a tape, and only those are written that the backward pass turns out to read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from cutile.gradients.building import LOOPS, Copies, NestBuilder, cut_axes
+from cutile.gradients.reverse import values_only
+from cutile.gradients.space import Space
+from cutile.grammar.dtypes import DType
+from cutile.grammar.nodes import Block, Op, Value
+from cutile.grammar.types import ValueType
+from cutile.grammar.verifier import verify
+from cutile.lowering.analysis.integers import affine_form
+from cutile.lowering.analysis.ir import enclosing, find, maker, together
+from cutile.lowering.analysis.uses import users
+from cutile.lowering.rewrite import Index, Replacement, Rewriter
+from cutile.lowering.transforms.dce import dce
+
+_SMALL = 1024  # elements: a result of no more is saved even if it is cheap to compute again
+
+
+class _Digit(NamedTuple):
+    """One axis of one of the loops around a value. It takes at `most` so many tiles, if that is fixed."""
+
+    loop: int
+    axis: str
+    size: int
+    most: int | None
+    groups: str | None
+
+    def count(self, extent: Any) -> Any:
+        """`extent` gives an axis's, as a number or as an `Index`."""
+        tiles = self.most or (extent(self.axis) + (self.size - 1)) // self.size
+        return tiles + extent(self.groups) + 1 if self.groups else tiles
+
+
+class Slots:
+    """Numbers the iterations of some nested loops, along all their axes or `only` some."""
+
+    def __init__(self, space: Space, loops: Sequence[Op], only: Collection[str] | None = None) -> None:
+        self.digits = digits = [x for x in _digits(loops) if only is None or x.axis in only]
+        self.axis = space.axis("slot", lambda extents: math.prod(x.count(extents.__getitem__) for x in digits))
+
+    def number(self, b: Rewriter, loops: Sequence[Op]) -> Value:
+        number = b.index(0)
+        for digit in self.digits:
+            loop, region = loops[digit.loop], loops[digit.loop].body.arguments[0]
+            first = _start(b, loop.operands[0], digit.axis) if digit.loop else 0
+            place = (_start(b, region, digit.axis) - first) // digit.size
+            number = number * digit.count(b.extent) + (
+                place + _start(b, region, digit.groups) if digit.groups else place
+            )
+        return number.named("slot").value
+
+
+def _start(b: Rewriter, region: Value, axis: str) -> Index:
+    return b.index(b.start(region, axis) if isinstance(b, NestBuilder) else b.value("tile.start", region, axis=axis))
+
+
+def _digits(loops: Sequence[Op]) -> Iterator[_Digit]:
+    for number, loop in enumerate(loops):
+        for axis, size in loop["tiles"].items():
+            longest = _longest(loop.operands[0], axis) if number else None
+            groups = next(iter(cut_axes(loop))) if axis == loop.get("runs") else None
+            yield _Digit(number, axis, size, longest and -(-longest // size), groups)
+
+
+def _longest(region: Value, axis: str) -> int | None:
+    """What a region's window on an axis is no longer than, if that is known."""
+    lengths = [size for cut, size in region.region.cuts if cut == axis]
+    while op := region.source:
+        if op.name == "tile.range" and op["axis"] == axis:
+            length = affine_form(op.operands[2]).plus(affine_form(op.operands[1]), -1)
+            lengths += [] if length.terms else [max(length.constant, 1)]
+        region = op.operands[0]
+    return min(lengths, default=None)
+
+
+class Tape:
+    """Memory for a tile in each iteration of some loops. It holds the overhang too."""
+
+    def __init__(self, space: Space, name: str, type: ValueType, loops: Sequence[Op]) -> None:
+        self.slots = Slots(space, loops)
+        self.names = {axis: space.places(axis, type.sizes[axis]) for axis in space.in_memory_order(type.axes)}
+        self.tensor = space.tensor(name, type.dtype, [self.slots.axis, *self.names.values()])
+
+    def _region(self, b: Rewriter, loops: Sequence[Op]) -> Value:
+        return b.value("tile.route", loops[0].body.arguments[0], self.slots.number(b, loops), axis=self.slots.axis)
+
+    def write(self, b: Rewriter, loops: Sequence[Op], value: Value, tensor: Value | None = None) -> None:
+        value = b.value("tile.rename", value, axes=self.names) if self.names else value
+        b.op("tile.store", tensor or self.tensor, self._region(b, loops), value)
+
+    def read(self, b: NestBuilder, dtype: DType) -> Value:
+        loaded = b.value("tile.load", self.tensor, self._region(b, b.loops))
+        return b.cast(b.renamed(loaded, {new: old for old, new in self.names.items()}), dtype)
+
+
+def with_saves(space: Space, nest: Op) -> tuple[Op, dict[Value, Tape]]:
+    """The nest reading what the forward pass can save, and the tape for each of those values of the kernel."""
+    b, tapes = NestBuilder(space), {}
+
+    def rule(op: Op, copies: Copies) -> Replacement:
+        if "origins" not in op.attributes:
+            return None
+        results = list(b.copy_op(op, copies, rule, origins=None))
+        for place, origin in enumerate(op["origins"]):
+            if not op.bodies or origin.tile.count <= _SMALL or find(op, "tile.dot"):
+                name = origin.name or (op.name == "tile.load" and op.operands[0].name) or "state"
+                tapes[origin] = tape = Tape(space, f"saved_{name}", origin.tile, b.loops)
+                results[place] = b.follow(tape.read(b, origin.dtype), results[place])
+        return results
+
+    return b.copy_nest(nest, rule), tapes
+
+
+def saving_forward(space: Space, tapes: Mapping[Value, Tape]) -> Op:
+    """The kernel, with one more operand for each value that it saves."""
+    copies: dict[Value, Value] = {}
+    kernel = space.kernel.clone(copies)
+    paths = enclosing(kernel)
+    for origin, tape in tapes.items():
+        op, tensor = maker(copies[origin]), Value(replace(tape.tensor.tensor, access="write"), tape.tensor.name)
+        b = Rewriter(Block(), space.axes, op.location)
+        tape.write(b, [x for x in paths[op] if x.name in LOOPS], copies[origin], tensor)
+        block = next(body for body in paths[op][-1].bodies if op in body.ops)
+        block.ops[block.ops.index(op) + 1 : 0] = b.block.ops
+        kernel.body.arguments.append(tensor)
+    kernel.attributes["axes"] = space.axes_for(kernel) | kernel["axes"]
+    if kernel.attributes.pop("atomic", None):  # under which no block would hold a walk's whole result
+        kernel.attributes.pop("split", None)
+    verify(kernel)
+    return kernel
+
+
+def taped(space: Space, nest: Op) -> Op:
+    """The nest writing each walk's state at each step. Only a step that is taken in reverse reads it back."""
+    b, uses = NestBuilder(space), users(nest)
+
+    def rule(op: Op, copies: Copies) -> Replacement:
+        if op.name != "tile.walk":
+            return None
+        walk = b.begin(op.name, *copies.of(op.operands), **op.attributes)
+        with b.enter(walk) as (step, *state):
+            copies[op.body.arguments[0]] = step
+            for old, new, result in zip(op.body.arguments[1:], state, op.results, strict=True):
+                type = new.tile.with_dtype(_kept_as(old, uses))
+                tape = Tape(space, f"each_{result.name or old.name or 'state'}", type, b.loops)
+                tape.write(b, b.loops, b.cast(new, type.dtype))
+                copies[old] = b.follow(tape.read(b, new.dtype), new, when="reversed")
+            b.copy_ops(op.body.ops, copies, rule)
+        return b.end(walk)
+
+    return b.copy_nest(nest, rule)
+
+
+def _kept_as(state: Value, uses: Mapping[Value, list[Op]]) -> DType:
+    """A state that is rounded to 16 bits for a product, and else only scaled and added to, is kept so rounded."""
+    casts = [op.result for op in uses[state] if op.name == "math.cast" and op.result.dtype.size == 2]
+    is_linear = all(op.name in ("math.cast", "math.mul", "math.add", "math.sub") for op in uses[state])
+    for cast in casts if is_linear and state.dtype.is_float else ():
+        takers = [x for op in uses[cast] for x in (uses[op.result] if op.name == "tile.mask" else [op])]
+        if cast.dtype.is_float and any(op.name == "tile.dot" for op in takers):
+            return cast.dtype
+    return state.dtype
+
+
+def replay(space: Space, nest: Op, tapes: Collection[Value]) -> Op:
+    """A `taped` nest that only writes some of its tapes."""
+    b = NestBuilder(space)
+
+    def rule(op: Op, copies: Copies) -> Replacement:
+        if op.name == "tile.store" and op.operands[0] in tapes:
+            return None
+        return values_only(b, op, copies, rule)
+
+    dce(together([level := b.copy_nest(nest, rule)]))
+    return level
