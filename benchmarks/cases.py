@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import cutile as ct
-from benchmarks import calls, kernels, model_cases, user_cases
+from benchmarks import calls, gradient_cases, kernels, model_cases, user_cases
 from benchmarks.case import COPIES, Case, Group, Operand, heads, op, product
 
 
@@ -142,6 +142,7 @@ TINY = {
     "grouped_matmul": experts(8, 64, 512, 512),
     "conv2d": layer(1, 14, 64),
     "linear_attention": replace(model_cases.recurrence(1, 1, 8), small=model_cases.recurrence(1, 1, 2)),
+    "linear_cross_entropy": gradient_cases.losses(16, 1024, 256),
     "sample": model_cases.sampling(1, 32000),
 }
 _TINY_PEERS = {

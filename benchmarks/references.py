@@ -138,6 +138,7 @@ REFERENCES = {
     "block_sparse": _block_sparse,
     "linear_attention": _linear_attention,
     "scaled_matmul": _scaled_matmul,
+    "linear_cross_entropy": lambda x, w, labels: functional.cross_entropy((x @ w.T).float(), labels, reduction="none"),
     "sample": _sample,
     "norm_and_quantize": _norm_and_quantize,
     "experts_up": _experts_up,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from sys import modules
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,10 +36,11 @@ from cutile.runtime.binding.aliasing import check_outputs, in_place
 from cutile.runtime.binding.specialization import Call
 from cutile.runtime.launch.dispatch import Launcher, log
 from cutile.runtime.launch.variants import Variant
-from cutile.runtime.pytorch.watchers import is_traced
+from cutile.runtime.watchers import is_traced
 
 if TYPE_CHECKING:
     from cutile.explain import Explanation
+    from cutile.gradients.calling import Gradient
     from cutile.runtime.ahead_of_time import BuiltKernel
     from cutile.runtime.cache.binary import Binary
     from cutile.simulator import Report
@@ -86,6 +87,11 @@ def _require_schedule(schedule: object) -> None:
         raise TileError(f"with_schedule was given {schedule!r}", "pass a ct.Schedule, as in ct.Schedule(depth=3)")
 
 
+def _derive(ir: Op, wrt: Collection[str] | None, of: Collection[str] | None, deterministic: bool) -> Gradient:
+    gradient: Gradient = imported("cutile.gradients.calling").gradient_of(ir, Module, wrt, of, deterministic)
+    return gradient
+
+
 class Bound(NamedTuple):
     """A call as the simulator takes it: the IR that would run, arguments on the host, and every axis's extent."""
 
@@ -111,6 +117,11 @@ class Program(Launcher):
     def _ir_for(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Op, Call]:
         variant, call = self._resolve(args, keywords)
         return variant.ir, call
+
+    def _derive(
+        self, ir: Op, wrt: Collection[str] | None, of: Collection[str] | None = None, deterministic: bool = False
+    ) -> Gradient:
+        return _derive(ir, wrt, of, deterministic)
 
     @user_facing
     def check(self, /, *args: Any, **keywords: Any) -> Report:
@@ -140,7 +151,7 @@ class Kernel(Program):
         self._constants = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
         self._takes_any_constant = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._traces: dict[Hashable, _Traces] = {}
-        self._scheduled: dict[Schedule, Kernel] = {}
+        self._scheduled: dict[tuple[Schedule, int], Kernel] = {}
         if any(p.kind is p.VAR_POSITIONAL for p in parameters):
             raise TileError(f"{self.name} takes *args", "give each operand and scalar a parameter of its own")
         for name, spec in specs.items():
@@ -163,10 +174,11 @@ class Kernel(Program):
             from cutile.runtime.pytorch import custom_ops
 
             return custom_ops.Scheduled(self, schedule)  # type: ignore[return-value]
-        known = self._scheduled.get(schedule)
-        return known or remember(
-            self._scheduled, schedule, Kernel(self.function, self.specs, schedule), _MOST_REMEMBERED
-        )
+        if (key := (schedule, id(self._own_gradient))) not in self._scheduled:
+            scheduled = Kernel(self.function, self.specs, schedule)
+            scheduled._own_gradient = self._own_gradient
+            return remember(self._scheduled, key, scheduled, _MOST_REMEMBERED)
+        return self._scheduled[key]
 
     @user_facing
     def trace(self, /, *args: Any, **keywords: Any) -> Module:
@@ -334,7 +346,7 @@ class Module(Program):
             raise TileError(f"{self.name} is lowered, so its schedule is built in", "schedule the first-level module")
         ir = self.ir.clone()
         ir.attributes = {name: x for name, x in ir.attributes.items() if name not in FIELDS} | schedule.attributes()
-        return Module(ir)
+        return Module(ir).with_gradient(self._own_gradient) if self._own_gradient else Module(ir)
 
     @user_facing
     def emit(self) -> str:
@@ -401,4 +413,4 @@ def load(folder: str | os.PathLike[str]) -> dict[str, BuiltKernel]:
     """The kernels, by name, that `cutile build` wrote to a folder."""
     from cutile.runtime import ahead_of_time
 
-    return ahead_of_time.load(folder)
+    return ahead_of_time.load(folder, _derive)

@@ -24,7 +24,17 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[demo.demo, stages.lower, stages.emit, run.run, check.check, explain.explain, stages.build, cache.group],
+    commands=[
+        demo.demo,
+        stages.lower,
+        stages.emit,
+        stages.grad,
+        run.run,
+        check.check,
+        explain.explain,
+        stages.build,
+        cache.group,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="cutile")

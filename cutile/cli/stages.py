@@ -1,7 +1,8 @@
-"""The commands that take a `.tile` file towards a binary: `lower`, `emit` and `build`."""
+"""The commands that take a `.tile` file towards a binary: `lower`, `emit` and `build`; and `grad`."""
 
 from __future__ import annotations
 
+import urllib.parse
 from pathlib import Path
 
 import click
@@ -42,6 +43,31 @@ def lower(module: Module, to: Phase | None, passes: str | None, print_after_all:
 def emit(module: Module, form: str) -> None:
     """Print a kernel's CuTe DSL, PTX or SASS. No GPU is needed."""
     click.echo(module.emit() if form == "dsl" else getattr(module.compile(), form), nl=False)
+
+
+@click.command()
+@module_argument
+@click.option("--wrt", metavar="A,B", help="The operands that get a gradient.  [default: all loaded floats]")
+@click.option("--of", metavar="C,D", help="The outputs that are given one.  [default: all floats]")
+@click.option("--deterministic", is_flag=True, help="Use no atomic additions.")
+@click.option(
+    "-o", "--output", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Save each as NAME.tile."
+)
+def grad(module: Module, wrt: str | None, of: str | None, deterministic: bool, output: Path | None) -> None:
+    """Print the kernels of a backward pass, in the order in which they run.
+
+    If the forward pass saves anything, it comes first.
+    """
+    wanted, given = (None if names is None else names.replace(",", " ").split() for names in (wrt, of))
+    gradient = module.gradient(wrt=wanted, of=given, deterministic=deterministic)
+    if output is None:
+        click.echo(gradient, nl=False)
+        return
+    output.mkdir(parents=True, exist_ok=True)
+    forward = {f"{module.name}_forward": gradient.forward} if gradient.saved else {}
+    for name, kernel in (forward | gradient.kernels).items():
+        (path := output / f"{urllib.parse.quote(name, safe='')}.tile").write_text(str(kernel), "utf-8")
+        click.echo(path)
 
 
 @click.command()

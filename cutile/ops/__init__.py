@@ -2,6 +2,7 @@
 
 from cutile.ops._attention import attention
 from cutile.ops._conv import conv2d
+from cutile.ops._cross_entropy import linear_cross_entropy
 from cutile.ops._grouped import grouped_matmul
 from cutile.ops._linear import linear_attention
 from cutile.ops._matmul import gated_matmul, matmul
@@ -19,6 +20,7 @@ __all__ = [
     "grouped_matmul",
     "layer_norm",
     "linear_attention",
+    "linear_cross_entropy",
     "matmul",
     "paged_attention",
     "quantize",

@@ -27,7 +27,7 @@ from cutile.ops._views import unsqueezed
 from cutile.runtime.arrays.memory import ArrayInfo
 from cutile.runtime.binding.specialization import describe_operand
 from cutile.runtime.launch.occupancy import processors
-from cutile.runtime.pytorch.watchers import TORCH_TYPES
+from cutile.runtime.watchers import TORCH_TYPES
 
 _WIDEST_HEAD = 576
 _WIDEST_ROW = 8 * _WIDEST_HEAD  # in bytes

@@ -18,7 +18,7 @@ from cutile.runtime.arrays import device, empty_like, keep_until_done, restride,
 from cutile.runtime.arrays.memory import HOST, ArrayInfo, dense_strides
 from cutile.runtime.binding.specialization import Described, describe_operand
 from cutile.runtime.launch.dispatch import Direct
-from cutile.runtime.pytorch.watchers import PLANNED, TORCH_TYPES, hot
+from cutile.runtime.watchers import PLANNED, TORCH_TYPES, hot
 
 OPS: dict[str, Callable[..., Any]] = {}  # by name, as users call them
 

@@ -12,6 +12,7 @@ import torch
 from cutile.common.dtypes import dtype_of
 from cutile.common.invariance import batch_invariant, mode
 from cutile.grammar.errors import TileError
+from cutile.ops import _gradients  # noqa: F401  (it fills a table)
 from cutile.ops._checks import default_dtype, element_type
 from cutile.ops._plans import OPS
 from cutile.ops._weights import QuantizedWeight
@@ -102,6 +103,10 @@ def _convolved(x: Any, w: Any, bias: Any, *, stride: list[int], padding: Any, di
     return x.new_empty((x.shape[0], *(sizes if padding else x.shape[1:3]), w.shape[0]))
 
 
+def _losses(x: Any, weight: Any, labels: Any, **options: Any) -> Any:
+    return x.new_empty(labels.shape, dtype=torch_dtype(dtype_of(x.dtype).arithmetic))
+
+
 def _quantized(a: Any, arrays: Any, format: str, group: int, shape: list[int]) -> Any:
     return a.new_empty((*a.shape[:-1], shape[1]))
 
@@ -158,6 +163,7 @@ _define("paged_attention", _PAGED, "Tensor", _attended)
 _define("linear_attention", _LINEAR, "(Tensor, Tensor)", _recurred)
 _define("sample", _SAMPLE, "Tensor", _sampled)
 _define("grouped_matmul", "Tensor a, Tensor b, Tensor ends", "Tensor", _grouped)
+_define("linear_cross_entropy", "Tensor x, Tensor weight, Tensor labels, *, int ignore_index", "Tensor", _losses)
 _define("conv2d", _CONV, "Tensor", _convolved, _run_conv2d)
 _define("quantized_matmul", _QUANTIZED, "Tensor", _quantized, _run_quantized)
 

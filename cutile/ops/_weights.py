@@ -18,7 +18,7 @@ from cutile.ops._plans import specialise
 from cutile.runtime.arrays import add_torch_view, describe, empty_like, to_numpy, to_torch
 from cutile.runtime.arrays.memory import HOST
 from cutile.runtime.binding.specialization import describe_operand
-from cutile.runtime.pytorch.watchers import is_torch
+from cutile.runtime.watchers import is_torch
 
 FormatName = Literal["int4", "int8", "int2", "nf4", "mxfp4", "fp8"]
 

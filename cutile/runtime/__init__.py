@@ -2,9 +2,10 @@
 
 `ahead_of_time`  folders of built kernels
 `launch`         the path of a call, cold and warm
+`pytorch`        custom ops, autograd and `torch.compile`
 `binding`        from arguments to the facts that a kernel is compiled for
 `cache`          compiling, and compiled kernels on disk
 `arrays`         the arrays of NumPy, PyTorch, cutile and DLPack
-`pytorch`        custom ops, autograd and `torch.compile`
+`watchers`       whether PyTorch must see a call
 `driver`         the CUDA driver
 """

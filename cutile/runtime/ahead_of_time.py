@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,9 +81,15 @@ def _demands(variant: Variant) -> tuple[int, ...]:
 class BuiltKernel(Launcher):
     """The variants of one kernel in a built folder. A call takes the most specific one whose facts hold."""
 
-    def __init__(self, name: str, variants: Sequence[Variant]) -> None:
+    def __init__(self, name: str, variants: Sequence[Variant], derive: Callable[..., Any]) -> None:
         super().__init__(name, [value.name for value in variants[0].ir.body.arguments])
         self.variants = sorted(variants, key=_demands, reverse=True)
+        self.derive = derive
+
+    def _derive(
+        self, ir: Op, wrt: Collection[str] | None, of: Collection[str] | None = None, deterministic: bool = False
+    ) -> Any:
+        return self.derive(ir, wrt, of, deterministic)
 
     def outputs(self, constants: Mapping[str, Any]) -> list[int]:
         return [place for variant in self.variants for place in outputs_of(variant.ir)]
@@ -102,7 +108,8 @@ class BuiltKernel(Launcher):
         raise refusals[-1]
 
 
-def load(folder: str | os.PathLike[str]) -> dict[str, BuiltKernel]:
+def load(folder: str | os.PathLike[str], derive: Callable[..., Any]) -> dict[str, BuiltKernel]:
+    """`derive` gives a kernel's gradient, which is compiled when it is first used."""
     variants: dict[str, list[Variant]] = {}
     for library, kernel in _contents(Path(folder).absolute()).items():
         variants.setdefault(kernel.symbol or "kernel", []).append(_BuiltVariant(kernel, library))
@@ -111,4 +118,4 @@ def load(folder: str | os.PathLike[str]) -> dict[str, BuiltKernel]:
     for name, group in variants.items():
         if len({tuple(value.name for value in variant.ir.body.arguments) for variant in group}) > 1:
             raise TileError(f"the kernels named {name} in {folder} differ in their parameters", "rename one of them")
-    return {name: BuiltKernel(name, group) for name, group in sorted(variants.items())}
+    return {name: BuiltKernel(name, group, derive) for name, group in sorted(variants.items())}

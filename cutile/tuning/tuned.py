@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from cutile.common.shelter import imported
 from cutile.common.tables import remember
 from cutile.common.tracebacks import Result, user_facing
 from cutile.grammar.errors import TileError
+from cutile.grammar.nodes import Op
 from cutile.grammar.phases import is_lowered
 from cutile.grammar.schedule import Schedule
 from cutile.kernels import Kernel, Module
@@ -34,9 +35,15 @@ class Tuned(Launcher):
         self._kernels = [(candidate, self._kernel_for(candidate)) for candidate in candidates]
         self._tuned = {name for candidate in candidates for name in candidate.constants}
         self._winners: dict[Hashable, int] = {}
+        self._own_gradient = kernel._own_gradient
 
     def __repr__(self) -> str:
         return f"<{self.kernel!r} tuned over {len(self._kernels)} candidates>"
+
+    def _derive(
+        self, ir: Op, wrt: Collection[str] | None, of: Collection[str] | None = None, deterministic: bool = False
+    ) -> Any:
+        return self.kernel._derive(ir, wrt, of, deterministic)
 
     def is_constant(self, keyword: str) -> bool:
         return self.kernel.is_constant(keyword)
@@ -54,6 +61,7 @@ class Tuned(Launcher):
         tuning.choose(self.tolerance, afresh=True)
         self._winners.clear()
         self._plans.clear()
+        self._resolved.clear()
         return sorted(tuning.trials, key=lambda trial: (trial.seconds is None, trial.seconds))
 
     def tuning(self, /, *args: Any, **keywords: Any) -> Tuning:

@@ -139,3 +139,11 @@ def test_cache(empty_cache):
     assert f"2 KB  matmul-{'0' * 32}\n1 kernel," in cutile("cache", "list")
     assert cutile("cache", "clear").startswith("removed 1 kernel")
     assert cutile("cache").startswith("0 kernels")
+
+
+def test_grad_prints_or_saves_kernels_that_the_other_commands_take(tmp_path):
+    assert cutile("grad", MATMUL, "--wrt", "b").count("tile.kernel") == 1
+    saved = cutile("grad", MATMUL, "--deterministic", "-o", tmp_path).split()
+    assert [Path(path).stem for path in saved] == ["matmul_d_a", "matmul_d_b"]
+    assert "tile.kernel" in cutile("lower", saved[0])
+    assert "some of a, b, c" in cutile("grad", MATMUL, "--wrt", "z", status=1)

@@ -252,7 +252,7 @@ UNALIGNED = np.zeros(65, np.uint8)[1:].view(np.float32).reshape(4, 4)
         ((np.zeros((4, 4), "u1,f4")["f1"], SQUARE), {}, "elements are misaligned"),
         ((SQUARE, SQUARE, "2"), {}, "factor has no spec, so is a run-time scalar, but was given str"),
         ((SQUARE, SQUARE, SQUARE), {}, "factor=ct.read"),
-        ((SQUARE, SQUARE, 2**63), {}, "does not fit 64 bits"),
+        ((SQUARE, SQUARE, 2**64), {}, "does not fit 64 bits"),
     ],
 )
 def test_bad_calls(args, keywords, message):

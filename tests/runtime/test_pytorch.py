@@ -58,7 +58,8 @@ def test_inductor_takes_a_model_with_changing_sizes_and_outputs_in_place():
             found = run(random(rows, 16), weight, totals[0].view(16))
         torch.testing.assert_close(found, model(random(rows, 16), weight, totals[1]), rtol=1e-3, atol=1e-5)
         torch.testing.assert_close(totals[0], totals[1])
-        assert found.requires_grad
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        found.sum().backward()
 
 
 def test_scalars_and_constants_may_change_between_calls():

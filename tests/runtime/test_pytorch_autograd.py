@@ -1,4 +1,4 @@
-"""Autograd is never misled: a write changes a tensor's version, and a backward pass through a call is refused."""
+"""Autograd is never misled: a write changes a tensor's version, and a backward pass through a call is right."""
 
 import functools
 
@@ -12,7 +12,9 @@ torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 
 from cutile.runtime import ahead_of_time  # noqa: E402
-from tests.support.tensors import assert_same, bump, calls, compiled, random, scale, scaled  # noqa: E402
+from cutile.runtime.pytorch import custom_gradients, custom_ops  # noqa: E402, F401
+from examples.causal_attention import attention  # noqa: E402
+from tests.support.tensors import assert_same, bump, compiled, random, scale, scaled  # noqa: E402
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")]
 
@@ -24,9 +26,17 @@ WAYS = {
 ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
-def assert_refused(loss, name):
-    with pytest.raises(ct.TileError, match=f"reached {name}, which has no gradient"):
-        loss.sum().backward()
+def gradients(function, *args):
+    """Of a loss that weighs every element of the result differently."""
+    args = [x.detach().requires_grad_() for x in args]
+    result = function(*args)
+    return result, torch.autograd.grad(
+        result, args, random(*result.shape, device=result.device), materialize_grads=True
+    )
+
+
+def assert_like(function, reference, *args):
+    torch.testing.assert_close(gradients(function, *args), gradients(reference, *args), rtol=1e-5, atol=1e-5)
 
 
 def writer(kind, x, folder):
@@ -65,56 +75,110 @@ def test_updates_sums_and_views_change_versions_too(device):
         assert whole._version > before[0] and total._version > before[1]
 
 
-@pytest.mark.parametrize("way", ["eager", "aot"])
-@pytest.mark.parametrize("name", calls())
-def test_an_op_runs_forward_and_refuses_a_gradient_for_each_of_its_inputs(name, way):
-    op, args, keywords = calls()[name]
-    expected, given = op(*args, **keywords), {**dict(enumerate(args)), **keywords}
-    for place in [place for place, x in given.items() if torch.is_tensor(x) and x.is_floating_point()]:
-        changed = given | {place: given[place].clone().requires_grad_()}
-        found = WAYS[way](op)(*[changed.pop(place) for place in range(len(args))], **changed)
-        assert_same(found, expected)
-        assert_refused(found[-1], r"\w+")
-
-
 @ways
-def test_a_plain_buffer_that_is_written_from_a_parameter_refuses(way, device):
-    def model(x, buffer):
-        scale(x, buffer[1:])
-        return x + buffer[1:]
+def test_a_part_of_a_plain_buffer_is_written_from_a_parameter(way, device):
+    def model(x):
+        buffer = x.new_ones(9, 32)
+        scale(x.sin(), buffer[1:], then=ct.tanh)
+        return buffer * x[0]
 
-    x, run = random(8, 32, device=device).requires_grad_(), way(model)
-    for through_buffer in (False, True):
-        found = run(x, buffer := torch.zeros(9, 32, device=device))
-        assert_same(found, 3 * x)
-        assert_refused(x + buffer[1:] if through_buffer else found, "scale")
+    x = random(8, 32, device=device)
+    assert_like(way(model), lambda x: torch.cat([x.new_ones(1, 32), (2 * x.sin()).tanh()]) * x[0], x)
 
 
 @ways
 @pytest.mark.parametrize("name", ["scale", "matmul"])
-def test_a_tensor_whose_history_is_overwritten_refuses(name, way, device):
+def test_what_is_overwritten_has_no_gradient_and_the_rest_keeps_its_own(name, way, device):
     def model(a, x, w):
         y = a * 5
-        scale(x, y) if name == "scale" else ops.matmul(x, w, out=y)
+        scale(x, y[2:]) if name == "scale" else ops.matmul(x, w, out=y[2:])
         return y + 1
 
-    x, w = random(8, 32, device=device), 2 * torch.eye(32, device=device)
-    found = way(model)(torch.ones_like(x, requires_grad=True), x, w)
-    assert_same(found, 2 * x + 1)
-    assert_refused(found, name)
+    def reference(a, x, w):
+        return torch.cat([a[:2] * 5, 2 * x if name == "scale" else x @ w]) + 1
+
+    args = [random(rows, 32, device=device) for rows in (10, 8, 32)]
+    assert_like(way(model), reference, *args)
 
 
 @ways
 def test_several_outputs_that_are_views_of_one_tensor(way):
     def model(a):
-        x, totals = (a * 1).chunk(2)
+        whole = a * a
+        x, totals = whole.chunk(2)
         bump(x, totals[0], 1, False)
-        return x * 1
+        return whole * 1
 
-    a = random(16, 32).requires_grad_()
-    found = way(model)(a)
-    assert_same(found, a[:8] + 1)
-    assert_refused(found, "bump")
+    def reference(a):
+        x, totals = (a * a).chunk(2)
+        return torch.cat([x + 1, totals[:1] + (x + 1).sum(0), totals[1:]])
+
+    assert_like(way(model), reference, random(16, 32))
+
+
+@ways
+def test_a_call_in_place(way):
+    def model(a):
+        scale(x := a * 1, x, then=ct.sin)
+        return x
+
+    assert_like(way(model), lambda a: (2 * a).sin(), random(8, 32))
+
+
+@ways
+def test_a_softmax_that_saves_its_statistics(way, device):
+    def model(q, k, v):
+        attention(q, k, v, out := torch.empty_like(q), 0.3, bq=16, bs=16)
+        return out
+
+    def reference(q, k, v):
+        scores = (q @ k.mT * 0.3).masked_fill(q.new_ones(q.shape[2], q.shape[2]).triu(1) > 0, -torch.inf)
+        return scores.softmax(-1) @ v
+
+    run = way(model)
+    for length in (21, 37, 50):  # which makes the sizes symbolic
+        assert_like(run, reference, *random(3, 2, 2, length, 8, device=device))
+
+
+@pytest.mark.parametrize("guess", [custom_gradients.Guess(0, ()), custom_gradients.Guess(2**16, ())])
+def test_a_graph_that_keeps_too_little_makes_the_call_again(guess, monkeypatch):
+    def model(q, k, v):
+        attention(q, k, v, out := torch.empty_like(q), 0.3, bq=16, bs=16)
+        return out
+
+    wrong = custom_gradients.DIFFERENTIABLE["launch"]._replace(guess=lambda *args: guess)
+    monkeypatch.setitem(custom_gradients.DIFFERENTIABLE, "launch", wrong)
+    assert_like(compiled(model), model, *random(3, 1, 2, 21, 8))
+
+
+@pytest.mark.parametrize("kind", ["module", "built", "tuned", "gated_matmul"])
+def test_every_kind_of_kernel_has_its_gradient(kind, device, tmp_path):
+    x = random(8, 32, device=device) / 8
+    write, w = writer(kind, x, tmp_path), random(32, 32, device=device)
+
+    def model(x):
+        write(x, y := torch.empty_like(x))
+        return y
+
+    assert_like(model, lambda x: torch.nn.functional.silu(x @ w) * (x @ w) if "matmul" in kind else 2 * x, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("by", ["hand", "compiler"])
+def test_both_passes_in_cuda_graphs(by, torch_gpu):
+    def model(q, k, v):
+        attention(q, k, v, out := torch.empty_like(q), 0.3, bq=16, bs=16)
+        return out * 2
+
+    args = random(3, 2, 2, 21, 8, device=torch_gpu)
+    if torch_gpu == "cpu":
+        return assert_like(model, model, *args)
+    graphed = compiled(model, "inductor", mode="reduce-overhead")
+    if by == "hand":
+        graphed = torch.cuda.make_graphed_callables(model, tuple(x.clone().requires_grad_() for x in args))
+    for turn in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_like(graphed, model, *(args + turn / 4))
 
 
 @ways
@@ -180,10 +244,58 @@ def test_a_backward_kernel_of_the_user_s_own_trains(way, device):
     assert_same(x.grad, 4 * x)
 
 
-def test_a_second_derivative_through_a_backward_kernel_refuses():
+@ways
+def test_a_kernel_with_a_gradient_of_the_user_s_own(way):
+    def backward(x, y, factor, d_y, *, then):
+        return {"x": d_y * factor * (1 - y * y) * 10}
+
+    kernel = scale.with_gradient(backward).with_schedule(ct.Schedule(warpgroups=1))
+    x = random(8, 32)
+    found = gradients(way(lambda x: scaled(x, 0.5, kernel=kernel, then=ct.tanh)), x)[1][0]
+    torch.testing.assert_close(found, 10 * gradients(lambda x: (0.5 * (x + 1)).tanh(), x)[1][0])
+
+
+@pytest.mark.parametrize(
+    ("backward", "words"),
+    [
+        (lambda *args: {}, "gives nothing for x"),
+        (lambda *args: (None, None), "gives 2 values"),
+        (lambda *args: args[0][0], r"gives shape \(32,\) for x"),
+        (scale.gradient(random(8, 32), random(8, 32), then=ct.exp), "derived for other constants"),
+    ],
+)
+def test_a_wrong_gradient_of_the_user_s_own_is_refused(backward, words):
+    with pytest.raises(ct.TileError, match=words):
+        gradients(functools.partial(scaled, kernel=scale.with_gradient(backward)), random(8, 32))
+
+
+def test_a_derived_gradient_may_be_edited_and_handed_back():
+    gradient = scale.gradient(x := random(8, 32), x.clone())
+    ((name, module),) = gradient.kernels.items()
+    gradient.kernels[name] = ct.parse(str(module).replace("math.mul", "math.div"))
+    found = gradients(functools.partial(scaled, kernel=scale.with_gradient(gradient)), x)[1][0]
+    assert_same(found, random(8, 32) / 2)
+
+
+def halved_bits(x):
+    return (x.bitcast(ct.int32) >> 1).bitcast(ct.float32)
+
+
+@ways
+def test_what_has_no_derivative_runs_forward_and_is_refused_at_its_line(way):
+    result = way(lambda x: scaled(x, then=halved_bits))(random(8, 32).requires_grad_())
+    with pytest.raises(ct.TileError, match=r"(?s)test_pytorch_autograd.py:.*bits of another.*>> 1"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize("function", [scaled, ops.softmax, Doubled.apply])
+def test_a_second_derivative_is_refused_or_right(function):
     x = random(8, 32).requires_grad_()
-    (first,) = torch.autograd.grad((Doubled.apply(x) * x).sum(), x, create_graph=True)
-    assert_refused(first, "scale")
+    (first,) = torch.autograd.grad((function(x) * x).sum(), x, create_graph=True)
+    if function == Doubled.apply:
+        return assert_same(torch.autograd.grad(first.sum(), x)[0], torch.full_like(x, 4))
+    with pytest.raises(ct.TileError, match=r"(?s)\.py:\d+: .* has no second derivative"):
+        torch.autograd.grad(first.sum(), x)
 
 
 def selectively():
@@ -199,5 +311,7 @@ def test_checkpointing(options):
     run, x = functools.partial(checkpoint, **options), random(8, 32).requires_grad_()
     run(lambda x: Doubled.apply(x) * x, x).sum().backward()
     assert_same(x.grad, 4 * x)
-    assert_refused(run(lambda x: scaled(x) * x, x), "scale")
-    assert_refused(run(lambda x: ops.softmax(x) * x, x), "softmax")
+    for function in (lambda x: scaled(x, then=ct.sin) * x, lambda x: ops.attention(*[x[None, None]] * 3)[0, 0] * x):
+        x.grad = None
+        run(function, x).backward(random(8, 32))
+        assert_same(x.grad, gradients(function, x)[1][0])

@@ -53,12 +53,12 @@ TRACERS = {
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("tracer", TRACERS)
-def test_a_graph_is_right_on_new_inputs_and_refuses_a_gradient(tracer, call):
+def test_a_graph_is_right_on_new_inputs_and_has_the_gradient(tracer, call):
     function, x, other = call
     graph = TRACERS[tracer](function, x)
     assert_same(graph(other), function(other))
-    with pytest.raises(ct.TileError, match="has no gradient"):
-        (graph(other.requires_grad_()) + other).sum().backward()
+    other.requires_grad_()
+    assert_same(*[torch.autograd.grad(each(other).sin().sum(), other) for each in (graph, function)])
 
 
 def dual(function, x):
@@ -184,9 +184,8 @@ def test_a_sharded_tensor_is_not_taken_for_the_whole():
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:
         x = DTensor.from_local(random(8, 32), init_device_mesh("cpu", (2,)), [Shard(1)])
-        for function in (scaled, ops.softmax):
-            with pytest.raises(NotImplementedError, match=r"cutile.* does not have a sharding strategy"):
-                function(x)
+        with pytest.raises(NotImplementedError, match=r"cutile.* does not have a sharding strategy"):
+            scaled(x)
     finally:
         torch.distributed.destroy_process_group()
 

@@ -19,7 +19,7 @@ from cutile.runtime import driver
 from cutile.runtime.arrays import device, dlpack
 from cutile.runtime.arrays.device import DeviceArray
 from cutile.runtime.arrays.memory import HOST, ArrayInfo, describe_numpy
-from cutile.runtime.pytorch.watchers import is_torch, refuse_proxy, require_no_tracer
+from cutile.runtime.watchers import is_torch, refuse_proxy, require_no_tracer
 
 _NO_TIMING = 2  # a flag of events
 
@@ -99,6 +99,20 @@ def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None
         with array.device:
             return sys.modules["cupy"].empty(shape, element.numpy)
     return device.empty(shape, element, info.device)
+
+
+def filled(array: Any, source: Any) -> Any:
+    """A new dense array, once 0 or another array's elements have been put in it."""
+    if type(array) is not DeviceArray:
+        array[...] = source
+    elif is_array(source):
+        host = array.numpy()
+        host[...] = to_numpy(source)
+        return device.to_device(host, array.info.device)
+    else:
+        with driver.on(ordinal := array.info.device):
+            driver.call("cuMemsetD8Async", array.address, 0, array.info.span()[1], current_stream([array], ordinal))
+    return array
 
 
 def restride(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -74,6 +75,14 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
         strides.append(step)
         step *= max(extent, 1)
     return tuple(reversed(strides))
+
+
+@functools.lru_cache(maxsize=4096)
+def compact_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of a dense array whose dimensions lie in the same order. A broadcast one counts as outermost."""
+    order = sorted(range(len(shape)), key=lambda dim: -abs(strides[dim]) or -math.inf)
+    dense = dict(zip(order, dense_strides(tuple(shape[dim] for dim in order)), strict=True))
+    return tuple(dense[dim] for dim in range(len(shape)))
 
 
 def describe_numpy(array: Array) -> ArrayInfo:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cutile.common.dtypes import dtype_of
-from cutile.grammar.dtypes import BOOL, F32, I32, I64, DType, Number
+from cutile.grammar.dtypes import BOOL, F32, I32, I64, U64, DType, Number
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
 from cutile.grammar.types import SIZE_CLASSES, Axis, Projection, SizeClass, TensorType, ValueType, binds
@@ -130,9 +130,9 @@ def scalar(name: str, value: Any) -> tuple[DType, Number]:
     if isinstance(value, bool):
         return BOOL, value
     if isinstance(value, numbers.Integral):
-        if not -(2**63) <= int(value) < 2**63:
+        if not -(2**63) <= int(value) < 2**64:
             raise TileError(f"the scalar {name} does not fit 64 bits", "pass a float, or a smaller integer")
-        return I32 if -(2**31) <= int(value) < 2**31 else I64, int(value)
+        return I32 if -(2**31) <= int(value) < 2**31 else I64 if int(value) < 2**63 else U64, int(value)
     if isinstance(value, numbers.Real):
         return F32, float(value)
     fix = f"declare it, as in {name}=ct.read(M)" if is_array(value) else "make it keyword-only to pass any constant"

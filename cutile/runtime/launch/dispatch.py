@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from sys import modules
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from cutile.common.constants import PLAIN_TYPES, constant_key
 from cutile.common.shelter import imported
 from cutile.common.signature import outputs_of
 from cutile.common.tables import remember
-from cutile.common.tracebacks import present
+from cutile.common.tracebacks import present, user_facing
 from cutile.grammar.errors import TileError
-from cutile.grammar.nodes import launch_extents
+from cutile.grammar.nodes import Op, launch_extents
 from cutile.runtime import driver
 from cutile.runtime.arrays import current_stream, dlpack, is_array, is_foreign, keep_until_done, to_numpy
 from cutile.runtime.arrays.device import DeviceArray
@@ -24,13 +25,15 @@ from cutile.runtime.binding import specialization
 from cutile.runtime.binding.aliasing import Aliases, Pair, check_outputs
 from cutile.runtime.binding.specialization import GREATEST_POSITIVE, LEAST_POSITIVE, Call
 from cutile.runtime.launch.occupancy import usable_processors
+from cutile.runtime.launch.own_gradient import OwnGradient
 from cutile.runtime.launch.variants import Function, Variant
-from cutile.runtime.pytorch.watchers import TORCH_TYPES, hot, is_torch, is_traced, watcher
+from cutile.runtime.watchers import TORCH_TYPES, hot, is_torch, is_traced, watcher
 
 log = logging.getLogger("cutile")
 
 _UNKEYED = object()  # in a key, an argument for which no plan is kept
 
+Kind = TypeVar("Kind", bound="Launcher")
 _Meetings = tuple[int | None, ...]
 
 
@@ -100,10 +103,77 @@ class Launcher:
         self.name, self.parameters = name, tuple(parameters)
         self._arity = len(self.parameters)
         self._plans: dict[Hashable, _Plan] = {}
+        self._resolved: dict[Hashable, tuple[Variant, dict[str, int]]] = {}
+        self._gradients: dict[Hashable, Any] = {}
+        self._own_gradient: Any = None
 
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
         """Binds the arguments, and finds the IR that serves them."""
         raise NotImplementedError
+
+    def _first(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, Call]:
+        """The same, or if that would take a tuning, some IR that computes the same."""
+        return self._resolve(args, keywords)
+
+    def _derive(
+        self, ir: Op, wrt: Collection[str] | None, of: Collection[str] | None = None, deterministic: bool = False
+    ) -> Any:
+        raise NotImplementedError
+
+    @user_facing
+    def gradient(
+        self,
+        /,
+        *args: Any,
+        wrt: Collection[str] | None = None,
+        of: Collection[str] | None = None,
+        deterministic: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        """The derived backward pass of this call, whose arrays are not read or written. A module needs no arguments.
+
+        `wrt` names the operands that get a gradient: by default, all those of floats that are loaded. `of` names the
+        outputs that are given one: by default, all those of floats. A `deterministic` pass has no atomic additions.
+        """
+        ir = getattr(self, "ir", None) if not args and not keywords else None
+        return self._derive(
+            ir or self._resolve(self._positional(args, keywords), keywords)[0].ir, wrt, of, deterministic
+        )
+
+    @user_facing
+    def with_gradient(self: Kind, function: Callable[..., Any]) -> Kind:
+        """The same kernel, with a backward pass for autograd to use: a function, or what `gradient` gave.
+
+        The function takes the call's arguments and then the gradient of each output of floats, with the call's
+        keywords. It gives the operands' gradients as a dict by name, or one for each operand of floats that is loaded.
+        """
+        if not callable(function):
+            raise TileError(f"with_gradient was given {function!r}", "pass a function, or what kernel.gradient gave")
+        own = copy.copy(self)
+        own._own_gradient, own._gradients = function, {}
+        return own
+
+    def gradient_for(self, variant: Variant, keywords: Mapping[str, Any], wrt: tuple[str, ...]) -> Any:
+        """The backward pass that autograd uses."""
+        if self._own_gradient and not hasattr(self._own_gradient, "run_backward"):
+            return OwnGradient(self._own_gradient, variant.ir, wrt, keywords)
+        if (variant, wrt) not in self._gradients:
+            found = self._own_gradient.serving(variant.ir, wrt) if self._own_gradient else self._derive(variant.ir, wrt)
+            remember(self._gradients, (variant, wrt), found)
+        return self._gradients[variant, wrt]
+
+    def resolved(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Variant, dict[str, int]]:
+        """The IR and the extents of a call on tensors, which are found once for each set of shapes and strides."""
+        parts = [
+            (x.dtype, x.shape, x.stride(), x.get_device(), x.data_ptr() & 15) if is_torch(x) else _scalar_key(x)[0]
+            for x in args
+        ]
+        key = *parts, constant_key(sorted(keywords.items()))
+        known = self._resolved.get(key)
+        if known is None or not known[0].holds() or _UNKEYED in parts:
+            variant, call = self._resolve(args, keywords)
+            known = remember(self._resolved, key, (variant, specialization.all_extents(variant.ir, call.extents)))
+        return known
 
     def is_constant(self, keyword: str) -> bool:
         """Whether a keyword argument is a compile-time constant, and not an axis's extent."""
@@ -199,9 +269,7 @@ class Launcher:
         if watching == "dispatcher":
             imported("cutile.runtime.pytorch.custom_ops").launch(self, args, keywords)
         elif watching:
-            outputs = self.outputs({name: value for name, value in keywords.items() if self.is_constant(name)})
-            record = imported("cutile.runtime.pytorch.autograd").record
-            record(self.name, lambda: self(*args, **keywords), args, [args[place] for place in outputs])
+            imported("cutile.runtime.pytorch.rules").call_kernel(self, args, keywords)
         return watching is not None
 
     def _call_afresh(

@@ -19,7 +19,7 @@ from cutile.runtime.arrays import device, torch_stream
 from cutile.runtime.arrays.device import DeviceArray
 from cutile.runtime.arrays.memory import ArrayInfo
 from cutile.runtime.launch.graphs import GraphMemory
-from cutile.runtime.pytorch.watchers import TORCH_TYPES
+from cutile.runtime.watchers import TORCH_TYPES
 
 _MIB = 2**20
 _MOST_STREAMS = 64

@@ -14,12 +14,27 @@ import numpy as np
 import torch
 
 from cutile.common.constants import constant_key
+from cutile.common.dtypes import dtype_of
+from cutile.common.signature import tensors_of
 from cutile.grammar.errors import TileError
 from cutile.grammar.schedule import Schedule
+from cutile.runtime.arrays.memory import HOST, ArrayInfo
+from cutile.runtime.binding.specialization import Described, all_extents, scalar
 from cutile.runtime.pytorch import replays
-from cutile.runtime.pytorch.autograd import LIBRARY, record
+from cutile.runtime.pytorch.autograd import is_recorded, record, record_into, unrecorded
+from cutile.runtime.pytorch.custom_gradients import (
+    DIFFERENTIABLE,
+    LIBRARY,
+    Differentiable,
+    Guess,
+    Traced,
+    flat,
+    of_library,
+    shaped,
+)
 from cutile.runtime.pytorch.pinning import Pin, Unpinned, pinned, unpinned
-from cutile.runtime.pytorch.watchers import is_traced
+from cutile.runtime.pytorch.rules import Launch, room_for
+from cutile.runtime.watchers import is_traced
 
 _READ, _WRITTEN, _SCALAR, _ABSENT = "rwsa"
 _WHY_OUTSIDE = (
@@ -41,28 +56,44 @@ class Launcher(Protocol):
     def _resolve(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, Any]: ...
 
 
-def _flat(values: Sequence[Any]) -> list[Any]:
-    return [x for value in values for x in (value if isinstance(value, list) else [value])]
+def define(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    result: Callable[..., Any],
+    differentiable: Differentiable | None = None,
+) -> None:
+    """Makes `torch.ops.cutile.NAME`. `result` gives an empty result, of a shape that may be symbolic.
 
-
-def define(name: str, schema: str, run: Callable[..., Any], result: Callable[..., Any]) -> None:
-    """Makes `torch.ops.cutile.NAME`. `result` gives an empty result, of a shape that may be symbolic."""
+    Unless it says how it is `differentiable`, it is an op of the library.
+    """
     LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     op = getattr(torch.ops.cutile, name).default
-    places = [place for place, argument in enumerate(op._schema.arguments) if argument.is_write]
+    names, outputs = ([x.name for x in op._schema.arguments if x.is_write or every] for every in (True, False))
 
     def recorded(keys: Any, *args: Any, **keywords: Any) -> Any:
-        written, has_gradients = _flat([args[place] for place in places]), torch.is_grad_enabled()
+        named, has_gradients = dict(zip(names, args, strict=False)) | keywords, torch.is_grad_enabled()
+        arguments, marks = flat(named), flat({key: [key] * len(flat({key: x})) for key, x in named.items()})
+        places = [place for place, key in enumerate(marks) if key in outputs]
 
         def below() -> Any:
-            torch._C._increment_version(written)  # of a subclass, which the kernel itself never sees
+            torch._C._increment_version([arguments[x] for x in places])  # of a subclass, which the kernel never sees
             # A compiled graph would take a write that is made with gradients off to leave its target's history alone.
             with torch.set_grad_enabled(has_gradients), torch._C._AutoDispatchBelowAutograd():
                 return op.redispatch(keys & torch._C._after_autograd_keyset, *args, **keywords)
 
         called = args[0].partition("#")[0] if name == "launch" else name.removesuffix("_out")
-        return record(called, below, _flat(args), written)
+        is_whole = DIFFERENTIABLE[name].gradient().is_zero or (
+            outputs == ["out"] and not named["out"].is_floating_point()
+        )
+        if is_whole or not is_recorded(called, arguments):
+            return unrecorded(below)
+        if outputs == ["out"]:
+            return record_into(called, named.pop("out"), getattr(torch.ops.cutile, called), named)
+        rule = Traced(name, named, places, below, lambda: result(*args, **keywords))
+        return record(called, rule, arguments, places)
 
+    DIFFERENTIABLE[name] = differentiable or of_library(name, run)
     LIBRARY.impl(name, torch.compiler.disable(torch.no_grad()(run)), "CompositeExplicitAutograd")
     LIBRARY.impl(name, torch.compiler.disable(recorded), "Autograd", with_keyset=True)
     torch.library.register_fake(op, result, lib=LIBRARY)
@@ -84,25 +115,88 @@ class _Site(NamedTuple):
 _sites: dict[str, _Site] = {}
 _names: dict[object, str] = {}
 _unchecked: dict[str, replays.Delayed] = {}  # until the site's next run
+_latest: dict[object, Any] = {}  # the IR and the extents of a site's last forward pass, by the shapes of its tensors
 
 
-def _run(site: str, reads: Sequence[Any], writes: Sequence[Any], scalars: Sequence[Any]) -> None:
+def _arranged(site: str, reads: Sequence[Any], writes: Sequence[Any], scalars: Sequence[Any]) -> list[Any]:
+    """A site's positional arguments, and then its extents."""
     if site not in _sites:
         raise TileError(f"the graph calls {site}, which another process traced", "compile or export it in this one")
-    launcher, constants, extents, roles, types = _sites[site]
     sources = {_READ: iter(reads), _WRITTEN: iter(writes), _SCALAR: iter(scalars), _ABSENT: itertools.repeat(None)}
-    given, count = [next(sources[role]) for role in roles], len(launcher.parameters)
+    return [next(sources[role]) for role in _sites[site].roles]
+
+
+def _call_of(site: str, given: Sequence[Any]) -> tuple[Any, list[Any], dict[str, Any]]:
+    launcher, constants, extents, _, types = _sites[site]
     values = [np.dtype(name).type(value) if name else value for name, value in zip(types, given, strict=True)]
-    args, keywords = values[:count], constants | dict(zip(extents, values[count:], strict=True))
+    count = len(launcher.parameters)
+    return launcher, values[:count], constants | dict(zip(extents, values[count:], strict=True))
+
+
+def _watch(site: str, launcher: Launcher, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    """Keeps the graph in step with the Python state that the kernel reads."""
     if site in _unchecked:
         replays.refuse_delayed(launcher.name, launcher._resolve(args, keywords)[0].reads, _unchecked[site])
         del _unchecked[site]
-    launcher(*args, **keywords)
-    if writes and writes[0].is_cuda and torch.cuda.is_current_stream_capturing():
+    if any(torch.is_tensor(x) and x.is_cuda for x in args) and torch.cuda.is_current_stream_capturing():
         replays.EPOCHS.captured[site].add(launcher._resolve(args, keywords)[0].holds)
 
 
-define("launch", "(str site, Tensor[] reads, Tensor(a!)[] writes, Scalar[] scalars) -> ()", _run, lambda *args: None)
+def _run(site: str, reads: Sequence[Any], writes: Sequence[Any], scalars: Sequence[Any]) -> None:
+    launcher, args, keywords = _call_of(site, _arranged(site, reads, writes, scalars))
+    _watch(site, launcher, args, keywords)
+    launcher(*args, **keywords)
+
+
+def _plan(named: dict[str, Any], *others: Any) -> Launch:
+    launcher, args, keywords = _call_of(site := named["site"], _arranged(**named))
+    places, roles = _arranged(**shaped(named, [site, *range(1, len(flat(named)))])), _sites[site].roles
+    sources = {i: places[i] for i, role in enumerate(roles) if role in (_READ, _WRITTEN)}
+    return Launch(launcher, args, keywords, sources, [i for i, role in enumerate(roles) if role == _WRITTEN])
+
+
+def _find(named: dict[str, Any], is_forward: bool, launch: Launch) -> Any:
+    """The backward pass takes the trace that the forward pass took, whose tiles its saved arrays are laid out by."""
+    forms = [(x.shape, x.dtype) if torch.is_tensor(x) else x is None or scalar("", x)[0] for x in launch.args]
+    key = (site := named["site"]), *forms, *[launch.keywords[name] for name in _sites[site].extents]
+    if is_forward:
+        _watch(site, launch.launcher, launch.args, launch.keywords)
+    if key not in _latest or (is_forward and not _latest[key][0].holds()):
+        _latest[key] = launch.launcher.resolved(launch.args, launch.keywords)
+    return _latest[key]
+
+
+def _guess(named: dict[str, Any], needs: Sequence[bool]) -> Guess:
+    """By the kernel for the sizes that PyTorch is tracing with."""
+    given, roles = _arranged(**named), _sites[named["site"]].roles
+    launcher, args, keywords = _call_of(named["site"], [*map(_example, given)])
+    places = _arranged(**shaped(named, [named["site"], *needs[1:]]))
+    wrt = tuple(name for name, needed in zip(launcher.parameters, places, strict=False) if needed)
+    try:
+        variant, call = launcher._first(args, keywords)
+        gradient = launcher.gradient_for(variant, keywords, wrt)
+    except TileError:
+        return Guess(0, ())
+    extents = dict(call.extents) | dict(zip(_sites[named["site"]].extents, given[len(args) :], strict=True))
+    for place, type in tensors_of(variant.ir).items():
+        extents |= {dim: size for dim, size in zip(type.dims, given[place].shape, strict=True) if isinstance(dim, str)}
+    written = [name for name, role in zip(launcher.parameters, roles, strict=False) if role == _WRITTEN]
+    kept, updated = ([i for i, name in enumerate(written) if name in x] for x in (gradient.reads, gradient.updated))
+    return Guess(sum(room_for(gradient, all_extents(variant.ir, extents))), kept, updated)
+
+
+def _example(value: Any) -> Any:
+    """What stands for a tensor or a symbol while PyTorch traces."""
+    if isinstance(value, torch.SymBool | torch.SymInt | torch.SymFloat):
+        return value.node.pytype(2) if value.node.hint is None else value.node.hint
+    if not torch.is_tensor(value):
+        return value
+    shape, strides = (tuple(map(_example, sizes)) for sizes in (value.shape, value.stride()))
+    return Described(ArrayInfo(dtype_of(value.dtype), shape, strides, 0, HOST))
+
+
+_LAUNCH = "(str site, Tensor[] reads, Tensor(a!)[] writes, Scalar[] scalars) -> ()"
+define("launch", _LAUNCH, _run, lambda *args: None, Differentiable(_plan, _guess, find=_find))
 
 
 def _register(pin: Pin, extents: tuple[str, ...], kinds: tuple[str | None, ...], by_dynamo: bool) -> tuple[str, str]:

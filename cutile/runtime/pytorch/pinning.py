@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from cutile.common.constants import contents
 from cutile.grammar.errors import TileError
-from cutile.runtime.pytorch.watchers import is_traced
+from cutile.runtime.watchers import is_traced
 
 Pin = tuple[str, Any]
 
