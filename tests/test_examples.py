@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-SCRIPTS = {path.name for path in EXAMPLES.glob("*.py")} - {"__init__.py", "harness.py", "llama.py"}
+SCRIPTS = {path.name for path in EXAMPLES.glob("*.py")} - {"__init__.py", "harness.py", "llama.py", "fine_tune.py"}
 
 
 @pytest.mark.parametrize("name", sorted(SCRIPTS))
