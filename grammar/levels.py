@@ -39,7 +39,7 @@ def check_level(kernel: Op) -> None:
                 _check_inner_level(op, around[-1])
             if op.name == "tile.merge":
                 _check_merge(op)
-            if op.name == "tile.store":
+            if op.name in ("tile.store", "tile.atomic"):
                 _check_store(op, around, cutters, axes_of(kernel))
             if op.bodies and any(isinstance(result.type, TensorType | RegionType) for result in op.results):
                 raise TileError(f"{op.name} yields a tensor or a region", "yield only tiles and scalars")
@@ -57,10 +57,13 @@ def _with_levels(block: Block, around: tuple[Op, ...]) -> Iterator[tuple[Op, tup
 
 def _check_atomic(argument: Value, kernel: Op) -> None:
     type = argument.type
-    if isinstance(type, TensorType) and type.access == "accumulate" and type.dtype not in ATOMIC_DTYPES:
+    if not isinstance(type, TensorType) or type.access != "accumulate":
+        return
+    dtypes = [dtype for dtype in ATOMIC_DTYPES if type.op == "add" or dtype.size >= 4]
+    if type.dtype not in dtypes:
         raise TileError(
-            f"{argument.name} is accumulated into, but {type.dtype} has no atomic addition",
-            f"use one of {', '.join(map(str, ATOMIC_DTYPES))}",
+            f"{argument.name} is accumulated into, but {type.dtype} has no atomic {type.op.replace('add', 'addition')}",
+            f"use one of {', '.join(map(str, dtypes))}",
             kernel.location,
         )
 
@@ -87,7 +90,7 @@ def _require_one_level(kernel: Op, levels: list[Op]) -> None:
 def _check_outside(op: Op) -> None:
     reads_output = op.name == "tile.load" and op.operands[0].tensor.access != "read"
     is_inner_level = op.name == "tile.level" and op["scope"] != "block"
-    if reads_output or is_inner_level or op.name in ("tile.store", "tile.print"):
+    if reads_output or is_inner_level or "observable" in DECLARATIONS[op.name].traits:
         raise TileError(f"{op.name} lies outside the level over blocks", "move it into the ct.blocks loop (tile.level)")
 
 

@@ -179,6 +179,8 @@ def _check_tensor(tensor: TensorType) -> None:
     _check_names(tensor, tensor.axes)
     has_unit = tensor.unit is None or 0 <= tensor.unit < rank
     _require(has_unit, tensor, f"has no dimension {tensor.unit} to be its unit", "count from 0, or give none")
+    combines = tensor.access == "accumulate" or tensor.op == "add"
+    _require(combines, tensor, "has an op, and is not accumulated into", "give it access: accumulate")
     _require(tensor.align in (1, 2, 4, 8, 16), tensor, "has an impossible alignment", "give 1, 2, 4, 8 or 16")
 
 

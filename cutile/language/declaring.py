@@ -12,7 +12,7 @@ from cutile.grammar.dialects.packing import Field
 from cutile.grammar.dialects.regions import LARGEST_TILE
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
-from cutile.grammar.types import Access, Delivery, Staging
+from cutile.grammar.types import Access, Accumulation, Delivery, Staging
 from cutile.grammar.verifier import suggestion
 from cutile.language.promotion import as_dtype, as_number
 from cutile.language.specs import AxisLike, Boundary, Checks, Index, Piece, TileSpec, axes_in, dimension, name_of
@@ -68,9 +68,11 @@ def update(*dims: Dimension, **options: Unpack[Options]) -> TileSpec:
 
 
 @user_facing
-def accumulate(*dims: Dimension, **options: Unpack[Options]) -> TileSpec:
-    """An operand that any number of blocks add into, atomically."""
-    return _spec(dims, "accumulate", options)
+def accumulate(*dims: Dimension, op: Accumulation = "add", **options: Unpack[Options]) -> TileSpec:
+    """An operand that any number of blocks add into, atomically. With another `op`, it keeps the greatest or least."""
+    if not isinstance(op, str) or op not in get_args(Accumulation):
+        raise TileError(f"nothing accumulates by {op!r}", f"use one of {', '.join(get_args(Accumulation))}")
+    return replace(_spec(dims, "accumulate", options), op=op)
 
 
 def _spec(dims: Sequence[Dimension], access: Access, options: Mapping[str, Any]) -> TileSpec:

@@ -178,14 +178,14 @@ class EncodedOperand(Operand):
                 listed = listed & (region.index(axis) >= 0) & (region.index(axis) < extent(axis))
         return {pages: where(listed, page, -1), rows: index % size}
 
-    def _store(self, region: Region, tile: Tile) -> None:
+    def _store(self, region: Region, tile: Tile, op: str = "tile.store") -> list[Value]:
         self._require_no_race(region)
         addresses = self._addresses(region)
         routes = addresses.elements()[0] | (self._pages(addresses, last_for_beyond=False) if self.spec.table else {})
         for position, axis in addresses.own.items():
             if addresses.escapes(position):
                 routes[axis] = where(addresses.inside(position), routes[axis], -1)
-        self.array._store(region.at(routes), tile)
+        return self.array._store(region.at(routes), tile, op)
 
     def _require_no_race(self, region: Region) -> None:
         """The rule for plain stores, which the verifier cannot apply to the scatter that this store becomes."""

@@ -1,10 +1,11 @@
-"""A kernel's tensor parameters: loads, stores and atomic additions."""
+"""A kernel's tensor parameters: loads, stores and atomics."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from types import EllipsisType
 
+from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
@@ -37,7 +38,7 @@ class Operand:
 
     def __getitem__(self, key: Region | EllipsisType) -> Tile:
         if self.type.access == "accumulate":
-            return _Sum(self, key)
+            return _Sum(self, key) if self.type.op == "add" else Unusable(*_only_combined(self))
         return self._load(self._unfused(self._region(key)))
 
     def _load(self, region: Region) -> Tile:
@@ -48,19 +49,41 @@ class Operand:
         region = self._region(key)
         if isinstance(stored, _Addition) and stored.target is self and stored.key is key:
             stored = stored.addend
-        elif self.type.access == "accumulate":
-            raise TileError(*_only_additions(self))
-        given = operand(stored)
-        tile = as_tile(given, self.dtype if not isinstance(given, Tile) and fits(given, self.dtype) else None)
-        self._store(self._unfused(region), tile)
+        elif self.type.access == "accumulate" and self.type.op == "add":
+            raise TileError(*_only_combined(self))
+        self._store(self._unfused(region), self._stored(stored))
 
-    def _store(self, region: Region, tile: Tile) -> None:
+    def fetch_add(self, region: Region | EllipsisType, value: TileLike) -> Tile:
+        """Adds atomically, and gives what each element held just before. Where it is out of range, that is zero."""
+        return self._fetch("add", region, value)
+
+    def fetch_max(self, region: Region | EllipsisType, value: TileLike) -> Tile:
+        """As `fetch_add`, for an operand that accumulates by `"max"`."""
+        return self._fetch("max", region, value)
+
+    def fetch_min(self, region: Region | EllipsisType, value: TileLike) -> Tile:
+        """As `fetch_add`, for an operand that accumulates by `"min"`."""
+        return self._fetch("min", region, value)
+
+    def _fetch(self, op: str, key: object, value: TileLike) -> Tile:
+        if (self.type.access, self.type.op) != ("accumulate", op):
+            message = f"fetch_{op} needs an operand that accumulates by {op}, which {self.value.name} does not"
+            raise TileError(message, f'declare it ct.accumulate(..., op="{op}")')
+        region, tile = self._unfused(self._region(key)), self._stored(value)
+        (old,) = self._store(region, tile, "tile.atomic")
+        return Tile(old, join_spans([self._spans(region), tile.spans]))
+
+    def _stored(self, value: object) -> Tile:
+        given = operand(value)
+        return as_tile(given, self.dtype if not isinstance(given, Tile) and fits(given, self.dtype) else None)
+
+    def _store(self, region: Region, tile: Tile, op: str = "tile.store") -> list[Value]:
         spans = self._spans(region)
         value = tile.value
         if self.type.access == "accumulate":
-            value = self._addend(tile, region, spans)
+            value = self._contribution(tile, region, spans)
         self._fix_finer_extents()
-        build().op("tile.store", self.value, self._skipping_overhang(region).value, value)
+        return build().op(op, self.value, self._skipping_overhang(region).value, value).results
 
     def _region(self, key: object) -> Region:
         block = current().level if key is ... else None
@@ -85,8 +108,8 @@ class Operand:
     def _spans(self, region: Region) -> Spans:
         return join_spans([region.spans(axis) for axis in self.type.axes])
 
-    def _addend(self, tile: Tile, region: Region, target: Spans) -> Value:
-        """The tile, zero wherever it overhangs and the store would not skip it anyway."""
+    def _contribution(self, tile: Tile, region: Region, target: Spans) -> Value:
+        """The tile, with a value that changes nothing wherever it overhangs and the store would not skip it anyway."""
         escapes = self._escaping_axes()
         skipped = join_spans(
             region.spans(axis) for axis in self.type.axes if axis in escapes or axis not in region.routes
@@ -94,7 +117,9 @@ class Operand:
         spans = join_spans([target, tile.spans])
         for axis, span in skipped.items():
             spans[axis] = Span(span.size, tuple(limit for limit in spans[axis].limits if limit not in span.limits))
-        return masked(tile.value, spans, target, 0)
+        if self.type.op == "add":
+            return masked(tile.value, spans, target, 0)
+        return masked(as_tile(tile, self.dtype).value, spans, target, identity(self.type.op, self.dtype))
 
     def _skipping_overhang(self, region: Region) -> Region:
         """The region with its scatter indices out of range wherever they overhang."""
@@ -137,11 +162,16 @@ def _finest_first(dim: Projection) -> list[tuple[int, int, str]]:
     return sorted((abs(coefficient), coefficient, axis) for axis, coefficient in dim.terms)
 
 
-def _only_additions(target: Operand) -> tuple[str, str]:
-    name = target.value.name
+def _only_combined(target: Operand) -> tuple[str, str]:
+    name, op = target.value.name, target.type.op
+    if op != "add":
+        return (
+            f"{name} keeps the {op} of what all blocks store to it, so it cannot be loaded or added to",
+            f"write {name}[region] = value, or {name}.fetch_{op}(region, value) for the old values",
+        )
     return (
         f"{name} is an accumulate operand, which other blocks add into, so it can only be added to",
-        f"write {name}[region] += value, or declare it ct.update",
+        f"write {name}[region] += value, or {name}.fetch_add(region, value) for the old values, or declare it ct.update",
     )
 
 
@@ -156,7 +186,7 @@ class _Sum(Unusable):
     """`c[region]` of an accumulate operand, whose one use is on the left of `+=` or `-=`."""
 
     def __init__(self, target: Operand, key: object) -> None:
-        super().__init__(*_only_additions(target))
+        super().__init__(*_only_combined(target))
         self.target, self.key = target, key
 
     def __iadd__(self, addend: TileLike) -> _Addition:  # type: ignore[override]

@@ -11,7 +11,7 @@ import numpy as np
 from cutile.grammar.dialects.packing import Field, field_bits
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
-from cutile.grammar.types import Access, Delivery, Projection, Staging, TensorType
+from cutile.grammar.types import Access, Accumulation, Delivery, Projection, Staging, TensorType
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _INDEX_FORM = "write a dimension as (2*A + B - 1) // 4, with whole numbers that are known at compile time"
@@ -200,6 +200,7 @@ class TileSpec:
     zero: str | float | None = None
     scales: tuple[str, ...] = ()
     staged: bool = False
+    op: Accumulation = "add"
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -208,7 +209,7 @@ class TileSpec:
     @property
     def is_plain(self) -> bool:
         """Whether the IR's tensor type says all of it."""
-        return self == TileSpec(self.dims, self.access, self.delivery, self.staging, self.checks)
+        return self == TileSpec(self.dims, self.access, self.delivery, self.staging, self.checks, op=self.op)
 
     @property
     def is_biased(self) -> bool:
@@ -248,7 +249,7 @@ class TileSpec:
         dims += [own_axis(name, "cell").name] if self.tiled else []
         checked = self.checks != "unchecked"
         return TensorType(
-            dtype, tuple(dims), self.access, delivery=self.delivery, staging=self.staging, checked=checked
+            dtype, tuple(dims), self.access, delivery=self.delivery, staging=self.staging, checked=checked, op=self.op
         )
 
 

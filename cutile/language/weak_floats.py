@@ -18,7 +18,7 @@ from cutile.lowering.analysis.uses import reachable
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 # Their results have the type that they are given, or that the kernel asked for.
-_TYPED = ("math.cast", "math.bitcast", "tile.load", "tile.dot", "tile.unpack", "tile.invert")
+_TYPED = ("math.cast", "math.bitcast", "tile.load", "tile.atomic", "tile.dot", "tile.unpack", "tile.invert")
 
 Flow = tuple[Value, Value]  # a value, and one that takes its type from it
 
@@ -86,7 +86,7 @@ def _carries(op: Op) -> Iterator[Flow]:
 
 def _met(op: Op) -> DType | None:
     """What an op makes of a weak operand: float64, float32 for any narrower float, or None for no float at all."""
-    if op.name not in ("math.cast", "tile.store"):
+    if op.name not in ("math.cast", "tile.store", "tile.atomic"):
         return None if op.name == "tile.print" else F32
     dtype = (op.results or op.operands)[0].dtype
     return F64 if dtype is F64 else F32 if dtype.is_float else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from cutile.grammar.errors import TileError, counted
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.phases import blaming_edits, is_lowered, phase_of
 from cutile.grammar.types import ValueType
+from cutile.lowering.analysis.ir import enclosing, find
+from cutile.lowering.analysis.uses import reachable
 from cutile.simulator.faults import Fault
 from cutile.simulator.interpreter import Machine
 from cutile.simulator.races import check_races
@@ -46,7 +49,8 @@ class CheckableModule(Checkable, Protocol):
 class Report:
     """A check that found no fault. `errors` has each output's greatest relative difference from the `reference`.
 
-    The check says nothing of the `unreached` ops: those with effects that no warp ran, given these arguments.
+    The check says nothing of the `unreached` ops: those with effects that no warp ran, given these arguments. The
+    `unordered` outputs are not compared, as they depend on the order in which atomics take effect.
     """
 
     lowered: Op
@@ -54,9 +58,11 @@ class Report:
     errors: dict[str, float]
     unreached: tuple[Op, ...]
     reference: str
+    unordered: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         lines = [f"{name} matches {self.reference} (greatest error {error:.1e})" for name, error in self.errors.items()]
+        lines += [f"not compared: {name}, which depends on the order of atomics" for name in self.unordered]
         if self.unreached:
             places = ", ".join(dict.fromkeys(str(op.location) for op in self.unreached))
             lines.append(f"not checked: {counted(len(self.unreached), 'op')} that these inputs never reach ({places})")
@@ -83,7 +89,7 @@ def check(
     ir, values, sizes = bound(kernel, arguments, extents or {})
     hopper, machine = lowered(ir), Machine(seed, processors)
     outputs = results_of(hopper, values, sizes, machine)
-    first, errors = ir, {}
+    first, errors, unordered = ir, {}, []
     if against:
         own = axes_of(against.ir) if isinstance(against, CheckableModule) else sizes  # lowering adds axes
         first, values, sizes = bound(against, values, {axis: n for axis, n in sizes.items() if axis in own})
@@ -96,12 +102,15 @@ def check(
             raise TileError(f"{first.symbol} and {ir.symbol} write different operands", "compare two forms of a kernel")
         for position, result in outputs.items():
             tensor = hopper.body.arguments[position]
-            errors[tensor.name] = _compare(hopper, tensor, result, expected[position], _tolerance(first, tensor))
+            if _follows_atomics(first, first.body.arguments[position]):
+                unordered.append(tensor.name)
+            else:
+                errors[tensor.name] = _compare(hopper, tensor, result, expected[position], _tolerance(first, tensor))
     named = {hopper.body.arguments[position].name: result for position, result in outputs.items()}
     effects = (op for op in hopper.body.ops[-1].body.walk() if DECLARATIONS[op.name].effect == "write")
     unreached = tuple(op for op in effects if op not in machine.reached and op.name != "tile.yield")
     reference = "only the partly lowered kernel, not its original" if is_lowered(first) else "the first level"
-    return Report(hopper, named, errors, unreached, reference)
+    return Report(hopper, named, errors, unreached, reference, tuple(unordered))
 
 
 def bound(kernel: Checkable, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Bound:
@@ -123,6 +132,24 @@ def results_of(kernel: Op, arguments: Sequence[Any], extents: Mapping[str, int],
     with blaming_edits(kernel, "simulated"):
         simulate(kernel, [outputs.get(position, given) for position, given in enumerate(arguments)], extents, machine)
     return outputs
+
+
+def _follows_atomics(kernel: Op, output: Value) -> bool:
+    """Whether what is stored to an output, or where or whether it is, may depend on an atomic's old values."""
+    fetched = [op.result for op in find(kernel, "tile.atomic", "stage.atomic")]
+    if not fetched or is_lowered(kernel):  # whose values also pass through shared memory
+        return bool(fetched)
+    needs: defaultdict[Value, list[Value]] = defaultdict(list)
+    for op, around in enclosing(kernel).items():
+        sources = [*op.operands, *(x for body in op.bodies for x in body.yielded)]
+        carried = [x for body in op.bodies for x in body.arguments[1:]] if op is not kernel else []
+        for value in (*op.results, *carried):
+            needs[value] += sources
+        for region in op.body.arguments[:1] if op.name in ("tile.walk", "tile.level") else ():
+            needs[region] += op.operands[:1]
+        if op.name in ("tile.store", "tile.atomic"):
+            needs[op.operands[0]] += [*op.operands, *(x for outer in around for x in outer.operands[:1])]
+    return not reachable([output], needs.__getitem__).isdisjoint(fetched)
 
 
 def _tolerance(kernel: Op, output: Value) -> float:

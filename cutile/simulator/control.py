@@ -97,11 +97,14 @@ def _load(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region) -> R
     return [tensor.load(region, op.result.tile)]
 
 
-@handles("tile.store")
+@handles("tile.store", "tile.atomic")
 def _store(interpreter: Interpreter, op: Op, tensor: Tensor, region: Region, value: Array) -> Results:
     source, target = op.operands[2].tile, accessed_type(op.operands[0], op.operands[1], interpreter.axes)
     stored = aligned(convert(value, source.dtype, target.dtype), source.axes, target.axes)
-    tensor.reach(region, target, within_windows=True).store(np.broadcast_to(stored, target.dimensions))
+    reach, stored = tensor.reach(region, target, within_windows=True), np.broadcast_to(stored, target.dimensions)
+    if op.results:
+        return [reach.fetch(stored)]
+    reach.store(stored)
     return ()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.shapes import aligned
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dialects.tiles import projected
@@ -116,18 +117,36 @@ class Reach:
         return loaded
 
     def store(self, value: Array, places: Array | None = None, adds: bool | None = None) -> None:
-        """Stores a tile, or only some of its flat places. Unless told, it `adds` if the tensor is accumulated into."""
-        array = self.tensor.array.view(value.dtype)
-        adds = self.tensor.type.access == "accumulate" if adds is None else adds
+        """Stores a tile, or only some of its flat places. Unless told whether it `adds`, the tensor's type says."""
+        array, type = self.tensor.array.view(value.dtype), self.tensor.type
+        combines = type.access == "accumulate" if adds is None else adds
+        combine: Any = POINTWISE["add" if adds else type.op].numpy
         if places is None and (box := self._box(array)):
-            box[1][...] = box[1] + value[box[0]] if adds else value[box[0]]
+            box[1][...] = combine(box[1], value[box[0]]) if combines else value[box[0]]
             return
         inside, indices = self._elements(places)
-        values = value.flat[inside] if array.ndim else value.flat[inside].sum(dtype=value.dtype)
-        if adds:
-            np.add.at(array, indices, values)
-        elif len(inside):
+        if not len(inside):
+            return
+        values = value.flat[inside] if array.ndim else combine.reduce(value.flat[inside], dtype=value.dtype)
+        if combines:
+            combine.at(array, indices, values)
+        else:
             array[indices] = values
+
+    def fetch(self, value: Array, places: Array | None = None) -> Array:
+        """A `store` that gives the old values, and zero elsewhere. Places that share an element take turns, in order."""
+        array, old = self.tensor.array.view(value.dtype)[None], np.zeros(value.shape, value.dtype)
+        inside, indices = self._elements(places)
+        indices = np.zeros_like(inside), *indices
+        elements = np.ravel_multi_index(indices, array.shape) if len(inside) else inside
+        order = np.argsort(elements, kind="stable")
+        turns = np.arange(len(order)) - np.searchsorted(elements[order], elements[order])
+        for turn in range(turns.max(initial=-1) + 1):
+            now = order[turns == turn]
+            at = tuple(index[now] for index in indices)
+            old.flat[inside[now]] = array[at]
+            array[at] = POINTWISE[self.tensor.type.op].numpy(array[at], value.flat[inside[now]])
+        return old
 
     def flat_indices(self) -> Array:
         """The row-major index of the element at each place of the tile, or -1 where there is none."""

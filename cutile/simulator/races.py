@@ -150,7 +150,7 @@ class _Surveyor(_Watcher):
 
     def execute(self, op: Op, operands: list[Any]) -> Results | Running:
         data = [x for x in operands if isinstance(x, _Data)]
-        if op.name in ("tile.load", "tile.store"):
+        if op.name in ("tile.load", "tile.store", "tile.atomic"):
             return self.access(op, *operands)
         if op.name == "tile.level" and not data and "runs" not in op.attributes:
             return self.level(op, _sampled(operands[0] if operands else Region.whole(self.extents), op["tiles"]))

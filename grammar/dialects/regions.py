@@ -277,7 +277,7 @@ def load(op: Op, axes: Axes) -> list[Type]:
 def store(op: Op, axes: Axes) -> None:
     """Casts and broadcasts a value into the region's tile, skipping what overhangs or lies outside the array.
 
-    An `accumulate` tensor has the value added to it atomically.
+    An `accumulate` tensor has the value combined into it atomically, by its `op`.
     """
     tensor, region, value = op.operands
     if tensor.tensor.access == "read":
@@ -290,6 +290,18 @@ def store(op: Op, axes: Axes) -> None:
         raise TileError(
             f"cannot store {value.tile} into a tile {target} of {tensor.name}", "reduce the extra axes first"
         )
+
+
+@declare("tile.atomic", "tensor region value", effect="write", traits="observable", until="loops")
+def atomic(op: Op, axes: Axes) -> list[Type]:
+    """A `tile.store` into an `accumulate` tensor. It gives what each element held before, or zero where it skips."""
+    tensor, region, _ = op.operands
+    if tensor.tensor.access != "accumulate":
+        raise TileError(
+            f"{tensor.name} is a {tensor.tensor.access} operand, so it has no atomics", "declare it ct.accumulate"
+        )
+    store.rule(op, axes)
+    return [accessed_type(tensor, region, axes)]
 
 
 @declare("tile.print", "value", {"label": str, "sizes?": dict[str, int]}, effect="write", traits="observable")

@@ -225,6 +225,17 @@ def store(op: Op, axes: Axes) -> list[Type]:
     return access_result(op, axes)
 
 
+@declare("stage.atomic", "value tensor indices*", ACCESS_ATTRIBUTES, effect="write", traits="observable")
+def atomic(op: Op, axes: Axes) -> list[Type]:
+    """A `stage.store` into an `accumulate` tensor. It gives what each element held before, or zero where it skips.
+
+    Once tiles have layouts, only the first of the threads that hold an element makes the access and gets the result.
+    """
+    if Access.of(op).tensor.tensor.access != "accumulate":
+        raise TileError("stage.atomic needs an accumulate tensor", "check the operands")
+    return [op.operands[0].tile]
+
+
 @declare(
     "stage.window", "x", {"axis": str, "offset": int}, typed=True, traits="crosses_threads may_alias", until="layout"
 )

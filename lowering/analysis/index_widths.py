@@ -25,7 +25,7 @@ class Widths:
         self.axes, self.cutters = axes_of(kernel), cutters_of(kernel)
         self.sums: list[Sum] = []
         for op in kernel.body.walk():
-            if op.name in ("tile.load", "tile.store"):
+            if op.name in ("tile.load", "tile.store", "tile.atomic"):
                 self.sums += [(op, dim) for dim in op.operands[0].tensor.projections if not dim.is_quotient]
             elif op.name == "tile.project":
                 self.sums.append((op, op["map"]))

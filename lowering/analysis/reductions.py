@@ -62,7 +62,8 @@ def adds_linearly(ops: list[Op], sums: list[Value]) -> bool:
     for op in ops:
         parts = [operand in linear for operand in op.operands]
         if op.name == "stage.store":
-            fits = parts[0] and sum(parts) == 1 and op.operands[1].tensor.access == "accumulate"
+            tensor = op.operands[1].tensor
+            fits = parts[0] and sum(parts) == 1 and (tensor.access, tensor.op) == ("accumulate", "add")
         elif not any(parts):
             fits = is_movable(op)
         elif op.name == "math.cast":

@@ -14,7 +14,7 @@ from cutile.lowering.emit.writer import Writer, digit_of, grouped, kind, place, 
 from cutile.lowering.target import HOPPER, WARP, alignment, footprint
 from cutile.lowering.to_layout.algebra import by_warp, fragment_axes, layout_of
 
-_ATOMIC_TYPES = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.bf16"}
+_ADDED_AS = {"i32": "s32", "i64": "u64", "f16": "noftz.f16", "bf16": "noftz.bf16"}
 
 
 def byte_offset(type: BufferType, at: Mapping[str, str]) -> str:
@@ -138,12 +138,12 @@ def bounds_checks(
     return inside + [f"({at[axis]} < {w[count]})" for axis, count in access.counts.items()]
 
 
-@translates("hopper.load", "hopper.store", "hopper.gather")
+@translates("hopper.load", "hopper.store", "hopper.gather", "stage.atomic")
 def _global_access(w: Writer, op: Op) -> None:
     """The thread's part of the address is worked out once. Each register adds constant multiples of the strides."""
     if op.get("interleaved"):
         return _interleaved_access(w, op)
-    access, tile, vector = Access.of(op), (op.results + op.operands)[0], op["vector"]
+    access, tile, vector = Access.of(op), (op.results + op.operands)[0], op.get("vector", 1)
     layout, tensor = op.get("layout") or w.layout_of(tile), w[access.tensor]
     dims, sides = list(zip(access.indices, access.axes, strict=True)), [*layout.shape, *access.counts]
     registers = "" if op.name == "hopper.gather" else w.allocate(tile) if op.results else w.registers(tile)
@@ -155,19 +155,28 @@ def _global_access(w: Writer, op: Op) -> None:
         at = {axis: total(w.thread_place(layout, axis), w.register_place(axis)) for axis in sides}
         index = [total(*pair) for pair in zip(mine, steps, strict=True)]
         conditions = bounds_checks(w, access, index, at, op.get("checked", True))
-        replica = [] if op.results or op.name == "hopper.gather" else w.is_first_replica(layout)
+        replica = w.is_first_replica(layout) if op.name in ("hopper.store", "stage.atomic") else []
         enabled = w.assign("enabled", " & ".join(conditions + replica)) if conditions + replica else "True"
         address = f"{base} + offset({', '.join([tensor, *steps])})"
         if op.name == "hopper.gather":
             with w.indented(f"if {' & '.join(first)}:") if (first := w.is_first_replica(layout)) else nullcontext():
                 start_copy(w, op, at, _own_address(w, op.operands[0], layout), address, enabled)
-        elif op.results:
-            w.line(f"""load(units({registers}, {r}, {vector}), "global", {address}, {enabled})""")
         elif access.tensor.tensor.access == "accumulate":
-            name, pairs = _ATOMIC_TYPES.get(tile.dtype.name, tile.dtype.name), "x2" * (tile.dtype.size == 2 <= vector)
-            w.line(f'add_atomically(units({registers}, {r}, {vector}), "{name}{pairs}", {address}, {enabled})')
+            w.line(_atomic(w, op, registers, r, f"{address}, {enabled}"))
         else:
-            w.line(f'store(units({registers}, {r}, {vector}), "global", {address}, {enabled})')
+            verb = "load" if op.results else "store"
+            w.line(f'{verb}(units({registers}, {r}, {vector}), "global", {address}, {enabled})')
+
+
+def _atomic(w: Writer, op: Op, registers: str, r: str, where: str) -> str:
+    (value, tensor, *_), vector = op.operands, op.get("vector", 1)
+    by, name = tensor.tensor.op, _ADDED_AS.get(value.dtype.name, value.dtype.name)
+    if op.results:
+        call = f'fetch_from("add.{name}"' if by == "add" else f'keep_extreme(fetch_from, "{by}"'
+        return f"{registers}[{r}] = {call}, {w.element(value)}, {where})"
+    if by == "add":
+        return f'add_atomically(units({registers}, {r}, {vector}), "{name}{"x2" * (value.dtype.size == 2 <= vector)}", {where})'
+    return f'keep_extreme(combine_into, "{by}", {w.element(value)}, {where})'
 
 
 def _interleaved_access(w: Writer, op: Op) -> None:

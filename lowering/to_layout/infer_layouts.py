@@ -118,7 +118,7 @@ class _Inference:
         tiles = [operand for operand in op.operands if is_tile(operand.type)]
         if has_trait(op, "generator") or ((is_pointwise(op) or op.name == "tile.rename") and self.cheap >= {*tiles}):
             self.cheap.add(op.result)
-        elif is_pointwise(op) or op.name in ("stage.load", "stage.store"):
+        elif is_pointwise(op) or op.name in ("stage.load", "stage.store", "stage.atomic"):
             whole = op.operands[0] if op.name == "stage.store" else op.result
             if not is_pointwise(op):
                 self.accesses[whole].append(op)
@@ -312,7 +312,7 @@ class _Assignment:
             layout = self.inference.for_access(op, value, self.inference.chosen.get(value) or self.natural(value))
             adapt(op.operands, [layout] * len(op.operands))
         else:
-            same = is_pointwise(op) or op.name in ("stage.load", "stage.lookup")
+            same = is_pointwise(op) or op.name in ("stage.load", "stage.lookup", "stage.atomic")
             adapt(op.operands, [results[0] if same else None] * len(op.operands))
 
     def version(self, value: Value, layout: Layout) -> Value:

@@ -3,6 +3,7 @@
 y = tile.reduce (x)        ->      hopper.fold, in registers; hopper.shuffle, across lanes; across warps by a buffer
 y = stage.convert (x)      ->      hopper.move within threads; hopper.permute within warps; else a buffer and a note
 y = stage.window (x)       ->      hopper.move, hopper.slide along an axis that lies in the lanes, or a buffer
+y = stage.atomic (x)       ->      the same, and then a buffer, if several threads hold one element
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType, ValueType
 from cutile.lowering import scratch
 from cutile.lowering.analysis.ir import enclosing, find
+from cutile.lowering.analysis.teams import teams
 from cutile.lowering.diagnostics import note
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import WARP, rounded_up, swizzled
@@ -35,13 +37,15 @@ _LARGEST_PRIVATE = 2048
 
 def lower_cross_thread(kernel: Op) -> Op:
     (launch,) = find(kernel, "stage.launch")
-    paths = enclosing(kernel)
+    paths, team_of = enclosing(kernel), teams(kernel)
     all_started = launch["team"] <= launch["warps"] * WARP  # no block may write to another until they have met
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         nonlocal all_started
         if op.name in ("stage.convert", "stage.window"):
             return _moved(b, op, kernel)
+        if op.name == "stage.atomic":
+            return _for_all_replicas(b, op, team_of[op])
         if op.name != "tile.reduce":
             return None
         partial = _within_warps(b, op, op.operands[0])
@@ -53,6 +57,14 @@ def lower_cross_thread(kernel: Op) -> Op:
         return _within_warps(b, op, *gather(b, [partial], op["over"], private))
 
     return rewrite(kernel, rule)
+
+
+def _for_all_replicas(b: Rewriter, atomic: Op, team: int) -> Value | None:
+    tile = atomic.result.tile
+    if all(digit.axis for digit in tile.layout.threads) if tile.layout else team == 1:
+        return None
+    b.block.ops.append(first := atomic.clone())
+    return scratch.read(b, scratch.share(b, [(first.result, BufferType(tile.dtype, tile.shape))])[0], tile)
 
 
 def _within_warps(b: Rewriter, reduction: Op, x: Value) -> Value:

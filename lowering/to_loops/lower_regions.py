@@ -112,6 +112,7 @@ class _Windows:
             "tile.route": self.route,
             "tile.load": self.load,
             "tile.store": self.store,
+            "tile.atomic": self.store,
             "tile.start": lambda op: [self.window(op.operands[0], op["axis"]).start.value],
             "tile.valid": lambda op: [
                 self.b.cast(self.window(op.operands[0], op["axis"]).length().value, op.result.dtype)
@@ -235,9 +236,9 @@ class _Windows:
             )
         ]
 
-    def store(self, op: Op) -> None:
+    def store(self, op: Op) -> list[Value]:
         if (access := self.access(op)) is None:
-            return
+            return [self.b.constant(0, old.tile) for old in op.results]
         b, tensor, region = self.b, op.operands[0].tensor, self.regions[op.operands[1]]
         hides = False
         for axis in tensor.axes:
@@ -258,14 +259,8 @@ class _Windows:
         own = {axis: place.steps for axis, place in region.items() if isinstance(place, Window)}
         apart = all(axis in tensor.dims and step in own.get(axis, ()) for axis, step in self.walked)
         anywhere = hides or not own.keys() >= set(tensor.axes)
-        b.op(
-            "stage.store",
-            value,
-            *access.operands,
-            again=not apart or None,
-            anywhere=anywhere or None,
-            **_attributes(access),
-        )
+        attributes = {"again": not apart or None, "anywhere": anywhere or None, **_attributes(access)}
+        return b.op(op.name.replace("tile", "stage"), value, *access.operands, **attributes).results
 
 
 def _addable(b: Rewriter, bound: Value) -> Index:

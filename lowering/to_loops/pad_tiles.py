@@ -108,7 +108,7 @@ def _pad(kernel: Op, root: Block, padded: dict[Side, int]) -> None:
             op.attributes["sizes"] = op.operands[0].tile.sizes | op.get("sizes", {})
         elif op.name == "stage.load" and not Access.of(op).is_box:
             op.attributes["sizes"] = {axis: size for axis, size in op.result.tile.shape if (axis, size) in padded}
-        elif op.name == "stage.store":
+        elif op.name in ("stage.store", "stage.atomic"):
             _limit_store(b, op, padded)
         elif op.name == "tile.regroup":
             _stretch(op, padded)

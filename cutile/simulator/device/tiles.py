@@ -115,6 +115,17 @@ def _store(warp: Warp, op: Op, value: Array, *operands: Any) -> Results:
     return ()
 
 
+@on_device("stage.atomic")
+def _atomic(warp: Warp, op: Op, value: Array, *operands: Any) -> Results:
+    """Until a tile has a layout, the first warp to come makes the access for its team."""
+    tile = op.result.tile
+    found = reach(warp, op, operands, tile.shape)
+    warp.note("work")
+    if tile.layout is None:
+        return [warp.once([], lambda: found.fetch(np.asarray(value)))]
+    return [found.fetch(np.asarray(value), places.held(tile, warp.in_team, warp.team_size, True))]
+
+
 @on_device("stage.scratch")
 def _scratch(warp: Warp, op: Op) -> Results:
     type, copies = op.result.buffer, op.get("copies", 1)
