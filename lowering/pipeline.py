@@ -44,6 +44,7 @@ from cutile.lowering.to_layout.lower_topk import lower_topk
 from cutile.lowering.to_layout.share_operands import share_operands
 from cutile.lowering.to_layout.sink_reductions import sink_reductions
 from cutile.lowering.to_loops.eliminate_masks import eliminate_masks
+from cutile.lowering.to_loops.exit_early import exit_early
 from cutile.lowering.to_loops.factor_scales import factor_scales
 from cutile.lowering.to_loops.legalize_dot import legalize_dot
 from cutile.lowering.to_loops.lower_invert import lower_invert
@@ -102,6 +103,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(pad_tiles),
         Pass(dedupe_loads, _TIDY, optional=True),
         Pass(eliminate_masks, (licm,), optional=True),
+        Pass(exit_early, optional=True),
         Pass(merge_masks, optional=True),
     ],
     "buffers": [

@@ -49,7 +49,7 @@ class Scope:
     def left_early(self) -> TileError:
         return TileError(
             f"this {self.what} was left early, by break, return or an exception, but a traced loop runs every step",
-            "limit a walk with start= and stop=, or skip work with @ct.when(condition)",
+            "limit a walk with stop= or until=lambda: condition, or skip work with @ct.when(condition)",
             self.location,
         )
 

@@ -25,9 +25,11 @@ from cutile.language.merging import Carried, Merge, merged
 from cutile.language.overhang import Spans
 from cutile.language.python_state.accesses import RECORDING
 from cutile.language.python_state.snapshots import Path, Snapshot
+from cutile.language.stopping import Until, guard, trace_test
 from cutile.language.tiles import Tile, Unusable
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _MOST_ROUNDS = 32
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
@@ -39,6 +41,9 @@ class Steps(Generic[T]):
 
     def __init__(self, start: Callable[[], Iterator[T]]) -> None:
         self._start, self.scope = start, current().scope
+
+    def map(self, function: Callable[[T], U]) -> Steps[U]:
+        return Steps(lambda: (function(x) for x in self._start()))
 
     def __iter__(self) -> Iterator[T]:
         self.scope.require_open("this walk")
@@ -73,8 +78,9 @@ def _require_for_statement(frame: FrameType) -> None:
 class Loop:
     """One level or walk. `op` holds its attributes, and its operands other than the carried values."""
 
-    def __init__(self, op: Op, merge: Merge | None = None) -> None:
-        self.op, self.merge, self.trace = op, merge, current()
+    def __init__(self, op: Op, merge: Merge | None = None, until: Until | None = None) -> None:
+        self.op, self.merge, self.until, self.trace = op, merge, until, current()
+        self.test: Op | None = None  # of `until`, in the last run of the body
         self.carries = op.name == "tile.walk"
         self.walked: Spans = {}
         self.frames = list(self.trace.frames())
@@ -144,6 +150,7 @@ class Loop:
                 tile.began_as_number = type(old) is not Tile or old.began_as_number or old.is_number
                 self.placeholders[path] = tile
                 place.set(tile)
+        self.test = trace_test(self.until, scope) if self.until else None
         return scope
 
     def _end(self, scope: Scope) -> bool:
@@ -221,6 +228,8 @@ class Loop:
         raise self._not_repeatable(scope)
 
     def _finish(self, scope: Scope) -> None:
+        if self.test:
+            guard(scope.block, self.test)
         first = [self.forms[path].convert(self.before.entries[path].value) for path in self.carried]
         op = build().op(self.op.name, *self.op.operands, *first, bodies=[scope.block], **self.op.attributes)
         for path in self.placeholders:

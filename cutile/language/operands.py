@@ -171,7 +171,7 @@ def _only_combined(target: Operand) -> tuple[str, str]:
         )
     return (
         f"{name} is an accumulate operand, which other blocks add into, so it can only be added to",
-        f"write {name}[region] += value, or {name}.fetch_add(region, value) for the old values, or declare it ct.update",
+        f"write {name}[region] += value, or {name}.fetch_add(region, value) for the old values, or use ct.update",
     )
 
 

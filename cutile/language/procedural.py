@@ -91,5 +91,5 @@ class Computed(Operand):
             raise TileError(f"the function of {self.value.name} gives a tile along {min(extra)}", "reduce that axis")
         return shaping.staged(tile) if spec.staged else tile
 
-    def _store(self, region: Region, tile: Tile) -> None:
+    def _store(self, region: Region, tile: Tile, op: str = "tile.store") -> list[Value]:
         raise TileError(f"{self.value.name} is procedural, so it has no array to store to", "declare it ct.write")

@@ -20,6 +20,7 @@ from cutile.language.overhang import Count, Origin, Span, Spans, Window, absolut
 from cutile.language.promotion import as_flag, as_number, promote
 from cutile.language.shaping import as_size, by_axis
 from cutile.language.specs import Axis, AxisLike
+from cutile.language.stopping import Until, check_until
 from cutile.language.tiles import Tile, TileLike, as_index, as_tile, dtype_for, shape_of
 
 Bound = TileLike | Mapping[Any, TileLike] | None
@@ -114,6 +115,7 @@ class Region:
         stop: Bound = None,
         steps: tuple[TileLike, TileLike] | None = None,
         reverse: bool = False,
+        until: Until | None = None,
         merge: Merge | None = None,
         unroll: bool = False,
         depth: int | None = None,
@@ -123,9 +125,9 @@ class Region:
         """The tiles of this region in order, last axis fastest, for a `for` statement.
 
         `start` and `stop` are absolute element bounds, by axis if there are several. `steps=(first, count)` takes only
-        some of the tiles, and `reverse` takes the same steps, last first. `merge` combines the states that two
-        stretches of steps leave, so that the walk can be split. `depth`, `prefetch` and `split` override the
-        schedule's.
+        some of the tiles, and `reverse` takes the same steps, last first. `until()` is tested before each step, and
+        ends the walk if it holds. `merge` combines the states that two stretches of steps leave, so that the walk can
+        be split. `depth`, `prefetch` and `split` override the schedule's.
         """
         sizes = _tile_sizes(tiles)
         starts, stops, region = _bounds(start, sizes), _bounds(stop, sizes), self
@@ -134,11 +136,12 @@ class Region:
                 region = region.within(axis, starts.get(axis), stops.get(axis))
         if merge is not None and not callable(merge):
             raise TileError(f"a walk's merge is {merge!r}", "give a function of two states that returns a dict")
+        check_until(until, merge=merge, split=split)
         fields = _given(depth=depth, prefetch=prefetch, split=split)
         flags = {"reverse": as_flag(reverse, "a walk's reverse"), "unroll": unroll}
         attributes = {"tiles": sizes} | {name: True for name, flag in flags.items() if flag} | fields
         walked = region.value if steps is None else _limited(region.value, steps)
-        return Steps(lambda: _loop(Op("tile.walk", [walked], attributes), region, merge))
+        return Steps(lambda: _loop(Op("tile.walk", [walked], attributes), region, merge, until))
 
     def warpgroups(self, tiles: Mapping[Any, int], *, spread: Spread | None = None) -> Steps[Region]:
         """The tiles of this region that the block's warpgroups take in parallel, for a `for` statement."""
@@ -236,11 +239,11 @@ def blocks(tiles: Mapping[Any, int], *, runs: Mapping[Any, Ends] | None = None, 
     return Steps(steps)
 
 
-def _loop(op: Op, parent: Region | None, merge: Merge | None = None) -> Iterator[Region]:
+def _loop(op: Op, parent: Region | None, merge: Merge | None = None, until: Until | None = None) -> Iterator[Region]:
     """Traces the body of a level or a walk, and appends the op."""
     trace = current()
     type = DECLARATIONS[op.name].arguments(op, trace.axes)[0]
-    loop = Loop(op, merge)
+    loop = Loop(op, merge, until)
     for scope in loop.rounds():
         value = Value(type)
         scope.block.arguments.append(value)

@@ -11,6 +11,7 @@ from cutile.grammar.dialects.regions import accessed_type
 from cutile.grammar.dialects.shapes import aligned
 from cutile.grammar.dtypes import Array, convert
 from cutile.grammar.nodes import Op
+from cutile.lowering.analysis.exits import loop_condition
 from cutile.simulator.interpreter import Interpreter, Results, Running, handles
 from cutile.simulator.memory import Tensor
 from cutile.simulator.regions import Region, Route, Window
@@ -42,8 +43,11 @@ def _level(interpreter: Interpreter, op: Op, *over: Tensor | Region) -> Running:
 @handles("tile.walk")
 def _walk(interpreter: Interpreter, op: Op, region: Region, *initial: Array) -> Running:
     carried: Results = initial
+    condition = loop_condition(op)
     for step in region.tiles(op["tiles"], region.steps, op.get("reverse", False)):
         carried = yield from interpreter.run(op.body, [step, *carried])
+        if condition and not interpreter.values[condition]:
+            break
     return carried
 
 

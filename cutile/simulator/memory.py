@@ -134,7 +134,7 @@ class Reach:
             array[indices] = values
 
     def fetch(self, value: Array, places: Array | None = None) -> Array:
-        """A `store` that gives the old values, and zero elsewhere. Places that share an element take turns, in order."""
+        """A `store` that gives the old values, and zero elsewhere. Places that share an element take turns."""
         array, old = self.tensor.array.view(value.dtype)[None], np.zeros(value.shape, value.dtype)
         inside, indices = self._elements(places)
         indices = np.zeros_like(inside), *indices

@@ -87,7 +87,8 @@ def _for_arguments(op: Op, axes: Axes) -> list[Type]:
     return [op.operands[0].tile, *(value.tile for value in op.operands[2:])]
 
 
-_FOR_ATTRIBUTES = {"unroll?": int, "edge?": bool, "even?": bool, **{f"{name}?": object for name in WALK_FIELDS}}
+_FOR_ATTRIBUTES: dict[str, Any] = {"unroll?": int, "edge?": bool, "even?": bool, "until?": bool}
+_FOR_ATTRIBUTES |= {f"{name}?": object for name in WALK_FIELDS}
 
 
 @declare("stage.for", "start stop carried*", _FOR_ATTRIBUTES, bodies="step", arguments=_for_arguments)
@@ -95,11 +96,14 @@ def for_(op: Op, axes: Axes) -> list[Type]:
     """Counts from `start` up to `stop`, carrying values from step to step.
 
     An `edge` loop has the steps that were split off another because they need its masks. An `even` one has
-    about as many steps wherever it runs, whatever its bounds depend on.
+    about as many steps wherever it runs, whatever its bounds depend on. With `until`, it ends once its first carried
+    value is true.
     """
     for bound in op.operands[:2]:
         require_integer_scalar(bound, "a loop's bound")
     types = [value.type for value in op.operands[2:]]
+    if op.get("until") and types[:1] != [ValueType(BOOL)]:
+        raise TileError("a loop that runs until something holds must carry that first, as a bool", "drop until")
     require_yields(op.body, types)
     return types
 

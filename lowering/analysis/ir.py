@@ -52,14 +52,14 @@ def inner_scope(path: Iterable[Op]) -> str:
 
 def is_movable(op: Op) -> bool:
     """Whether an op gives the same results wherever it stands, and does nothing else."""
-    if op.name in ("stage.load", "hopper.load"):
+    if op.name in ("tile.load", "stage.load", "hopper.load"):
         return op.operands[0].tensor.access == "read"
     return DECLARATIONS[op.name].effect == "pure"
 
 
 def is_plain(op: Op) -> bool:
     """Whether an op is movable, or is a branch, a loop or a scan of such ops."""
-    control = ("tile.if", "stage.for", "stage.find", "tile.yield")
+    control = ("tile.if", "tile.walk", "stage.for", "stage.find", "tile.yield")
     return all(x.name in control or has_trait(x, "combines") or is_movable(x) for x in within(op))
 
 

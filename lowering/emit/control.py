@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.emit.labels import comment
-from cutile.lowering.emit.writer import Writer, literal, translates
+from cutile.lowering.emit.writer import Writer, grouped, literal, translates
 
 _POSITIONS = {
     "cluster": "cute.arch.cluster_idx()[0]",
@@ -33,10 +33,21 @@ def _for(w: Writer, op: Op) -> None:
     for argument, result, initial in zip(carried, op.results, op.operands[2:], strict=True):
         w.names[argument] = w.take_over(result, initial)
     w.names[counter] = w.fresh(w.hints[counter])
+    if op.get("until"):
+        return _while(w, op)
     bounds = ", ".join(w.number(bound) if counter.dtype.size == 4 else w[bound] for bound in op.operands[:2])
     with w.indented(f"for {w[counter]} in cutlass.range({bounds}, unroll={op.get('unroll', 1)}):"):
         w.block(op.body)
         _update(w, carried, op.body.yielded)
+
+
+def _while(w: Writer, op: Op) -> None:
+    counter, *carried = op.body.arguments
+    w.line(f"{w[counter]} = {w[op.operands[0]]}")
+    with w.indented(f"while ({w[counter]} < {grouped(w[op.operands[1]])}) & invert({w[carried[0]]}):"):
+        w.block(op.body)
+        _update(w, carried, op.body.yielded)
+        w.line(f"{w[counter]} = {w[counter]} + 1")
 
 
 @translates("stage.find")

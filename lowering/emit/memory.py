@@ -171,12 +171,13 @@ def _global_access(w: Writer, op: Op) -> None:
 def _atomic(w: Writer, op: Op, registers: str, r: str, where: str) -> str:
     (value, tensor, *_), vector = op.operands, op.get("vector", 1)
     by, name = tensor.tensor.op, _ADDED_AS.get(value.dtype.name, value.dtype.name)
+    call = f'atomic("add.{name}"' if by == "add" else f'keep_extreme("{by}"'
     if op.results:
-        call = f'fetch_from("add.{name}"' if by == "add" else f'keep_extreme(fetch_from, "{by}"'
         return f"{registers}[{r}] = {call}, {w.element(value)}, {where})"
-    if by == "add":
-        return f'add_atomically(units({registers}, {r}, {vector}), "{name}{"x2" * (value.dtype.size == 2 <= vector)}", {where})'
-    return f'keep_extreme(combine_into, "{by}", {w.element(value)}, {where})'
+    if by != "add":
+        return f"{call}, {w.element(value)}, {where}, fetches=False)"
+    pairs = "x2" * (value.dtype.size == 2 <= vector)
+    return f'add_atomically(units({registers}, {r}, {vector}), "{name}{pairs}", {where})'
 
 
 def _interleaved_access(w: Writer, op: Op) -> None:

@@ -133,7 +133,8 @@ def _shared_vector(b: Rewriter, op: Op) -> int:
 def _global(b: Rewriter, op: Op) -> list[Value]:
     access, tile = Access.of(op), op.result if op.results else op.operands[0]
     unit, tensor = access.unit_axis, access.tensor.tensor
-    singly = tensor.access == "accumulate" and tile.dtype not in (F32, F16, BF16)  # which alone have vector atomics
+    has_vector_atomics = tensor.op == "add" and tile.dtype in (F32, F16, BF16)
+    singly = tensor.access == "accumulate" and not has_vector_atomics
     vector = 1 if singly else math.gcd(_run(tile, unit), aligned_elements(access, b.axes))
     count = access.counts.get(unit or "")
     edge = edge_multiple(access, b.axes) if op.get("checked", True) else 0

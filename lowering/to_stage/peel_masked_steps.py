@@ -19,7 +19,7 @@ def peel_masked_steps(kernel: Op) -> Op:
     def rule(b: Rewriter, loop: Op) -> Replacement:
         if loop.name != "stage.for" or any(inner.get("edge") for inner in find(loop, "stage.for")):
             return None
-        if "unroll" in loop.attributes:
+        if "unroll" in loop.attributes or loop.get("until"):
             return None
         start, stop, *carried = loop.operands
         steady = steady_range(b, loop, b.index(stop))

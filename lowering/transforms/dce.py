@@ -20,6 +20,7 @@ def dce(kernel: Op) -> Op:
                 owners[op], needs[op] = parent, op.operands
                 if op.bodies:
                     needs[op] = op.operands[: _first_member(op) if has_trait(op, "combines") else _first_carried(op)]
+                    needs[op] += op.results[:1] if op.get("until") else []
                     needs.update(_flows(op).items())
                     owners.update(dict.fromkeys(op.results, op))
                     survey(op)

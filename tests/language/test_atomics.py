@@ -160,4 +160,6 @@ def test_the_parts_of_a_sum_are_not_combined_by_a_maximum():
             out[block] = total
 
     with pytest.raises(ct.TileError, match="not just adding"):
-        kernel.with_schedule(ct.Schedule(split=2, atomic=True)).check(np.ones(200, np.float32), np.zeros((), np.float32))
+        kernel.with_schedule(ct.Schedule(split=2, atomic=True)).check(
+            np.ones(200, np.float32), np.zeros((), np.float32)
+        )

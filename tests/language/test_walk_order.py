@@ -7,6 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cutile as ct
+from cutile.lowering.analysis.ir import find
+from cutile.lowering.pipeline import lower
+from tests.support.running import results
 from tests.support.yardstick import small_integers
 
 K, M, N = ct.axes("K M N")
@@ -67,3 +70,82 @@ def test_a_reverse_walk_of_products(backend):
     out = backend.array(np.zeros((70, 72), np.float32))
     kernel(backend.array(a), backend.array(b), 150, out)
     assert_array_equal(backend.numpy(out), (a[:, :150] * 2.0 ** (np.arange(150) // 32)) @ b[:150])
+
+
+@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_walk_stops_once_its_condition_holds(backend, reverse):
+    @ct.kernel(x=ct.read(M, N), limits=ct.read(M), totals=ct.write(M), seen=ct.write(M, N))
+    def kernel(x, limits, totals, seen):
+        for block in ct.blocks({M: 1}):
+            lanes = ct.zeros({N: 200}, ct.int32)
+            for step in block.walk({N: 200}, reverse=reverse, until=lambda: lanes.sum(N) >= limits[block]):  # noqa: B023
+                lanes += x[step]
+                seen[step] = 1
+            totals[block] = lanes.sum(N)
+
+    x, limits = np.ones((5, 700), np.int32), np.int32([0, 1, 200, 450, 9999])
+    totals, seen = results(backend, kernel, [x, limits], [np.zeros(5, np.int32), np.zeros_like(x)])
+    assert totals.tolist() == ([0, 100, 300, 500, 700] if reverse else [0, 200, 200, 600, 700])
+    assert_array_equal(seen[:, :: -1 if reverse else 1], np.arange(700) < totals[:, None])
+
+
+def test_a_walk_of_products_stops_beside_one_that_is_pipelined(backend):
+    @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), out=ct.write(M, N))
+    def kernel(a, b, limit, out):
+        for block in ct.blocks({M: 64, N: 64}):
+            acc, done = ct.zeros(block.shape(M, N)), False
+            for step in block.walk({K: 32}, until=lambda: done):  # noqa: B023
+                acc += ct.dot(a[step], b[step], over=K)
+                done = acc.max((M, N)) > limit
+            for step in block.walk({K: 32}):
+                acc += ct.dot(a[step], b[step], over=K)
+            out[block] = acc
+
+    a, b = np.ones((70, 200), np.float16), np.ones((200, 72), np.float16)
+    a[64:] = 2
+    (out,) = results(backend, kernel, [a, b, 100.0], [np.zeros((70, 72), np.float32)])
+    assert (out[:64] == 128 + 200).all()
+    assert (out[64:] == 2 * (64 + 200)).all()
+
+
+def test_a_branch_on_what_is_carried_ends_a_walk_too():
+    @ct.kernel(x=ct.read(N), out=ct.write())
+    def kernel(x, out, *, counts_on):
+        for block in ct.blocks({}):
+            total, steps = 0, 0
+            for step in block.walk({N: 32}):
+
+                @ct.when(total + steps < 70)
+                def _(step=step):
+                    nonlocal total
+                    total += x[step].sum(N)
+
+                steps += counts_on
+            out[block] = total + steps
+
+    for counts_on, expected in (0, 96), (-20, 64):
+        arguments = np.ones(256, np.int32), np.zeros((), np.int32)
+        loops = find(lower(kernel.trace(*arguments, counts_on=counts_on).ir), "stage.for")
+        assert any(loop.get("until") for loop in loops) == (not counts_on)
+        assert kernel.check(*arguments, counts_on=counts_on).outputs["out"] == expected
+
+
+@pytest.mark.parametrize(
+    ("loop", "message"),
+    [
+        (lambda block, x: block.walk({N: 4}, until=ct.extent(N) > 1), "computed only once"),
+        (lambda block, x: block.walk({N: 4}, until=lambda: block.index(N) > 1), "not one value"),
+        (lambda block, x: block.walk({N: 4}, until=lambda: x[block].any(N)), "loads what the kernel writes"),
+        (lambda block, x: block.walk({N: 4}, until=lambda: True, split=2), "both until and split"),
+        (lambda block, x: block.walk({N: 4}, until=lambda: None), "a tile or a number is needed"),
+    ],
+)
+def test_refusals(loop, message):
+    @ct.kernel(x=ct.update(N))
+    def kernel(x):
+        for block in ct.blocks({}):
+            for _ in loop(block, x):
+                x[block] = 1
+
+    with pytest.raises(ct.TileError, match=message):
+        kernel(np.zeros(9, np.int32))

@@ -33,6 +33,8 @@ def _processors(interpreter: Interpreter, op: Op) -> Results:
 def _for(interpreter: Interpreter, op: Op, start: Array, stop: Array, *initial: Any) -> Running:
     carried: Results = initial
     for counter in range(int(start), int(stop)):
+        if op.get("until") and carried[0]:
+            break
         carried = yield from interpreter.run(op.body, [np.asarray(counter, start.dtype), *carried])
         yield None  # keeps a team's warps near each other, so that few tiles wait to be shared
     return carried

@@ -1,7 +1,6 @@
 """The accesses that threads make to global and shared memory."""
 
 import math
-from collections.abc import Callable
 
 import cutlass
 from cutlass import Boolean, Int32, Int64, Numeric, Uint8, Uint16, Uint32, Uint64, cute
@@ -105,15 +104,12 @@ def add_atomically(held: cute.Tensor, kind: str, place: Numeric, enabled: Boolea
     execute(f"red.relaxed.gpu.global.add.{form} [{{$r0}}], {values};", [place, *(held[i] for i in range(n))], enabled)
 
 
-def combine_into(how: str, value: Numeric, place: Numeric, enabled: Boolean | bool) -> Numeric:
-    """Combines an integer into memory, and gives zero."""
-    execute(f"red.relaxed.gpu.global.{how} [{{$r0}}], {{$r1}};", [place, value], enabled)
-    return type(value)(0)
-
-
-def fetch_from(how: str, value: Numeric, place: Numeric, enabled: Boolean | bool) -> Numeric:
-    """Combines a value into memory, and gives what was there, or zero if not enabled. It is PTX for the predicate."""
+def atomic(how: str, value: Numeric, place: Numeric, enabled: Boolean | bool, fetches: bool = True) -> Numeric:
+    """Combines a value into memory. It gives what was there if it `fetches` and is enabled, and else zero."""
     bits = {16: Uint16, 32: Uint32, 64: Uint64}[value.width]
+    if not fetches:
+        execute(f"red.relaxed.gpu.global.{how} [{{$r0}}], {{$r1}};", [place, value.bitcast(bits)], enabled)
+        return type(value)(0)
     code = (
         f"{{ .reg .pred p; .reg .b{bits.width} old; setp.ne.u32 p, {{$r2}}, 0; mov.b{bits.width} old, 0;"
         f" @p atom.relaxed.gpu.global.{how} old, [{{$r0}}], {{$r1}}; mov.b{bits.width} {{$w0}}, old; }}"
@@ -122,17 +118,16 @@ def fetch_from(how: str, value: Numeric, place: Numeric, enabled: Boolean | bool
     return cute.arch.inline_ptx(code, write_only_types=[bits], read_only_args=arguments).bitcast(type(value))
 
 
-def keep_extreme(
-    atomic: Callable[..., Numeric], by: str, value: Numeric, place: Numeric, enabled: Boolean | bool
-) -> Numeric:
-    """A max or a min. Positive floats are ordered as their bits are, and negative ones the other way. NaN wins."""
+def keep_extreme(by: str, value: Numeric, place: Numeric, enabled: Boolean | bool, fetches: bool = True) -> Numeric:
+    """An atomic max or min. Positive floats are ordered as their bits are, and negative ones the other way."""
     kind, width = type(value), value.width
     if not kind.is_float:
-        return atomic(f"{by}.{'s' if kind.signed else 'u'}{width}", value, place, enabled)
+        return atomic(f"{by}.{'s' if kind.signed else 'u'}{width}", value, place, enabled, fetches)
     signed, other = Int32 if width == 32 else Int64, "min" if by == "max" else "max"
-    bits = where(value == value, value.bitcast(signed), signed(2 ** (width - 1) - 1 if by == "max" else -1))
-    old = atomic(f"{by}.s{width}", bits, place, (bits >= 0) & enabled)
-    return (old | atomic(f"{other}.u{width}", bits, place, (bits < 0) & enabled)).bitcast(kind)
+    winning_nan = signed(2 ** (width - 1) - 1 if by == "max" else -1)
+    bits = where(value == value, value.bitcast(signed), winning_nan)
+    old = atomic(f"{by}.s{width}", bits, place, (bits >= 0) & enabled, fetches)
+    return (old | atomic(f"{other}.u{width}", bits, place, (bits < 0) & enabled, fetches)).bitcast(kind)
 
 
 def in_block(place: Numeric, rank: Int32) -> Numeric:
