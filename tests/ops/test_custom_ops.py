@@ -1,9 +1,13 @@
 """The ops' options under `torch.compile`: one graph, with the eager result, from fake results of the right shapes."""
 
+import subprocess
+import sys
+
 import pytest
 
 import cutile as ct
 from cutile import ops
+from tests.support import ROOT
 
 torch = pytest.importorskip("torch")
 
@@ -79,3 +83,8 @@ def test_a_changing_seed_and_batch_invariance_reach_the_graph():
     assert not torch.equal(*plain(q, 1)) and torch.equal(*inside(q, 1))
     with ct.batch_invariant():
         assert_same(plain(q, 1), inside(q, 1))
+
+
+def test_pytorchs_own_samples():
+    done = subprocess.run([sys.executable, "-m", "tests.ops.opinfo"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and int(done.stdout) >= 110, done.stderr
