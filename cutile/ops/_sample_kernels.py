@@ -21,7 +21,6 @@ Option = ct.Operand | ct.Tile
 
 _LARGEST = ct.float32.limits[1]
 _SUBGROUP = 16
-_MOST_ATTEMPTS = 96  # a row of 2²⁴ equal logits needs more with a chance of 10⁻³⁹
 _SURVEYED = 4096  # the logits in a block
 _LANES, _LOADS = 2048, 8  # a step of a pass over a row has so many loads of so many logits in flight
 
@@ -169,9 +168,8 @@ def _redrawn(row: Row, token: ct.Tile, count: ct.Tile, limit: ct.Tile) -> ct.Til
         return is_few & (form.add(ct.where(reach, row.masses, 0), G) < limit)
 
     is_kept = ~row.is_valid | row.is_greedy | is_surely_kept(token)
-
-    def redraw(turn: ct.Tile) -> None:
-        nonlocal is_kept, token
+    for attempt in row.block.walk({V: 1}, until=lambda: is_kept):  # noqa: B023
+        turn = 2 * attempt.start(V) + 2
         ahead, masses = _ahead(row, logit := row.at(token), token)
         is_kept = (ahead == 0) | ((ahead < count) & (form.add(masses, V) < limit))
         tokens = row.pick(masses, V, turn) + _LANES * ct.arange(STEPS, math.ceil(form.group * form.groups / _LANES))
@@ -179,9 +177,6 @@ def _redrawn(row: Row, token: ct.Tile, count: ct.Tile, limit: ct.Tile) -> ct.Til
         step = row.pick(ct.where(_is_ahead(x, tokens, logit, token), row.weight(x), 0), STEPS, turn + 1)
         token = ct.where(is_kept, token, tokens.min(STEPS) + _LANES * step)
         is_kept |= is_surely_kept(token)
-
-    for attempt in row.block.walk({V: 1}, stop=_MOST_ATTEMPTS):
-        ct.when(~is_kept)(lambda: redraw(2 * attempt.start(V) + 2))  # noqa: B023
     return token
 
 
