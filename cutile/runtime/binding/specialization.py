@@ -193,7 +193,9 @@ def require_extents(axes: Sequence[str], extents: Mapping[str, int]) -> None:
 
 
 def all_extents(kernel: Op, extents: Mapping[str, int]) -> dict[str, int]:
-    """A call's extents, with those of the kernel's fused axes."""
+    """A call's extents, with those of the kernel's fused axes, and of those that it fixes and no array has."""
+    fixed = {name: axis.extent for name, axis in axes_of(kernel).items() if axis.extent is not None}
+    extents = {**fixed, **extents}
     fused = {name: axis.fuses for name, axis in axes_of(kernel).items() if axis.fuses}
     return {**extents, **{name: math.prod(extents[part] for part in parts) for name, parts in fused.items()}}
 
@@ -232,7 +234,7 @@ def count_tiles(kernel: Op, extents: Mapping[str, int]) -> int | None:
 
 def _require_64_bits(op: Op, extents: Mapping[str, int]) -> None:
     """Refuses the extents at which even 64-bit arithmetic on an op's indices, or on its steps, would wrap."""
-    dims = op.operands[0].tensor.projections if op.name in ("tile.load", "tile.store") else ()
+    dims = op.operands[0].tensor.projections if op.name in ("tile.load", "tile.store", "tile.atomic") else ()
     for dim in [op["map"]] if op.name == "tile.project" else dims:
         for axis, factor in dim.terms:
             if extents.get(axis, 0) > dim.limit(factor):
