@@ -10,6 +10,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op
 from cutile.grammar.phases import blaming_edits, is_lowered, phase_of
 from cutile.grammar.verifier import verify
+from cutile.lowering.analysis.ir import find
 from cutile.lowering.target import HOPPER
 from cutile.lowering.to_buffers.dot_to_fma import dot_to_fma
 from cutile.lowering.to_buffers.dot_to_mma import dot_to_mma
@@ -73,15 +74,22 @@ Transform = Callable[[Op], Op]
 
 
 class Pass(NamedTuple):
-    """A transform with the clean-ups that follow it. An `optional` one is only for speed."""
+    """A transform with the clean-ups that follow it. An `optional` one is only for speed.
+
+    One that only `removes` some op is not needed by a kernel that lacks it.
+    """
 
     transform: Transform
     then: tuple[Transform, ...] = ()
     optional: bool = False
+    removes: str | None = None
 
     @property
     def name(self) -> str:
         return self.transform.__name__
+
+    def is_needed(self, kernel: Op) -> bool:
+        return not self.optional and (self.removes is None or bool(find(kernel, self.removes)))
 
 
 _TIDY, _TIDY_LOOPS = (canonicalize,), (canonicalize, licm)
@@ -91,7 +99,7 @@ _FINISHING = [Pass(guard_rescale), Pass(batch_copies), Pass(reuse_registers)]
 PASSES_TO: dict[Phase, list[Pass]] = {
     "loops": [
         Pass(narrow_indices),
-        Pass(lower_invert),
+        Pass(lower_invert, removes="tile.invert"),
         Pass(lower_regions, _TIDY),
         Pass(gathers_to_boxes, optional=True),
         Pass(saturate_indices, _TIDY, optional=True),
@@ -136,9 +144,9 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(infer_layouts),
         Pass(share_operands, optional=True),
         Pass(sink_reductions, optional=True),
-        Pass(lower_random),
+        Pass(lower_random, removes="tile.random_bits"),
         Pass(lower_scan),
-        Pass(lower_take),
+        Pass(lower_take, removes="tile.take"),
         Pass(lower_cross_thread),
     ],
     "hopper": [
@@ -202,7 +210,7 @@ def _checked(name: str, kernel: Op) -> Pass:
         raise TileError(f"there is no pass {name}", f"use some of {', '.join([*PASSES, *CLEANUPS])}")
     if PASSES[name] not in (remaining := _remaining(kernel)):
         raise TileError(f"this kernel is already past {name}", "start from an earlier phase")
-    skipped = [step.name for step in remaining[: remaining.index(PASSES[name])] if not step.optional]
+    skipped = [step.name for step in remaining[: remaining.index(PASSES[name])] if step.is_needed(kernel)]
     if skipped and remaining is not _FINISHING:
         raise TileError(f"{name} needs {skipped[-1]} to have run", f"first run {', '.join(skipped)}")
     return PASSES[name]
