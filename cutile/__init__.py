@@ -10,8 +10,10 @@ from cutile.grammar.errors import TileError as TileError
 from cutile.grammar.schedule import Schedule as Schedule
 from cutile.kernels import Kernel as Kernel, Module as Module, kernel as kernel, load as load, parse as parse
 from cutile.language.control import print as print, when as when
+from cutile.language.counting import range as range
 from cutile.language.declaring import accumulate as accumulate, read as read, update as update, write as write
 from cutile.language.functions import *  # noqa: F403
+from cutile.language.inline import pointwise as pointwise
 from cutile.language.merging import State as State
 from cutile.language.operands import Operand as Operand
 from cutile.language.procedural import procedural as procedural
@@ -27,6 +29,7 @@ from cutile.language.solving import *  # noqa: F403
 from cutile.language.specs import Axis as Axis, TileSpec as TileSpec, axes as axes, fuse as fuse
 from cutile.language.surrogates import stop_gradient as stop_gradient, straight_through as straight_through
 from cutile.language.tiles import Tile as Tile, where as where
+from cutile.language.unknown import refuse as _refuse
 from cutile.runtime.arrays.device import DeviceArray as DeviceArray, to_device as to_device
 from cutile.tuning.candidates import Candidate as Candidate, candidates as candidates
 from cutile.tuning.tuned import autotune as autotune
@@ -50,5 +53,5 @@ float64 = _dtypes.F64
 
 def __getattr__(name: str) -> _ModuleType:
     if name != "ops":
-        raise AttributeError(f"module 'cutile' has no attribute {name!r}")
+        _refuse("cutile", _importlib.import_module(__name__), name)
     return _importlib.import_module("cutile.ops")

@@ -7,6 +7,7 @@ from typing import get_args
 
 from cutile.grammar.declare import Axes
 from cutile.grammar.dialects import DECLARATIONS
+from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.regions import accessed_type
 from cutile.grammar.dtypes import BF16, F16, F32, F64, I32, I64, U32, U64
 from cutile.grammar.errors import TileError
@@ -60,6 +61,7 @@ def _check_atomic(argument: Value, kernel: Op) -> None:
     if not isinstance(type, TensorType) or type.access != "accumulate":
         return
     dtypes = [dtype for dtype in ATOMIC_DTYPES if type.op == "add" or dtype.size >= 4]
+    dtypes = [dtype for dtype in dtypes if dtype.kind in POINTWISE[type.op].kinds]
     if type.dtype not in dtypes:
         raise TileError(
             f"{argument.name} is accumulated into, but {type.dtype} has no atomic {type.op.replace('add', 'addition')}",

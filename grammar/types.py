@@ -12,7 +12,7 @@ from cutile.grammar.layout import Layout
 
 Shape = tuple[tuple[str, int], ...]
 Access = Literal["read", "write", "update", "accumulate"]
-Accumulation = Literal["add", "max", "min"]
+Accumulation = Literal["add", "max", "min", "and", "or", "xor"]
 Delivery = Literal["tma", "bulk", "async", "sync"]
 Staging = Literal["swizzled", "row_major", "padded", "lanes"]
 SizeClass = Literal["small", "medium", "large", "huge"]

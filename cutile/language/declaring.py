@@ -69,7 +69,7 @@ def update(*dims: Dimension, **options: Unpack[Options]) -> TileSpec:
 
 @user_facing
 def accumulate(*dims: Dimension, op: Accumulation = "add", **options: Unpack[Options]) -> TileSpec:
-    """An operand that any number of blocks add into, atomically. With another `op`, it keeps the greatest or least."""
+    """An operand that any number of blocks add into, atomically. Under another `op`, a store combines by that."""
     if not isinstance(op, str) or op not in get_args(Accumulation):
         raise TileError(f"nothing accumulates by {op!r}", f"use one of {', '.join(get_args(Accumulation))}")
     return replace(_spec(dims, "accumulate", options), op=op)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import EllipsisType
 
-from cutile.grammar.dialects.tiles import identity
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Value
@@ -15,9 +15,19 @@ from cutile.language.overhang import Span, Spans, join_spans, masked
 from cutile.language.promotion import fits
 from cutile.language.regions import Region
 from cutile.language.tiles import Tile, TileLike, Unusable, as_tile, operand
+from cutile.language.unknown import Guiding
+from cutile.lowering.analysis.reductions import neutral
 
 
-class Operand:
+def _fetching(op: str) -> Callable[[Operand, Region | EllipsisType, TileLike], Tile]:
+    def method(self: Operand, region: Region | EllipsisType, value: TileLike) -> Tile:
+        """Combines a value in atomically, and gives what each element held just before, or zero where it skips."""
+        return self._fetch(op, region, value)
+
+    return method
+
+
+class Operand(Guiding):
     """An array in the kernel's arguments. Indexing it by a region loads or stores a tile."""
 
     is_array = True  # its values are those of its array, as they lie
@@ -53,17 +63,8 @@ class Operand:
             raise TileError(*_only_combined(self))
         self._store(self._unfused(region), self._stored(stored))
 
-    def fetch_add(self, region: Region | EllipsisType, value: TileLike) -> Tile:
-        """Adds atomically, and gives what each element held just before. Where it is out of range, that is zero."""
-        return self._fetch("add", region, value)
-
-    def fetch_max(self, region: Region | EllipsisType, value: TileLike) -> Tile:
-        """As `fetch_add`, for an operand that accumulates by `"max"`."""
-        return self._fetch("max", region, value)
-
-    def fetch_min(self, region: Region | EllipsisType, value: TileLike) -> Tile:
-        """As `fetch_add`, for an operand that accumulates by `"min"`."""
-        return self._fetch("min", region, value)
+    fetch_add, fetch_max, fetch_min = _fetching("add"), _fetching("max"), _fetching("min")
+    fetch_and, fetch_or, fetch_xor = _fetching("and"), _fetching("or"), _fetching("xor")
 
     def _fetch(self, op: str, key: object, value: TileLike) -> Tile:
         if (self.type.access, self.type.op) != ("accumulate", op):
@@ -119,7 +120,7 @@ class Operand:
             spans[axis] = Span(span.size, tuple(limit for limit in spans[axis].limits if limit not in span.limits))
         if self.type.op == "add":
             return masked(tile.value, spans, target, 0)
-        return masked(as_tile(tile, self.dtype).value, spans, target, identity(self.type.op, self.dtype))
+        return masked(as_tile(tile, self.dtype).value, spans, target, neutral(self.type.op, self.dtype))
 
     def _skipping_overhang(self, region: Region) -> Region:
         """The region with its scatter indices out of range wherever they overhang."""

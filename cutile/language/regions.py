@@ -22,6 +22,7 @@ from cutile.language.shaping import as_size, by_axis
 from cutile.language.specs import Axis, AxisLike
 from cutile.language.stopping import Until, check_until
 from cutile.language.tiles import Tile, TileLike, as_index, as_tile, dtype_for, shape_of
+from cutile.language.unknown import Guiding
 
 Bound = TileLike | Mapping[Any, TileLike] | None
 
@@ -35,7 +36,7 @@ class Ends(Protocol):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Region:
+class Region(Guiding):
     """A window on each axis, which indexes operands. An axis that nothing has cut or narrowed is taken whole."""
 
     raw: Value

@@ -13,6 +13,7 @@ from cutile.language.context import Scope, build, current
 from cutile.language.overhang import Span, Spans, join_spans
 from cutile.language.promotion import as_dtype, as_element, as_number, common_dtype, fits, own_dtype, promote
 from cutile.language.specs import Axis
+from cutile.language.unknown import Guiding
 
 _LARGEST_UNROLLED_POWER = 64
 _WRAPPING = ("add", "sub", "mul", "and", "or", "xor", "shl")  # whose low bits are the same, signed or not
@@ -45,7 +46,7 @@ def _from_numbers(result: Tile, operands: Sequence[object]) -> Tile:
     return result
 
 
-class Tile:
+class Tile(Guiding):
     """A tile or scalar whose elements exist only when the kernel runs. Operands broadcast by axis name."""
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to our operators

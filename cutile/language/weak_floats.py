@@ -18,7 +18,16 @@ from cutile.lowering.analysis.uses import reachable
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 # Their results have the type that they are given, or that the kernel asked for.
-_TYPED = ("math.cast", "math.bitcast", "tile.load", "tile.atomic", "tile.dot", "tile.unpack", "tile.invert")
+_TYPED: tuple[str, ...] = (
+    "math.cast",
+    "math.bitcast",
+    "tile.load",
+    "tile.atomic",
+    "tile.dot",
+    "tile.unpack",
+    "tile.invert",
+)
+_TYPED += ("tile.inline_ptx",)
 
 Flow = tuple[Value, Value]  # a value, and one that takes its type from it
 

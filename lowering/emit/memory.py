@@ -171,7 +171,8 @@ def _global_access(w: Writer, op: Op) -> None:
 def _atomic(w: Writer, op: Op, registers: str, r: str, where: str) -> str:
     (value, tensor, *_), vector = op.operands, op.get("vector", 1)
     by, name = tensor.tensor.op, _ADDED_AS.get(value.dtype.name, value.dtype.name)
-    call = f'atomic("add.{name}"' if by == "add" else f'keep_extreme("{by}"'
+    how = f"add.{name}" if by == "add" else f"{by}.b{8 * value.dtype.size}"
+    call = f'keep_extreme("{by}"' if by in ("max", "min") else f'atomic("{how}"'
     if op.results:
         return f"{registers}[{r}] = {call}, {w.element(value)}, {where})"
     if by != "add":

@@ -39,6 +39,13 @@ def _philox(w: Writer, op: Op) -> None:
     w.define(op.result, f"philox({', '.join(map(w.element, op.operands))})[{op['half']}]")
 
 
+@translates("tile.inline_ptx")
+def _inline_ptx(w: Writer, op: Op) -> None:
+    """Each output repeats the PTX, and LLVM merges the repeats."""
+    kinds, inputs = ", ".join(map(kind, op["outputs"])), ", ".join(map(w.element, op.operands))
+    w.define(op.result, f"users_ptx({op['code']!a}, [{kinds}], {inputs})[{op.get('output', 0)}]")
+
+
 @translates("hopper.any")
 def _any(w: Writer, op: Op) -> None:
     w.assign(op.result, f"any_nonzero({w.registers(op.operands[0])})")

@@ -1,4 +1,4 @@
-"""Operands that accumulate by a maximum or a minimum, and atomics that give the old values."""
+"""Operands that accumulate by other ops than addition, and atomics that give the old values."""
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +10,7 @@ from tests.support.running import results
 
 G, J, M, N, P = ct.axes("G J M N P")
 UFUNCS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+UFUNCS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 exhaustive = pytest.mark.exhaustive
 
 
@@ -88,6 +89,9 @@ def test_every_thread_gets_the_old_value_of_a_scalar(backend, level):
         ("add", ml_dtypes.bfloat16),
         *(pytest.param("add", x, marks=exhaustive) for x in (np.float16, np.float32, np.float64, np.int64, np.uint32)),
         *(pytest.param("max", x, marks=exhaustive) for x in (np.float64, np.int32, np.uint64)),
+        pytest.param("or", np.uint32, marks=exhaustive),
+        pytest.param("xor", np.int64, marks=exhaustive),
+        ("and", np.int32),
         ("min", np.float32),
     ],
 )
@@ -130,6 +134,7 @@ def add_into(out, block):
         (ct.accumulate(M, op="max"), np.int32, add_into, "keeps the max of what all blocks store"),
         (ct.accumulate(M, op="max"), np.float16, lambda out, block: out.fetch_max(block, 1), "has no atomic max"),
         (ct.accumulate(M, op="min"), np.int32, lambda out, block: out.fetch_add(block, 1), "accumulates by add"),
+        (ct.accumulate(M, op="or"), np.float32, lambda out, block: out.fetch_or(block, 1), "has no atomic or"),
         (ct.update(M), np.int32, lambda out, block: out.fetch_add(block, 1), "declare it ct.accumulate"),
         (ct.accumulate(M), np.int32, lambda out, block: out.fetch_add(3, 1), "not by a region"),
         (ct.accumulate(M), np.int32, lambda out, block: out.fetch_add(block, ct.arange(N, 4)), "reduce the extra axes"),

@@ -89,6 +89,24 @@ def test_a_walk_stops_once_its_condition_holds(backend, reverse):
     assert_array_equal(seen[:, :: -1 if reverse else 1], np.arange(700) < totals[:, None])
 
 
+@pytest.mark.parametrize("level", ["warps", "threads"])
+def test_each_instance_stops_by_itself(backend, level):
+    @ct.kernel(x=ct.read(M), out=ct.write(M))
+    def collatz(x, out):
+        def steps_from(n):
+            count = 0
+            for _ in ct.range(2**30, until=lambda: n <= 1):  # noqa: B023
+                n, count = ct.where(n % 2 == 0, n // 2, 3 * n + 1), count + 1
+            return count
+
+        for block in ct.blocks({M: 8}):
+            for one in getattr(block, level)({M: 1}):
+                out[one] = steps_from(x[one])
+
+    (out,) = results(backend, collatz, [np.arange(1, 11, dtype=np.int32)], [np.zeros(10, np.int32)])
+    assert out.tolist() == [0, 1, 7, 2, 5, 8, 16, 3, 19, 6]
+
+
 def test_a_walk_of_products_stops_beside_one_that_is_pipelined(backend):
     @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), out=ct.write(M, N))
     def kernel(a, b, limit, out):
@@ -130,6 +148,23 @@ def test_a_branch_on_what_is_carried_ends_a_walk_too():
         assert kernel.check(*arguments, counts_on=counts_on).outputs["out"] == expected
 
 
+@pytest.mark.parametrize("dtype", [np.int32, pytest.param(np.int64, marks=pytest.mark.exhaustive)])
+def test_a_range_counts_as_pythons_does(backend, dtype):
+    @ct.kernel(bounds=ct.read(M, K), out=ct.write(M))
+    def kernel(bounds, out):
+        for block in ct.blocks({M: 1}):
+            seen = ct.full({}, 0, bounds.dtype)
+            for i in ct.range(*(bounds[block.at({K: k})] for k in range(3))):
+                for j in ct.range(2, unroll=True):
+                    seen = (seen * 3 + i % PRIME + j) % PRIME
+            out[block] = seen
+
+    far = np.iinfo(dtype).max // (1 if dtype is np.int32 else 4)
+    bounds = [(0, 5, 1), (3, 3, 1), (4, 1, 2), (-5, 6, 4), (9, -2, -3), (1, 4, -1), (-far, far, far // 2), (0, 5, 0)]
+    (out,) = results(backend, kernel, [np.array(bounds, dtype)], [np.zeros(8, dtype)])
+    assert out.tolist() == [folded(i + j for i in range(*x) for j in (0, 1)) for x in bounds[:-1]] + [0]
+
+
 @pytest.mark.parametrize(
     ("loop", "message"),
     [
@@ -138,6 +173,9 @@ def test_a_branch_on_what_is_carried_ends_a_walk_too():
         (lambda block, x: block.walk({N: 4}, until=lambda: x[block].any(N)), "loads what the kernel writes"),
         (lambda block, x: block.walk({N: 4}, until=lambda: True, split=2), "both until and split"),
         (lambda block, x: block.walk({N: 4}, until=lambda: None), "a tile or a number is needed"),
+        (lambda block, x: ct.range(2.5), "not one integer"),
+        (lambda block, x: ct.range(block.index(N)), "not one integer"),
+        (lambda block, x: ct.range(0, 4, 0), "step of ct.range is 0"),
     ],
 )
 def test_refusals(loop, message):

@@ -8,6 +8,14 @@ def ptx(code: str, result: type[Numeric], *arguments: Numeric) -> Numeric:
     return cute.arch.inline_ptx(code, write_only_types=[result], read_only_args=list(arguments), has_side_effects=False)
 
 
+def users_ptx(code: str, results: list[type[Numeric]], *arguments: Numeric) -> list[Numeric]:
+    """The PTX of a `ct.pointwise`. It gets floats of 16 bits as their bits."""
+    kinds = [Uint16 if kind.width == 16 else kind for kind in results]
+    inputs = [x.bitcast(Uint16) if x.width == 16 else x for x in arguments]
+    found = cute.arch.inline_ptx(code, write_only_types=kinds, read_only_args=inputs, has_side_effects=False)
+    return [x.bitcast(kind) for x, kind in zip(found if len(kinds) > 1 else [found], results, strict=True)]
+
+
 def execute(code: str, arguments: list[Numeric], enabled: Boolean | bool = True) -> None:
     if enabled is not True:
         code = f"{{ .reg .pred p; setp.ne.u32 p, {{$r{len(arguments)}}}, 0; @p {code} }}"
