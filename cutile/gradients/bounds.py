@@ -123,18 +123,31 @@ class Bounds:
         return ends if is_previous and loads[1].operands == [ends, self.steps.root] else None
 
     def from_masks(
-        self, b: NestBuilder, block: Value, blocked: Mapping[str, int], value_of: Callable[[Form], Index]
+        self,
+        b: NestBuilder,
+        block: Value,
+        blocked: Mapping[str, int],
+        walked: Mapping[str, int],
+        value_of: Callable[[Form], Index],
     ) -> Iterator[tuple[str, int, Index]]:
-        """The axis, the side and the value of each bound that the inequalities give a walk from a block's tile."""
+        """The axis, the side and the value of each bound that the inequalities give a walk from a block's tile.
+
+        A start is rounded down to a whole step, so that loads stay aligned. The masks cover what that adds.
+        """
         for signs, rest in self.inequalities:
             varies = {axis for x in rest.terms if isinstance(x, Value) for axis in self.steps.varying(x)}
-            if len(walked := signs.keys() - blocked.keys()) != 1 or not varies <= blocked.keys():
+            if len(left := signs.keys() - blocked.keys()) != 1 or not varies <= blocked.keys():
                 continue
-            reach, (own,) = value_of(rest), walked
-            for axis in (axis for axis in signs if axis in blocked):
+            (own,), others = left, [axis for axis in signs if axis in blocked]
+            side = int(signs[own] < 0)
+            bound = value_of(Form(side).plus(rest, -signs[own]))
+            for axis in others:
                 start = b.index(b.start(block, axis))
-                reach = reach + start + (b.index(b.valid(block, axis)) - 1) if signs[axis] > 0 else reach - start
-            yield (own, 0, 0 - reach) if signs[own] > 0 else (own, 1, reach + 1)
+                extreme = start + (b.index(b.valid(block, axis)) - 1) if signs[axis] > 0 else start
+                bound = bound.widened() if others[1:] else bound
+                bound = bound - extreme if signs[axis] == signs[own] else bound + extreme
+            is_aligned = rest == Form() and all(signs[x] < 0 and blocked[x] % walked[own] == 0 for x in others)
+            yield own, side, bound if side or is_aligned else bound.max(0) // walked[own] * walked[own]
 
 
 def _parts(bound: Value, joined_by: str) -> list[Value]:

@@ -155,7 +155,7 @@ class Gradient:
         for ir in backward.kernels:
             args = [array(x.name) for x in ir.body.arguments]
             if ir.symbol in backward.flat:
-                args = [_flat(x, len(own.tensor.dims)) for x, own in zip(args, ir.body.arguments, strict=True)]
+                args = [_flat(x, own.type) for x, own in zip(args, ir.body.arguments, strict=True)]
             kernel = kernels[str(ir.symbol)]
             self._fitted.get(kernel, kernel)(*args, **{axis: extents[axis] for axis in free_axes(ir)})
         return {operand: array(name) for operand, name in backward.results.items()}
@@ -196,7 +196,9 @@ def _new(sample: Any, like: Like, operand: ArrayInfo, arrays: Mapping[str, Any],
     return filled(array, arrays[like.source]) if like.source else array
 
 
-def _flat(array: Any, rank: int) -> Any:
+def _flat(array: Any, type: Any) -> Any:
     """A dense array as a vector, or as a vector for each index along its first dimension."""
-    size = math.prod(array.shape[rank - 1 :])
+    if not isinstance(type, TensorType):
+        return array
+    size = math.prod(array.shape[(rank := len(type.dims)) - 1 :])
     return restride(array, (*array.shape[: rank - 1], size), (max(size, 1), 1)[2 - rank :])

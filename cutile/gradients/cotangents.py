@@ -77,26 +77,41 @@ class Cotangent:
     """It is `value` where all its `guards` hold, and else zero. Outside those `pending`, `value` may be anything.
 
     `value` may lack axes that it is constant along, and keeps the type that it was loaded in until it is computed with.
+    A scalar `factor` is yet to multiply it, which is cheaper after a product or a sum.
     """
 
     value: Value
     guards: tuple[Guard, ...] = ()
     pending: tuple[Guard, ...] = ()
+    factor: Value | None = None
+
+    def times(self, b: NestBuilder, factor: Value | None) -> Cotangent:
+        if factor and self.factor:
+            dtype = max(factor.dtype, self.factor.dtype, key=lambda x: x.size)
+            factor = b.math("mul", b.cast(self.factor, dtype), b.cast(factor, dtype))
+        return replace(self, factor=factor or self.factor)
+
+    def multiplied(self, b: NestBuilder) -> Cotangent:
+        """With no factor left."""
+        if not self.factor:
+            return self
+        dtype = max(self.factor.dtype, self.value.dtype, key=lambda x: x.size)
+        return replace(self, value=b.math("mul", b.cast(self.value, dtype), b.cast(self.factor, dtype)), factor=None)
 
     def guarded(self, guards: Iterable[Guard]) -> Cotangent:
         new = tuple(dict.fromkeys(guard for guard in guards if guard not in self.guards))
-        return Cotangent(self.value, self.guards + new, self.pending + new)
+        return replace(self, guards=self.guards + new, pending=self.pending + new)
 
     def becoming(self, value: Value) -> Cotangent:
         """With another value, which need not be zero where this one is."""
-        return Cotangent(value, self.guards, self.guards)
+        return replace(self, value=value, pending=self.guards)
 
     def settled(self, b: NestBuilder, chosen: Callable[[Guard], bool] = lambda guard: True) -> Cotangent:
         """With some of its guards applied."""
         value = self.value
         for guard in sorted(filter(chosen, self.pending), key=lambda guard: guard.axis is not None):
             value = guard.applied(b, value)
-        return Cotangent(value, self.guards, tuple(guard for guard in self.pending if not chosen(guard)))
+        return replace(self, value=value, pending=tuple(guard for guard in self.pending if not chosen(guard)))
 
     def without(self, b: NestBuilder, chosen: Callable[[Guard], bool]) -> Cotangent:
         """With some of its guards applied, and then forgotten."""
@@ -123,11 +138,13 @@ class Cotangent:
         if along := [guard for guard in self.guards if guard.touches(sizes)]:
             reached = move(b.spread(b.cast(_all_hold(b, along), F32), sizes))
             guards += (Guard(b.math("lt", 0, reached), lasting=True),)
-        return Cotangent(move(b.spread(ready.value, sizes)), guards, ready.pending)
+        return replace(ready, value=move(b.spread(ready.value, sizes)), guards=guards)
 
     def plus(self, b: NestBuilder, other: Cotangent | None) -> Cotangent:
         if other is None:
             return self
+        if self.factor is not other.factor:
+            return self.multiplied(b).plus(b, other.multiplied(b))
         guards = tuple(guard for guard in self.guards if guard in other.guards)
         parts = [part.settled(b, lambda guard: guard not in guards) for part in (other, self)]
         pending = tuple(guard for guard in guards if any(guard in part.pending for part in parts))
@@ -135,4 +152,4 @@ class Cotangent:
         if all(own):
             lasting = any(guard.lasting or guard.axis for guard in own[0] + own[1])
             guards += (Guard(b.math("or", *(_all_hold(b, each) for each in own)), lasting=lasting),)
-        return Cotangent(b.math("add", *(b.widened(part.value) for part in parts)), guards, pending)
+        return Cotangent(b.math("add", *(b.widened(part.value) for part in parts)), guards, pending, self.factor)

@@ -179,9 +179,9 @@ class _Deriver:
             self.made.results[x.name] = name = self.names[x.name]
             self.made.arrays[name] = Like(x.name, x.dtype)
             if summed := self.add_up(x, name, ordered):
-                totals[f"{name}_total"] = ordering.total(
-                    self.space, summed, Value(x.type, name), self.made.arrays[summed.name].parts
-                )
+                parts = self.made.arrays[summed.name].parts
+                factor = ordering.without_factor(self.space, self.nests.values(), summed.name)
+                totals[f"{name}_total"] = ordering.total(self.space, summed, Value(x.type, name), parts, factor)
                 self.made.arrays[name] = Like(x.name, x.dtype, covered=())
         for name, nest in self.nests.items():
             if own := {op.operands[0] for op in find(nest, "tile.store") if op.get("adds")} & ordered:

@@ -9,11 +9,13 @@ from dataclasses import replace
 from cutile.gradients.building import Copies, NestBuilder, cut_axes
 from cutile.gradients.flow import Stores, own_axes
 from cutile.gradients.preparing import as_walk
+from cutile.gradients.rules import is_factor
 from cutile.gradients.space import Space
 from cutile.gradients.tapes import Slots
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.analysis.ir import find
+from cutile.lowering.analysis.ir import find, made_by, together
 from cutile.lowering.rewrite import Replacement
+from cutile.lowering.transforms.dce import dce
 
 _ROWS = {"small": 2, "medium": 4, "large": 16, "huge": 16}  # that a block takes, by the size class of their axis
 
@@ -106,8 +108,21 @@ def _element(b: NestBuilder, value: Value, here: Value, axis: str) -> Value:
     return b.reduced(b.math("where", here, b.widened(value), 0), [axis]) if axis in value.tile.axes else value
 
 
-def total(space: Space, source: Value, target: Value, parts: str | None) -> Op:
-    """Casts a dense array, seen as a vector, to another. If it has an axis of `parts`, those are added up."""
+def without_factor(space: Space, nests: Collection[Op], name: str) -> Value | None:
+    """Takes out of what is added to a tensor a scalar that all of it is multiplied by, and gives that."""
+    stores = [op for nest in nests for op in find(nest, "tile.store") if op.operands[0].name == name]
+    products = [op for store in stores if (op := made_by(store.operands[2], "math.mul"))]
+    factor, *others = {op.operands[1] for op in products} or [None]
+    if len(products) < len(stores) or others or not (factor and is_factor(space, factor)):
+        return None
+    for store, product in zip(stores, products, strict=True):
+        store.operands[2] = product.operands[0]
+    dce(together(list(nests)))
+    return factor
+
+
+def total(space: Space, source: Value, target: Value, parts: str | None, factor: Value | None) -> Op:
+    """Scales and casts a dense array, seen as a vector. If it has an axis of `parts`, those are added up."""
     b, axis = NestBuilder(space), space.axis("element")
     source = Value(space.row_major(source.dtype, [*filter(None, [parts]), axis]), source.name)
     target = Value(space.row_major(target.dtype, [axis]), target.name)
@@ -117,5 +132,9 @@ def total(space: Space, source: Value, target: Value, parts: str | None) -> Op:
             walk = b.begin("tile.walk", block, b.spread(b.constant(0, source.dtype), {axis: 32}), tiles={parts: 128})
             with b.enter(walk) as (step, known):
                 b.finish([b.math("add", known, b.reduced(b.value("tile.load", source, step), [parts]))])
-        b.op("tile.store", target, block, b.end(walk)[0] if parts else b.value("tile.load", source, block))
+        value = b.end(walk)[0] if parts else b.value("tile.load", source, block)
+        if factor:
+            factor = b.copy_op(factor.source, Copies())[0] if factor.source else factor
+            value = b.math("mul", value, b.cast(factor, value.dtype))
+        b.op("tile.store", target, block, value)
     return level

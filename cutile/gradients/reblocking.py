@@ -21,7 +21,7 @@ from cutile.gradients.independence import Steps
 from cutile.gradients.rules import product_dtype
 from cutile.gradients.space import Space
 from cutile.grammar.dialects import DECLARATIONS
-from cutile.grammar.dtypes import I64, DType
+from cutile.grammar.dtypes import I32, I64, DType
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import Projection, TensorType, ValueType
 from cutile.lowering.analysis.integers import Form
@@ -30,6 +30,7 @@ from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.rewrite import Index, Replacement
 
 _FEW = 16  # a tile that has fewer places along an axis keeps them
+_MOST_ADDED = 2**22
 
 
 @dataclass
@@ -226,7 +227,7 @@ class _Reblocker:
         """The block's region, narrowed to what the kernel as written adds up for it."""
         b, old, bounds = self.b, self.steps.nest, self.taken.bounds
         fixed = [x for x in bounds.fixed if x.axis != self.runs]
-        found = [(x.axis, x.side, self.value_of(x.form, block)) for x in fixed]
+        found = [(x.axis, x.side, self.bound_of(x.form, block)) for x in fixed]
         if "runs" in old.attributes and self.runs != old["runs"]:
             found += [(old["runs"], side, x) for side, x in enumerate(b.run(block, old.operands[0]))]
         for axis, n in self.group.divided.items():
@@ -243,7 +244,7 @@ class _Reblocker:
             else:
                 block = narrowed
             tests.append(b.index(b.valid(narrowed, axis)) > 0)
-        found += bounds.from_masks(b, block, blocked, lambda form: self.value_of(form, block))
+        found += bounds.from_masks(b, block, blocked, walked, lambda form: self.value_of(form, block))
         for axis in walked:
             start, stop = _tightest(found, axis)
             while tests:
@@ -251,11 +252,17 @@ class _Reblocker:
             block = b.narrowed(block, axis, start, stop)
         return block
 
+    def bound_of(self, form: Form, block: Value) -> Index:
+        value = next(iter(form.terms), None)
+        if isinstance(value, Value) and form == Form(0, {value: 1}):
+            return self.b.index(self.copied([value], block)[value]).signed()
+        return self.value_of(form, block)
+
     def value_of(self, form: Form, block: Value) -> Index:
+        """In 64 bits, unless it is a number that can be added to any index."""
         b, values = self.b, [x for x in form.terms if isinstance(x, Value)]
-        copies, total = self.copied(values, block), b.index(b.constant(form.constant, I64))
-        if values and form == Form(0, {values[0]: 1}):
-            return b.index(copies[values[0]]).signed()
+        is_small = not form.terms and abs(form.constant) < _MOST_ADDED
+        copies, total = self.copied(values, block), b.index(b.constant(form.constant, I32 if is_small else I64))
         for term, factor in form.terms.items():
             total += (b.extent(term) if isinstance(term, str) else b.index(copies[term])).widened() * factor
         return total

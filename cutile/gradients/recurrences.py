@@ -102,7 +102,7 @@ class _Combination:
             if op.result in found and wanted:
                 for place, g in shares(Site(self.b, op, self.copies, wanted), [found[op.result]]):
                     found[op.operands[place]] = g.plus(self.b, found.get(op.operands[place]))
-        return {place: found[x] for place, x in enumerate(self.body.arguments) if x in found}
+        return {place: found[x].multiplied(self.b) for place, x in enumerate(self.body.arguments) if x in found}
 
 
 def _linear_scan(b: NestBuilder, matrix: Matrix, terms: Mapping[int, Value], **along: object) -> dict[int, Value]:

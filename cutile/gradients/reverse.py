@@ -138,7 +138,7 @@ class _Reverser:
                 indices = [b.indices(region, axis, sizes.get(axis, 1)) for axis, _ in dim.terms]
                 routes[str(own)] = b.value("tile.project", *indices, map=replace(dim, length=None))
         skipped = self.windows(target, region := b.routed(region, routes))
-        value = g.settled(b, lambda guard: guard not in skipped).value
+        value = g.settled(b, lambda guard: guard not in skipped).multiplied(b).value
         b.op("tile.store", target, region, value, adds=True)
 
     def level(self, op: Op, copies: Copies, given: list[Cotangent | None], found: Gradients) -> None:
@@ -149,7 +149,7 @@ class _Reverser:
         self.b.end(level)
 
     def whole(self, g: Cotangent | None, like: Value) -> Value:
-        """A gradient's value in the type in which it is carried."""
+        """A gradient's value in the type in which it is carried, without its factor."""
         type = like.tile.with_dtype(like.dtype.arithmetic)
         return self.b.broadcast(self.b.cast(g.value, type.dtype), type) if g else self.b.constant(0, type)
 
@@ -222,12 +222,12 @@ class _Reverser:
         for i, first in enumerate(op.operands[1:]):
             self.add(found, first, Cotangent(totals[i], assumed[i], assumed[i]) if i in assumed else given[i])
         for x, g in parts.items():
-            self.add(found, x, Cotangent(totals[x], (*g.guards, Guard(ran)), g.pending))
+            self.add(found, x, replace(g, value=totals[x], guards=(*g.guards, Guard(ran))))
         return True
 
 
 def _within(b: NestBuilder, g: Cotangent | None, guards: Sequence[Guard]) -> Cotangent | None:
-    return g and g.settled(b, lambda guard: guard not in guards)
+    return g and g.settled(b, lambda guard: guard not in guards).multiplied(b)
 
 
 def _with(tensor: Value, axis: str) -> list[Projection]:

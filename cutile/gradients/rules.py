@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cutile.gradients.building import Copies, NestBuilder
 from cutile.gradients.cotangents import Cotangent, Guard, guards_of
+from cutile.gradients.space import Space
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import Contraction
 from cutile.grammar.dtypes import BF16, F32, DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.analysis.ir import constant_of, has_trait
+from cutile.lowering.analysis.ir import constant_of, has_trait, made_by
 
 Shares = Iterator[tuple[int, Cotangent]]  # an operand's position, and a part of its gradient
+
+_ADDING = ("math.add", "math.sub", "math.neg", "math.cast", "math.where", "tile.mask", "tile.broadcast")
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,9 @@ def shares(site: Site, gradients: Sequence[Cotangent | None]) -> Shares:
     if name not in RULES and not (row and row.derivative):
         raise refusal(site.op, f"{name.partition('.')[2]} has no derivative")
     floats = [g for g, result in zip(gradients, site.results, strict=True) if result.dtype.is_float]
-    return RULES.get(name, _by_table)(site, *floats)
+    factor = floats[0].factor if len(floats) == 1 and floats[0] else None  # every rule is linear, so need not see it
+    floats = [g and (replace(g, factor=None) if factor else g.multiplied(site.b)) for g in floats]
+    return ((place, g.times(site.b, factor)) for place, g in RULES.get(name, _by_table)(site, *floats))
 
 
 def refusal(op: Op, why: str) -> TileError:
@@ -107,19 +113,57 @@ def _by_table(site: Site, g: Cotangent) -> Shares:
     terms = {key: _Term(b, value, wide) for key, value in values.items()}
     functions = {key: functools.partial(terms["g"].call, key) for key in (*POINTWISE, "where")}
     found = eval(f"({POINTWISE[name].derivative},)", functions | terms)
-    others = [x for place, x in enumerate(site.operands) if place not in site.wanted]
-    keeps_zero = has_trait(site.op, "linear") or (name == "mul" and any(map(_is_factor, others)))
+    factors = [x for place, x in enumerate(site.operands) if place not in site.wanted and is_factor(b.space, x)]
     for place in site.wanted:
         if found[place] is terms["g"]:
             yield site.unbroadcast(place, g)
+        elif name == "mul" and factors:
+            yield site.unbroadcast(place, g.times(b, b.widened(factors[0])))
         elif found[place] is not None:
             value = found[place].value
-            yield site.unbroadcast(place, replace(g, value=value) if keeps_zero else g.becoming(value))
+            yield site.unbroadcast(
+                place, replace(g, value=value) if has_trait(site.op, "linear") else g.becoming(value)
+            )
 
 
-def _is_factor(value: Value) -> bool:
+@rule("math.exp", "math.exp2")
+def _exponential(site: Site, g: Cotangent) -> Shares:
+    """A softmax's weights are masked for their product anyway, so its guards are applied to them, and only once."""
+    b, weights = site.b, site.out
+    if not (site.op.get("bounded") and _is_plain(g.value, weights.tile.count)):
+        yield from _by_table(site, g)
+        return
+    value, left = b.widened(g.value), tuple(guard for guard in g.pending if guard.lasting)
+    for guard in (x for x in reversed(g.pending) if x not in left):
+        weights, value = guard.applied(b, weights), _finite_outside(b, value, guard)
+    value = b.math("mul", value, b.widened(weights))
+    yield (
+        0,
+        Cotangent(value, g.guards, left, b.constant(math.log(2), value.dtype) if site.op.name == "math.exp2" else None),
+    )
+
+
+def _is_plain(value: Value, count: int) -> bool:
+    """Whether a tile of `count` elements only adds and picks products and vectors, so is finite if their data is."""
+    op = made_by(value, *_ADDING)
+    if op and value.tile.count == count:
+        return all(_is_plain(x, count) for x in op.operands if x.dtype.is_float)
+    return value.tile.count < count or made_by(value, "tile.dot", "tile.full") is not None
+
+
+def _finite_outside(b: NestBuilder, value: Value, guard: Guard) -> Value:
+    """A plain tile, made of products and vectors to which a guard has been applied wherever it can be."""
+    op = made_by(value, *_ADDING, "tile.dot")
+    if not {*guard.axes} <= {*value.tile.axes} or not value.dtype.is_float or made_by(value, "tile.full"):
+        return value
+    if op is None:
+        return guard.applied(b, value)
+    return b.copy_op(op, Copies({x: _finite_outside(b, x, guard) for x in op.operands}))[0]
+
+
+def is_factor(space: Space, value: Value) -> bool:
     """Whether it is a constant, or a scalar that the call gives."""
-    return not value.tile.shape and (value.source is None or constant_of(value) is not None)
+    return not value.tile.shape and (value in space.shared.values() or made_by(value, "tile.full") is not None)
 
 
 @rule("math.cast", "tile.broadcast")
