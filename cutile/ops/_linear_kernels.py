@@ -30,18 +30,19 @@ class Chunk:
     def __init__(
         self, step: ct.Region, state: ct.Tile, keys: ct.Tile, values: ct.Tile, g: ct.Operand, beta: ct.Operand | None
     ) -> None:
-        self.keys, self.state, self.known, t = keys, state, state.astype(keys.dtype), step.index(T)
+        self.keys, self.state, self.known = keys, state, state.astype(keys.dtype)
         least = -750 if state.dtype is ct.float64 else -105  # as good as -inf, whose differences would be NaN
-        logs = ct.maximum(g[step].astype(state.dtype), least)
+        logs, t = ct.maximum(g[step].astype(state.dtype), least), ct.arange(T, keys.shape[T])
         self.so_far, self.whole = logs.cumsum(T), logs.sum(T)
         self.decays = ct.exp(ct.where(_earlier(t) <= t, self.so_far - _earlier(self.so_far), -math.inf))
         self.writes = values
         if beta:
             rates = beta[step].astype(state.dtype)
             overlaps = rates * ct.dot(keys, _earlier(keys), over=N) * self.decays
-            errors = rates * (values - ct.exp(self.so_far) * ct.dot(keys, self.known, over=N))
             overlaps = overlaps.astype(ct.float16) if keys.dtype.size == 2 else overlaps  # for its 11 bits
-            self.writes = ct.solve_triangular(overlaps, errors.astype(keys.dtype), T, U, unit_diagonal=True)
+            solver = ct.invert_triangular(overlaps, T, U, unit_diagonal=True) * _earlier(rates)
+            errors = values - ct.exp(self.so_far) * ct.dot(keys, self.known, over=N)
+            self.writes = ct.dot(solver.astype(keys.dtype), _earlier(errors.astype(keys.dtype)), over=U)
 
     def read(self, queries: ct.Tile) -> ct.Tile:
         weights = (ct.dot(queries, _earlier(self.keys), over=N) * self.decays).astype(queries.dtype)
