@@ -4,7 +4,7 @@ import cutile as ct
 from benchmarks import kernels
 from cutile.runtime.arrays import empty_like
 from examples import attention_backward as backward
-from examples import attention_variants, block_scaled_fp8, gathered_experts
+from examples import attention_variants, block_scaled_fp8, gathered_experts, single_pass_scan
 from examples.depthwise_conv import depthwise
 
 
@@ -78,6 +78,13 @@ def top_k(x, *, k):
 
 def cumsum(x):
     kernels.cumsum(x, out := empty_like(x), step=min(x.shape[1], 4096))
+    return out
+
+
+def long_cumsum(x):
+    """Of one row. Its posts and, last, its ticket counter are cleared together."""
+    kernels.clear(words := empty_like(x, (1, -(-x.shape[1] // single_pass_scan.SIZE) + 1), ct.int64))
+    single_pass_scan.cumsum(x[0], (out := empty_like(x))[0], words[0, -1:].reshape(()), words[0, :-1])
     return out
 
 

@@ -115,6 +115,7 @@ OTHERS = {
     "sample 256x131072": Call(op("sample"), model_cases.sampling(256, 131072)),
     "sample 256x131072, top 50 and 0.9": Call(op("sample"), model_cases.sampling(256, 131072, top_k=50, top_p=0.9)),
     "cumsum 1056x8192": Call(calls.cumsum, user_cases.rows(1056, 8192)),
+    "cumsum 1x8388608": Call(calls.long_cumsum, user_cases.rows(1, 2**23)),
     "linear_scan 1056x4096": Call(calls.linear_scan, user_cases.decaying(1056, 4096)),
     "dropout 4096x4096": Call(calls.dropout, user_cases.dropping(4096, 4096)),
 }

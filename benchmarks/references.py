@@ -146,6 +146,7 @@ REFERENCES = {
     "depthwise_conv": _depthwise_conv,
     "top_k": lambda x, k: x.topk(k).values,
     "cumsum": lambda x: x.cumsum(1),
+    "long_cumsum": lambda x: x.cumsum(1),
     "linear_scan": _linear_scan,
     "dropout": functional.dropout,
     "sort": lambda x: x.sort(stable=True).values,

@@ -96,6 +96,7 @@ GROUPS = [
     _group("depthwise_conv", ("grouped_conv", "compiled"), depthwise, [(128, 512, 3), (512, 224, 7)], also=("copy",)),
     _group("top_k", ("eager",), top, [(256, 131072, 50), (4096, 8192, 8), (132, 32768, 512)], (2, 100, 8)),
     _group("cumsum", COPIES, rows, [(4096, 16384), (65536, 1024)], also=("eager",), bar=0.7, goal=0.9),
+    _group("long_cumsum", COPIES, rows, [(1, 2**26)], also=("eager",), bar=0.7, goal=0.9),
     _group("linear_scan", COPIES, decaying, [(4096, 8192)], also=("associative_scan",), bar=0.7, goal=0.9),
     _group("dropout", COPIES, dropping, [(16384, 8192)], also=("eager",), bar=0.7, goal=0.9),
     _group("sort", ("eager",), rows, [(4096, 1024)]),

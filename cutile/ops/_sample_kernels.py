@@ -144,8 +144,8 @@ def _from_order(key: ct.Tile, dtype: ct.DType) -> ct.Tile:
 def _mass_of_best(row: Row, count: ct.Tile) -> ct.Tile:
     """Of so many best tokens. The last one's logit is found a bit at a time, with a pass over the row for each."""
     dtype, key = row.logits.dtype if row.logits.dtype.size == 2 else ct.float32, ct.full({}, 0, ct.int64)
-    for bit in row.block.walk({G: 1}, stop=8 * dtype.size, reverse=True):
-        trial = key + (ct.full({}, 1, ct.int64) << bit.start(G))
+    for place in ct.range(8 * dtype.size):
+        trial = key + (ct.full({}, 1, ct.int64) << (8 * dtype.size - 1 - place))
         below = ct.full({}, 0)
         for step in row.block.walk({V: _LANES * _LOADS}):
             below += (_wide(row.logits[step]) < _from_order(trial, dtype)).sum(V)
@@ -168,8 +168,8 @@ def _redrawn(row: Row, token: ct.Tile, count: ct.Tile, limit: ct.Tile) -> ct.Til
         return is_few & (form.add(ct.where(reach, row.masses, 0), G) < limit)
 
     is_kept = ~row.is_valid | row.is_greedy | is_surely_kept(token)
-    for attempt in row.block.walk({V: 1}, until=lambda: is_kept):  # noqa: B023
-        turn = 2 * attempt.start(V) + 2
+    for attempt in ct.range(ct.extent(V), until=lambda: is_kept):  # noqa: B023
+        turn = 2 * attempt + 2
         ahead, masses = _ahead(row, logit := row.at(token), token)
         is_kept = (ahead == 0) | ((ahead < count) & (form.add(masses, V) < limit))
         tokens = row.pick(masses, V, turn) + _LANES * ct.arange(STEPS, math.ceil(form.group * form.groups / _LANES))
