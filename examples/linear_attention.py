@@ -16,7 +16,10 @@ def times(x, y):
 
 
 def inverse_of_one_minus(m, t):
-    """`m` is strictly lower triangular, so the series (1 + m)(1 + m²)(1 + m⁴)… ends."""
+    """`m` is strictly lower triangular, so the series (1 + m)(1 + m²)(1 + m⁴)… ends.
+
+    It loses accuracy if keys repeat. `ct.invert_triangular`, which `ops.linear_attention` uses, does not.
+    """
     inverse = m + (earlier(t) == t)
     for _ in range(CHUNK.bit_length() - 2):
         m = times(m, m)
