@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 MOST_CALLS = 256
 # The peers that take seconds to compile, and keep the result on disk.
-COMPILING = ("compiled", "flex", "sparse_flex", "triton", "gathering_mm", "associative_scan")
+COMPILING = ("compiled", "flex", "sparse_flex", "triton", "gathering_mm", "associative_scan", "fla")
 
 torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms at a first call
 inductor.autotune_local_cache = False  # or a choice that was timed while other processes used the GPU would stand

@@ -136,11 +136,8 @@ class PagedDecoder:
         self.logits[:], self.tokens[:] = self._run(self.tokens, self.sequences, self.lengths - 1)
 
     def _run(self, tokens, sequences, positions, q_ends=None):
-        cached = {
-            "paged": self,
-            "places": (self.table[sequences, positions // PAGE], positions % PAGE),
-            "q_ends": q_ends,
-        }
+        pages = positions // PAGE
+        cached = {"paged": self, "places": (self.table[sequences, pages], positions - pages * PAGE), "q_ends": q_ends}
         hidden = self.model.model(tokens[None], position_ids=positions[None], use_cache=False, **cached)[0][0]
         logits = self.model.lm_head(hidden if q_ends is None else hidden[q_ends - 1])
         return logits, ops.sample(logits, temperature=self.temperature, seed=self.seed)
