@@ -119,6 +119,7 @@ SCHEDULES = [
     *(scheduled(_CUBE, kernels.matmul, _NARROW, producer=False, prefetch=x) for x in ("slots", "registers")),
     *(delivered(_CUBE, delivery) for delivery in ("async", "sync")),
     scheduled(_CUBE, kernels.matmul, _NARROW, pingpong=True),
+    scheduled(_CUBE, kernels.matmul, _NARROW, coarsen={"N": 2}),
     scheduled(_CUBE, kernels.matmul, _NARROW, warpgroups=1),
     *(scheduled(_LONG, kernels.matmul, _NARROW, split=split) for split in (4, "fill", "stream")),
     scheduled(_LONG, kernels.added_matmul, _NARROW, split=8, atomic=True),

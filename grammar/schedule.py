@@ -15,7 +15,7 @@ Split = int | Literal["fill", "stream"]
 
 _COUNTS = {"depth": 32, "warpgroups": 8, "strip": 1024, "blocks": 2**20, "split": 1024}
 _WORDS = {"spread": get_args(Spread), "prefetch": get_args(Prefetch), "split": ("fill", "stream")}
-_MOST_BLOCKS_IN_CLUSTER = 8
+_MOST_NEIGHBOURS = 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Schedule:
     overlap: in a walk whose first product feeds its second, issue the next step's first product early. False also
         keeps a step's several products in the order written.
     cluster: how many neighbouring blocks along each axis share their loads by multicast; `{}` for none.
+    coarsen: how many neighbouring tiles along each axis one block takes at once, sharing their loads; `{}` for one.
     persistent: launch only as many blocks as the device holds at once, and loop over the tiles.
     blocks: launch that many persistent blocks instead.
     spread: persistent blocks take "interleaved" tiles or a "contiguous" run each; "one_each" is not persistent.
@@ -56,6 +57,7 @@ class Schedule:
     split: Split | None = None
     atomic: bool | None = None
     sequential: Collection[Scope] | None = None
+    coarsen: Mapping[Any, int] | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.attributes().items():
@@ -111,8 +113,8 @@ class ResolvedSchedule:
 def checked_field(name: str, value: Any) -> Any:
     """A field's value in its canonical form."""
     words = _WORDS.get(name, ())
-    if name == "cluster":
-        return _checked_cluster(value)
+    if name in ("cluster", "coarsen"):
+        return _checked_neighbours(name, value)
     if name in ("reverse", "sequential"):
         if not isinstance(value, list | tuple | set | frozenset):
             raise _bad(name, value, "give a list, as in reverse=[M] or sequential=['warp']")
@@ -128,15 +130,15 @@ def checked_field(name: str, value: Any) -> Any:
     return value
 
 
-def _checked_cluster(cluster: object) -> dict[str, int]:
-    if not isinstance(cluster, Mapping):
-        raise _bad("cluster", cluster, "map axes to block counts, as in {M: 2}")
-    blocks = 1
-    for axis, count in cluster.items():
-        _check_count(f"cluster along {axis}", count, _MOST_BLOCKS_IN_CLUSTER)
-        blocks *= count
-    _check_count("cluster size", blocks, _MOST_BLOCKS_IN_CLUSTER)
-    return dict(sorted((str(axis), count) for axis, count in cluster.items()))
+def _checked_neighbours(name: str, counts: object) -> dict[str, int]:
+    if not isinstance(counts, Mapping):
+        raise _bad(name, counts, f"map axes to {'block' if name == 'cluster' else 'tile'} counts, as in {{M: 2}}")
+    total = 1
+    for axis, count in counts.items():
+        _check_count(f"{name} along {axis}", count, _MOST_NEIGHBOURS)
+        total *= count
+    _check_count(f"{name} size", total, _MOST_NEIGHBOURS)
+    return dict(sorted((str(axis), count) for axis, count in counts.items()))
 
 
 def _check_count(name: str, value: object, most: int) -> None:

@@ -21,12 +21,14 @@ from cutile.lowering.to_buffers.lower_unpack import lower_unpack
 from cutile.lowering.to_buffers.multibuffer import multibuffer
 from cutile.lowering.to_buffers.promote_to_shared import promote_to_shared
 from cutile.lowering.to_buffers.stage_halos import stage_halos
+from cutile.lowering.to_buffers.strip_mine_scales import strip_mine_scales
 from cutile.lowering.to_buffers.unroll_taps import unroll_taps
 from cutile.lowering.to_buffers.unroll_topk import unroll_topk
 from cutile.lowering.to_buffers.widen_arithmetic import widen_arithmetic
 from cutile.lowering.to_hopper.allocate_shared import allocate_shared
 from cutile.lowering.to_hopper.alternate_scratch import alternate_scratch
 from cutile.lowering.to_hopper.batch_copies import batch_copies
+from cutile.lowering.to_hopper.elect_warpgroup import elect_warpgroup
 from cutile.lowering.to_hopper.fuse_pointwise import fuse_pointwise
 from cutile.lowering.to_hopper.guard_rescale import guard_rescale
 from cutile.lowering.to_hopper.lower_barriers import lower_barriers
@@ -34,6 +36,7 @@ from cutile.lowering.to_hopper.merge_syncs import merge_syncs
 from cutile.lowering.to_hopper.reuse_registers import reuse_registers
 from cutile.lowering.to_hopper.schedule_products import schedule_products
 from cutile.lowering.to_hopper.select_instructions import select_instructions
+from cutile.lowering.to_hopper.skip_idle_warpgroups import skip_idle_warpgroups
 from cutile.lowering.to_hopper.tma_store import tma_store
 from cutile.lowering.to_hopper.version_steps import version_steps
 from cutile.lowering.to_layout.infer_layouts import infer_layouts
@@ -44,6 +47,7 @@ from cutile.lowering.to_layout.lower_take import lower_take
 from cutile.lowering.to_layout.lower_topk import lower_topk
 from cutile.lowering.to_layout.share_operands import share_operands
 from cutile.lowering.to_layout.sink_reductions import sink_reductions
+from cutile.lowering.to_loops.coarsen_tiles import coarsen_tiles
 from cutile.lowering.to_loops.eliminate_masks import eliminate_masks
 from cutile.lowering.to_loops.exit_early import exit_early
 from cutile.lowering.to_loops.factor_scales import factor_scales
@@ -61,6 +65,8 @@ from cutile.lowering.to_stage.bound_depths import bound_depths
 from cutile.lowering.to_stage.distribute_tiles import distribute_tiles
 from cutile.lowering.to_stage.flatten_loops import flatten_loops
 from cutile.lowering.to_stage.guard_masks import guard_masks
+from cutile.lowering.to_stage.keep_products_whole import keep_products_whole
+from cutile.lowering.to_stage.limit_gathers import limit_gathers
 from cutile.lowering.to_stage.peel_masked_steps import peel_masked_steps
 from cutile.lowering.to_stage.pipeline_loops import pipeline_loops
 from cutile.lowering.to_stage.prefetch import prefetch
@@ -112,6 +118,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(dedupe_loads, _TIDY, optional=True),
         Pass(eliminate_masks, (licm,), optional=True),
         Pass(exit_early, optional=True),
+        Pass(coarsen_tiles, optional=True),
         Pass(merge_masks, optional=True),
     ],
     "buffers": [
@@ -120,6 +127,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(stage_halos, optional=True),
         Pass(unroll_taps, _TIDY, optional=True),
         Pass(unroll_topk, optional=True),
+        Pass(strip_mine_scales, optional=True),
         Pass(promote_to_shared, _TIDY_LOOPS),
         Pass(multibuffer),
         Pass(lower_unpack),
@@ -131,8 +139,10 @@ PASSES_TO: dict[Phase, list[Pass]] = {
     "stage": [
         Pass(resolve_schedule),
         Pass(bound_depths),
+        Pass(limit_gathers, optional=True),
         Pass(flatten_loops, optional=True),
         Pass(pipeline_loops, optional=True),
+        Pass(keep_products_whole, optional=True),
         Pass(prefetch),
         Pass(peel_masked_steps, optional=True),
         Pass(guard_masks, optional=True),
@@ -150,8 +160,10 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(lower_cross_thread),
     ],
     "hopper": [
+        Pass(elect_warpgroup, optional=True),
         Pass(merge_syncs, optional=True),
         Pass(schedule_products, optional=True),
+        Pass(skip_idle_warpgroups, optional=True),
         Pass(tma_store, optional=True),
         Pass(alternate_scratch, optional=True),
         Pass(allocate_shared),

@@ -195,11 +195,15 @@ def stmatrix(op: Op, axes: Axes) -> None:
         raise TileError(f"cannot write {op.operands[0].tile} to a buffer of {op.operands[1].dtype}", "cast it first")
 
 
-@declare("hopper.wgmma", "a b addend?", {**stage.MMA_ATTRIBUTES, "afresh?": int}, effect="write", typed=True)
+_WGMMA_ATTRIBUTES = {**stage.MMA_ATTRIBUTES, "afresh?": int, "overwrites?": bool}
+
+
+@declare("hopper.wgmma", "a b addend?", _WGMMA_ATTRIBUTES, effect="write", typed=True)
 def wgmma(op: Op, axes: Axes) -> Sequence[Type]:
     """A `stage.mma`: a fence, a wgmma for each 32 bytes of depth and 64 rows of this warpgroup's, and a commit.
 
-    Its descriptors may be made `afresh`, by way of that lane, so that ptxas keeps no earlier product's for it.
+    Its descriptors may be made `afresh`, by way of that lane, so that ptxas keeps no earlier product's for it. If it
+    `overwrites` the addend, that only gives the result its registers.
     """
     return stage.mma.rule(op, axes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ ACCESS_ATTRIBUTES = {
     "alone?": bool,
     "anywhere?": bool,
     "sizes?": dict[str, int],
+    "unread?": str,
 }
 
 
@@ -33,7 +35,8 @@ class Access(NamedTuple):
 
     Each dimension is indexed by a scalar or a tile, plus 0, 1, 2 and so on along its entry in `axes`, if it has one.
     Along each axis in `limits`, only the first `count` places are written, or read as other than zero. An op
-    whose `checked` is false is known to stay inside the array.
+    whose `checked` is false is known to stay inside the array. A gather may leave any values past the limit of its
+    `unread` axis.
     """
 
     tensor: Value
@@ -128,6 +131,22 @@ def find(op: Op, axes: Axes) -> list[Type]:
 )
 def level(op: Op, axes: Axes) -> None:
     """Runs its body for each position in a grid of tiles, in parallel. The grid has at `most` so many."""
+
+
+_RUN_ATTRIBUTES = {"axis": str, "size": int, "rest?": bool, "packed?": bool}
+
+
+@declare("stage.run", "ends position", _RUN_ATTRIBUTES, until="stage")
+def run(op: Op, axes: Axes) -> list[Type]:
+    """For a level that is cut at runs: the group of the tile at a position, the tile's start, and the end of its run.
+
+    The tiles of group g take the positions from its start // `size` + g on. At those left over, the start is not
+    before the end. If it is `packed`, running such a tile has no effect, and blocks may number the tiles as they like.
+    """
+    require_integer_scalar(op.operands[1], "a tile's position")
+    if op["axis"] not in axes or len(op.operands[0].tensor.dims) != 1 or op["size"] < 1:
+        raise TileError("stage.run needs a vector of ends, an axis and a tile's size", "check the operands")
+    return [INDEX, *[ValueType(axes[op["axis"]].index_dtype)] * 2]
 
 
 @declare("stage.team", attributes={"threads": int}, bodies="each", since="stage")
@@ -405,13 +424,31 @@ def slot(op: Op, axes: Axes) -> list[Type]:
     return [op.operands[0].buffer]
 
 
-@declare("stage.view", "buffer", typed=True, since="buffers")
+@declare("stage.view", "buffer", {"first?": int}, typed=True, since="buffers")
 def view(op: Op, axes: Axes) -> list[Type]:
-    """The same memory as a buffer, under other names for its axes, or with rows of another element type."""
-    old, new = op.operands[0].buffer, op.result.buffer
-    if len({(x.dimensions[:-1], x.bytes, x.swizzle, x.padded) for x in (old, new)}) > 1:
+    """The same memory as a buffer, under other names for its axes, or with rows of another element type.
+
+    With `first`, it is only some whole panels of a swizzled buffer, from that column on.
+    """
+    old, new, first = op.operands[0].buffer, op.result.buffer, op.get("first")
+    if len({(x.dimensions[:-1], x.bytes if first is None else x.dtype, x.swizzle, x.padded) for x in (old, new)}) > 1:
         raise TileError("stage.view changes the rows of a buffer", "give it the buffer's rows, bytes and swizzle")
+    if first is not None and not is_run_of_panels(new, old, first):
+        raise TileError("stage.view takes other than whole panels of a buffer", "correct its first column or its width")
     return [new]
+
+
+def is_run_of_panels(part: BufferType, whole: BufferType, first: int) -> bool:
+    """Whether a buffer could lie in another with the same rows from a column on, where a swizzle's pattern starts."""
+    width, rows = part.dimensions[-1], math.prod(whole.dimensions[:-1])
+    aligned = whole.swizzle > 0 and rows % 8 == first % whole.panel == width % whole.panel == 0
+    return aligned and 0 <= first <= whole.dimensions[-1] - width
+
+
+def view_offset(view: Op) -> int:
+    """The bytes from a buffer's start to that of a `stage.view` of it."""
+    type = view.operands[0].buffer
+    return int(view.get("first", 0)) * math.prod(type.dimensions[:-1]) * type.dtype.size
 
 
 @declare("stage.write", "value buffer offsets*", effect="write", since="buffers", until="hopper")
@@ -453,14 +490,15 @@ def sync(op: Op, axes: Axes) -> None:
     """
 
 
-MMA_ATTRIBUTES = {"rows": str, "columns": str, "over": str}
+MMA_ATTRIBUTES = {"rows": str, "columns": str, "over": str, "whole?": bool}
 
 
 @declare("stage.mma", "a b addend?", MMA_ATTRIBUTES, effect="write", typed=True, since="buffers", until="hopper")
 def mma(op: Op, axes: Axes) -> list[Type]:
     """Starts a product on the tensor cores. Its result and operands are in use until a `stage.wait` covers it.
 
-    `a` is a tile or a buffer with axes `rows` and `over`. `b` is a buffer with `columns` and `over`.
+    `a` is a tile or a buffer with axes `rows` and `over`. `b` is a buffer with `columns` and `over`. A `whole` product
+    is not dealt out by columns.
     """
     (a, b, *addend), result = op.operands, op.result.tile
     left, right = (a.type if isinstance(a.type, BufferType) else a.tile).sizes, b.buffer.sizes

@@ -21,6 +21,7 @@ class Grid:
         self.level = find(kernel, "stage.level")[0]
         self.axes: tuple[str, ...] = self.level["axes"]
         self.positions = dict(zip(self.axes, self.level.body.arguments, strict=True))
+        self.run = next(iter(find(self.level, "stage.run")), None)
         self.paths = enclosing(self.level)
         self.takes = find(self.level, "stage.take", "stage.put")
         self.sources: dict[Op, BufferType] = {op: op["buffer"] for take in self.takes for op in sources_of(take)}
@@ -28,15 +29,31 @@ class Grid:
         self.control = [bound for op in around for bound in op.operands[:2]]  # decides how often the rings turn
         self.work = [bound for op in around if not op.get("even") for bound in op.operands[:2]]  # and how unevenly
 
+    @property
+    def packed(self) -> Op | None:
+        """The level's `stage.run`, if its tiles are dealt so that a cluster's lie in one run."""
+        return self.run if self.run and self.run.get("packed") else None
+
     def varying(self, values: Iterable[Value]) -> list[str]:
         """The axes along which some of `values` may differ from block to block."""
-        sources = ancestry(values)
+        return self._axes_among(ancestry(values))
+
+    def varying_in_run(self, values: Iterable[Value]) -> list[str]:
+        """The same for blocks whose tiles lie in one run."""
+        sources = ancestry(values, "stage.run")
+        return self._axes_among(
+            sources | {self.run.operands[1]} if self.run and self.run.results[1] in sources else sources
+        )
+
+    def varying_in_cluster(self, values: Iterable[Value]) -> list[str]:
+        return self.varying_in_run(values) if self.packed else self.varying(values)
+
+    def _axes_among(self, sources: set[Value]) -> list[str]:
         return [axis for axis, position in self.positions.items() if position in sources]
 
     def reused_bytes(self, axis: str) -> int:
-        """What neighbours along an axis both load, if they lie in one run: a search loop finds which run that is."""
-        position = self.positions[axis]
-        return sum(x.bytes for op, x in self.sources.items() if position not in ancestry(op.operands, "stage.for"))
+        """What neighbours along an axis both load, if they lie in one run."""
+        return sum(x.bytes for op, x in self.sources.items() if axis not in self.varying_in_run(op.operands))
 
     def trend(self, axis: str) -> int:
         """Whether blocks take more steps along an axis (1), fewer (-1), or about as many (0)."""
@@ -49,7 +66,8 @@ class Grid:
         return any(op.name == "stage.for" for take in takes for op in self.paths[take])
 
     def depends_on_data(self) -> bool:
-        return any(made_by(value, "stage.load") for value in ancestry(self.work))
+        reading = ("stage.load",) if self.packed else ("stage.load", "stage.run")
+        return any(made_by(value, *reading) for value in ancestry(self.work))
 
     def shared_along(self, axis: str, cluster: Mapping[str, int]) -> list[Op]:
         """The sources that a cluster's blocks along one of its axes can fetch a part of each, and multicast."""
@@ -60,14 +78,14 @@ class Grid:
             and len(buffer.shape) == 2
             and "piece" not in source.attributes
             and "limits" not in source.attributes
-            and axis not in self.varying(source.operands)
+            and axis not in self.varying_in_cluster(source.operands)
             and buffer.shape[0][1] % (8 * math.prod(cluster[x] for x in {axis, *source.get("multicast", ())})) == 0
         ]
 
     def why_no_cluster(self, axis: str) -> str | None:
         if axis not in self.axes:
             return f"the blocks are laid out along {', '.join(self.axes)}, not {axis}"
-        if axis in self.varying(self.control):
+        if axis in self.varying_in_cluster(self.control):
             return f"blocks along {axis} take different numbers of steps"
         return "the rings of an inner level are not shared" if len(find(self.level, "stage.level")) > 1 else None
 
@@ -76,6 +94,8 @@ class Grid:
         if effect.name != "stage.store":
             return False
         access = Access.of(effect)
+        if self.packed and axis == self.packed["axis"]:  # or else past its run's
+            return axis in access.counts
         starts = [index for dim, index in zip(access.tensor.tensor.dims, access.indices, strict=True) if dim == axis]
         tiles = [product.operands[0] if (product := made_by(start, "math.mul")) else start for start in starts]
         return self.positions[axis] in tiles

@@ -22,7 +22,7 @@ def partition(mma: Op, warpgroups: int) -> tuple[int, int]:
     by_rows = math.gcd(warpgroups, sizes[mma["rows"]] // HOPPER.mma_rows)
     unit = math.lcm(_LEAST_COLUMNS, right.panel if right.shape[-1][0] == mma["columns"] else 1)
     pieces, rest = divmod(sizes[mma["columns"]], unit)
-    return by_rows, 1 if rest else math.gcd(warpgroups // by_rows, pieces)
+    return by_rows, 1 if rest or mma.get("whole") else math.gcd(warpgroups // by_rows, pieces)
 
 
 def scope_threads(kernel: Op, path: Iterable[Op]) -> int:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from cutile.grammar.dtypes import BOOL, F64
+from cutile.grammar.dtypes import BOOL, F32, F64
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType, ValueType
-from cutile.lowering.analysis.ir import has_trait, is_pointwise, is_tile
+from cutile.lowering.analysis.ir import has_trait, is_pointwise, is_tile, made_by
 from cutile.lowering.cost.work import Demand
 from cutile.lowering.target import HOPPER, is_paired
 
@@ -23,12 +23,23 @@ def demands_of(op: Op) -> list[Demand]:
     if buffered or op.name == "stage.convert":
         crossings = tile.count * tile.dtype.size * (1 if buffered else 2)
         return [Demand("shared memory", crossings / HOPPER.shared_bytes_a_cycle, axes, op)]
+    if is_pointwise(op):
+        axes = _varying(op.result)
+        tile = ValueType.of(tile.dtype, {axis: size for axis, size in tile.shape if axis in axes})
     ordinary, special = instructions_of(op)
     found = [
         Demand("arithmetic", tile.count * ordinary / HOPPER.lanes, axes, op),
         Demand("special functions", tile.count * special / HOPPER.special_lanes, axes, op),
     ]
     return [demand for demand in found if demand.cycles]
+
+
+def _varying(value: Value, depth: int = 2) -> frozenset[str]:
+    """The axes along which a tile's elements differ. What is broadcast is computed only once."""
+    op = value.source
+    if not depth or op is None or not is_pointwise(op):
+        return frozenset(value.tile.axes)
+    return frozenset().union(*(_varying(x, depth - 1) for x in op.operands))
 
 
 def instructions_of(op: Op) -> tuple[float, float]:
@@ -38,9 +49,15 @@ def instructions_of(op: Op) -> tuple[float, float]:
         return (4 * ordinary + 40 * special, 0) if op.results[0].dtype is F64 else (ordinary, special)
     if not (is_pointwise(op) or op.name == "tile.reduce") or _is_masking(op):
         return 0, 0
+    if op.name == "math.add" and op.result.dtype is F32 and any(_is_product(x, op.result) for x in op.operands):
+        return 0, 0  # the two are fused
     if op.name == "math.cast" and op.result.dtype.size < op.operands[0].dtype.size:
         return 0.5 * op.operands[0].dtype.is_float, 0  # floats narrow in pairs
     return 0.5 if is_paired(op) else 2 if op.result.dtype is F64 else 1, 0
+
+
+def _is_product(value: Value, like: Value) -> bool:
+    return value.type == like.type and made_by(value, "math.mul") is not None
 
 
 def _is_masking(op: Op) -> bool:

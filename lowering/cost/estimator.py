@@ -118,6 +118,9 @@ class _Launch:
         self.work, self.schedule, self.resolved, self.processors = work, schedule, work.resolved, processors
         self.cluster = dict(work.resolved.cluster) if schedule.cluster is None else schedule.cluster
         self.grid = {axis: count + -count % self.cluster.get(axis, 1) for axis, count in work.grid.items()}
+        if work.runs:  # each leaves half of a cluster's rows idle on average
+            axis, groups = work.runs
+            self.grid[axis] = work.grid[axis] + groups * self.cluster.get(axis, 1) // 2
         self.tiles = max(math.prod(self.grid.values()), 1)
         together = math.prod(self.cluster.values())
         blocks = 1 if "block" in (schedule.sequential or ()) else min(schedule.blocks or processors, processors)
@@ -142,7 +145,7 @@ class _Launch:
         """The time of the last block's loops, and how many tiles' steps that block takes."""
         loops, (waves, rest) = self.work.phases[1:], divmod(self.tiles * self.parts, self.room)
         costs, share = [], (waves + bool(rest)) / self.parts
-        in_waves = not self.streams and all(phase.steps == phase.most for phase in loops)
+        in_waves = not self.streams and not self.work.runs and all(phase.steps == phase.most for phase in loops)
         for phase in loops:
             step, longest, total = self._step(phase), math.ceil(phase.most / self.parts), phase.steps * self.tiles
             if in_waves:

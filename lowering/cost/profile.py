@@ -114,6 +114,10 @@ class Profile:
         walk, mmas = self.walk, find(self.kernel, "stage.mma")
         state = [(x.tile.count * x.dtype.size, frozenset(x.tile.axes)) for x in (walk.results if walk else ())]
         split = next((share.get("split") for share in find(self.kernel, "stage.share")), self.unsplit)
+        run, runs = self.grid.run, None
+        if run:
+            runs = run["axis"], extents[run.operands[0].tensor.axes[0]]
+            grid[run["axis"]] = -(-extents[run["axis"]] // run["size"])
         return Work(
             grid,
             self.sizes,
@@ -128,6 +132,7 @@ class Profile:
             resolved_of(self.kernel),
             call.guessed,
             self.grid.level.location,
+            runs,
         )
 
 

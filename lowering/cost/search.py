@@ -14,7 +14,8 @@ Choice = TypeVar("Choice")
 
 SPLITS: tuple[Split | None, ...] = (None, "fill", "stream")
 
-_TIE = 1.001
+_TIE, _CLEAR = 1.001, 1.05
+_COARSENED_STATE = 64 * 1024  # bytes. Two warpgroups have registers for two such sums and a product.
 
 
 def clusters(work: Work) -> list[dict[str, int]]:
@@ -50,12 +51,33 @@ def fastest(options: Iterable[tuple[Choice, Work, Schedule]], processors: int) -
 
 
 def better_cluster(work: Work, processors: int) -> dict[str, int] | None:
-    """A cluster to use instead of the default one, if that one's spare blocks would cost a wave. Stream-K has none."""
+    """A cluster to use instead of the default one, if that one's spare blocks would cost a wave. Stream-K has none.
+
+    Runs have spare blocks all through the grid, so for them it is whichever is fastest.
+    """
     if work.split == "stream":
         return None
     options = [replace(work.schedule, cluster=cluster) for cluster in clusters(work)]
+    if work.runs:
+        best = dict(fastest(((None, work, x) for x in options), processors)[1].cluster or {})
+        return None if best == dict(work.resolved.cluster) else best
     shares = [estimate(work, schedule, processors).share for schedule in options]
     if estimate(work, None, processors).share <= shares[0]:
         return None
     fitting = ((None, work, x) for x, share in zip(options, shares, strict=True) if share <= shares[0])
     return dict(fastest(fitting, processors)[1].cluster or {})
+
+
+def coarsening(work: Work) -> dict[str, int] | None:
+    """A pair of tiles that is worth trying for each block, if they would share some loads and registers allow."""
+    fits = work.rows and not work.split and 0 < sum(size for size, _ in work.state) <= _COARSENED_STATE
+    if not fits or work.runs:
+        return None
+    moved = [(x, phase.steps) for phase in work.phases[1:] for x in phase.transfers]
+    shared = {axis: sum(x.bytes * steps for x, steps in moved if axis not in x.varies) for axis in work.grid}
+    axis = max(shared, key=shared.__getitem__)
+    return {axis: 2} if shared[axis] else None
+
+
+def is_clearly_faster(work: Work, other: Work, processors: int) -> bool:
+    return estimate(work, None, processors).cycles * _CLEAR < estimate(other, None, processors).cycles

@@ -64,7 +64,8 @@ class Work(NamedTuple):
 
     `walk` is the loop that a split would share, and `split` how the kernel itself shares it. `state` has the bytes and
     the axes of each tile that it carries. `rows` is the axis that warpgroups divide, if there are products. The work is
-    `guessed` if some loop's bounds are in data that is not at hand, and were taken to cover its whole axis.
+    `guessed` if some loop's bounds are in data that is not at hand, and were taken to cover its whole axis. If the
+    tiles are cut at `runs`, that has their axis and how many groups there are.
     """
 
     grid: Mapping[str, int]
@@ -80,6 +81,7 @@ class Work(NamedTuple):
     resolved: ResolvedSchedule
     guessed: bool
     location: Location | None
+    runs: tuple[str, int] | None = None
 
     @property
     def state_bytes(self) -> float:
@@ -113,7 +115,8 @@ class Work(NamedTuple):
                 transfers=tuple(x._replace(bytes=x.bytes * _scale(moved, x.axes)) for x in phase.transfers),
             )
 
-        grid = {axis: -(-self.extents[axis] // new[axis]) if axis in new else n for axis, n in self.grid.items()}
+        spans = {axis: size * (self.schedule.coarsen or {}).get(axis, 1) for axis, size in new.items()}
+        grid = {axis: -(-self.extents[axis] // spans[axis]) if axis in new else n for axis, n in self.grid.items()}
         phases = tuple(map(rescaled, self.phases))
         return self._replace(grid=grid, sizes={**self.sizes, **new}, phases=phases, state=state, resolved=resolved)
 

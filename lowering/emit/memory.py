@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
-from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dialects.stage import Access, view_offset
 from cutile.grammar.layout import Digit, Layout
 from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import BufferType
@@ -77,7 +77,10 @@ def _slot(w: Writer, op: Op) -> None:
 
 @translates("stage.view")
 def _view(w: Writer, op: Op) -> None:
-    w.names[op.result] = w[op.operands[0]]
+    if offset := view_offset(op):
+        w.define(op.result, total(w[op.operands[0]], str(offset)))
+    else:
+        w.names[op.result] = w[op.operands[0]]
 
 
 @translates("stage.scatter")
@@ -159,7 +162,9 @@ def _global_access(w: Writer, op: Op) -> None:
         enabled = w.assign("enabled", " & ".join(conditions + replica)) if conditions + replica else "True"
         address = f"{base} + offset({', '.join([tensor, *steps])})"
         if op.name == "hopper.gather":
-            with w.indented(f"if {' & '.join(first)}:") if (first := w.is_first_replica(layout)) else nullcontext():
+            wanted = [f"({at[axis]} < {w[count]})" for axis, count in access.counts.items() if axis == op.get("unread")]
+            wanted += w.is_first_replica(layout)
+            with w.indented(f"if {' & '.join(wanted)}:") if wanted else nullcontext():
                 start_copy(w, op, at, _own_address(w, op.operands[0], layout), address, enabled)
         elif access.tensor.tensor.access == "accumulate":
             w.line(_atomic(w, op, registers, r, f"{address}, {enabled}"))

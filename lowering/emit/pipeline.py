@@ -150,7 +150,7 @@ def _wgmma(w: Writer, op: Op) -> None:
     left, right = _operand(w, a, op) if shared else w[a], _operand(w, b, op)
     held = "" if shared else f", a_kind={_operand_kind(a.dtype)}"
     share = f"({rows}, {group}, {groups // parts}, {parts})"
-    w.line(f"wgmma({result}, {left}, {right}, {share}, adds={bool(addend)}{held})")
+    w.line(f"wgmma({result}, {left}, {right}, {share}, adds={bool(addend) and not op.get('overwrites')}{held})")
 
 
 @translates("hopper.wgmma_wait")

@@ -106,6 +106,9 @@ def _is_only_rounded(value: Value, uses: dict[Value, list[Op]], depth: int = 0) 
 
 def _quick_quotient(b: Rewriter, x: Value, y: Value) -> Value:
     """One reciprocal serves all that share a divisor. Both are first scaled, if it would overflow or underflow."""
+    terms = total.operands if (total := made_by(y, "math.add")) else []
+    if 1 in map(constant_of, terms) and any(made_by(term, "math.exp", "math.exp2") for term in terms):  # so not small
+        return b.math("mul", b.math("mul", x, 0.25), b.math("rcp", b.math("mul", y, 0.25)))
     if y.tile.count == max(x.tile.count, y.tile.count):
         return b.math("div_fast", x, y)
     size = b.math("abs", y)

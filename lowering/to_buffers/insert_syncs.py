@@ -19,7 +19,7 @@ def insert_syncs(kernel: Op) -> Op:
     before, after = set[Op](), set[Op]()
     for store in find(kernel, "stage.store"):
         access = Access.of(store)
-        if access.tensor.tensor.access == "accumulate" or access.tensor.source is not None:
+        if access.tensor.tensor.access == "accumulate" or access.tensor.source is not None or store.get("alone"):
             continue
         same = [op for op in accesses if Access.of(op).tensor is access.tensor]
         walked = any(op.name == "stage.for" for op in paths[store])

@@ -4,7 +4,7 @@
     ->  xs, ys = stage.take (ring, stage.source (a, ...), stage.source (b, ...)); use (xs, ys); stage.release (ring)
 
 A ring needs a tile that a fill can fetch or compute before the steps have run. Tiles that one product uses share one.
-Two loads that differ only in the names of their axes share a buffer, of which the second's users get a `stage.view`.
+A load that is another but for the names of its axes, or is some of its columns, becomes a `stage.view` of its buffer.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dialects.stage import Access, is_run_of_panels
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
-from cutile.grammar.types import BufferType
 from cutile.lowering import scratch
 from cutile.lowering.analysis.copy_engines import obstacles, pieces
+from cutile.lowering.analysis.integers import affine_form
 from cutile.lowering.analysis.ir import enclosing, find, inner_scope, made_by
 from cutile.lowering.analysis.loads import is_known_early, loaded
 from cutile.lowering.analysis.uses import ancestry, leading_to, users, using, wait_for
@@ -30,15 +30,19 @@ from cutile.lowering.transforms.dce import dce
 def multibuffer(kernel: Op) -> Op:
     paths, uses = enclosing(dce(kernel)), users(kernel)
     taken: dict[Value, Value] = {}
-    views: dict[tuple[Op, int], BufferType] = {}  # the types in which some ops want some of their operands
+    views: dict[tuple[Op, int], dict[str, Any]] = {}  # how some ops want to see some of their operands
     for parent in paths:
         for body in parent.bodies:
             holds = [op for op in body.ops if op.name == "stage.hold" and _suits_ring(op, paths[op])]
-            for twin, first in _twins(holds).items():
+            for twin, (first, column) in _twins(holds).items():
                 holds.remove(twin)
                 uses[first.result] += uses[twin.result]
                 for op in uses[twin.result]:
-                    views |= {(op, i): x.buffer for i, x in enumerate(op.operands) if x is twin.result}
+                    views |= {
+                        (op, i): {"type": x.buffer, "first": column}
+                        for i, x in enumerate(op.operands)
+                        if x is twin.result
+                    }
                     op.operands = [first.result if x is twin.result else x for x in op.operands]
                 body.ops.remove(twin)
             for group in _groups(holds, body):
@@ -48,7 +52,7 @@ def multibuffer(kernel: Op) -> Op:
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         for i, x in enumerate(op.operands if views else ()):
-            op.operands[i] = b.value("stage.view", x, type=views[op, i]) if (op, i) in views else x
+            op.operands[i] = b.value("stage.view", x, **views[op, i]) if (op, i) in views else x
         if op.name == "tile.staged":
             return op.operands
         if op.name != "stage.hold":
@@ -61,18 +65,26 @@ def multibuffer(kernel: Op) -> Op:
     return dce(rewrite(kernel, rule))
 
 
-def _twins(holds: list[Op]) -> dict[Op, Op]:
-    """For each hold that would have the same bytes as an earlier one, that one."""
-    firsts: dict[Hashable, Op] = {}
-    twins = {}
-    for hold in holds:
-        if (access := loaded(hold.operands[0])) and access.is_box:
-            type = hold.result.buffer
-            places = {axis: place for place, axis in enumerate(type.sizes)}
-            axes = tuple(places.get(axis or "") for axis in (*access.axes, *access.counts))
-            key = *access.operands, axes, type.dtype, type.dimensions, type.swizzle, type.padded
-            if firsts.setdefault(key, hold) is not hold:
-                twins[hold] = firsts[key]
+def _twins(holds: list[Op]) -> dict[Op, tuple[Op, int | None]]:
+    """For each hold whose bytes would all be among another's: that one, and the first column if they are only some."""
+    alike: dict[Hashable, list[tuple[Op, Value]]] = {}
+    twins: dict[Op, tuple[Op, int | None]] = {}
+    for hold in sorted(holds, key=lambda hold: -hold.result.buffer.bytes):
+        if (access := loaded(hold.operands[0])) is None or not access.is_box:
+            continue
+        type, operands = hold.result.buffer, access.operands
+        places = {axis: place for place, axis in enumerate(type.sizes)}
+        axes = tuple(places.get(axis or "") for axis in (*access.axes, *access.counts))
+        column = operands.pop(1 + axes.index(len(places) - 1)) if len(places) - 1 in axes else access.tensor
+        earlier = alike.setdefault((*operands, axes, type.dtype, type.dimensions[:-1], type.swizzle, type.padded), [])
+        for other, start in earlier:
+            apart = affine_form(column).plus(affine_form(start), -1) if axes.count(len(places) - 1) == 1 else None
+            if column is start and type.dimensions == other.result.buffer.dimensions:
+                twins[hold] = other, None
+            elif apart and not apart.terms and is_run_of_panels(type, other.result.buffer, apart.constant):
+                twins[hold] = other, apart.constant
+        if hold not in twins:
+            earlier.append((hold, column))
     return twins
 
 

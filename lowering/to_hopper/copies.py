@@ -104,7 +104,8 @@ class Fill:
         run, by = aligned_elements(access, b.axes), "async" if self.source["delivery"] == "async" else "sync"
         run = math.gcd(run, type.sizes[access.unit_axis] if access.unit_axis else 1)
         if layout := self.source.get("layout"):
-            b.op("hopper.gather", self.buffer, *access.operands, vector=run, layout=layout, **access.attributes)
+            attributes = {"vector": run, "layout": layout, "unread": self.source.get("unread"), **access.attributes}
+            b.op("hopper.gather", self.buffer, *access.operands, **attributes)
             return
         if by == "sync":
             run = 1 if access.unit_axis in access.counts else math.gcd(run, edge_multiple(access, b.axes))

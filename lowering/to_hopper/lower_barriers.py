@@ -109,7 +109,7 @@ class _Meetings:
         holding = False
         for op in within(self.kernel):
             holding = op["to"] == "take" if op.name == "stage.turn" else holding
-            if holding and op.name == "stage.sync":
+            if holding and op.name == "stage.sync" and self.teams[op] > WARPGROUP:
                 return True
         return False
 

@@ -10,16 +10,43 @@ no edit can leave a stale claim: this pass runs again on a kernel that is alread
 from __future__ import annotations
 
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.analysis.ir import enclosing, is_tile
+from cutile.lowering.analysis.ir import enclosing, find, has_trait, is_tile
 from cutile.lowering.analysis.liveness import Liveness
-from cutile.lowering.analysis.uses import users
+from cutile.lowering.analysis.uses import users, using
 from cutile.lowering.rewrite import Rewriter, rewrite
 
 # The first operand that is tied, and the one after the last.
 _TIED = {"stage.for": (2, None), "hopper.wgmma": (2, 3), "hopper.wgmma_wait": (0, None), "hopper.map": (0, 1)}
 
 
+def _overwrite_dead_products(kernel: Op) -> None:
+    """Gives a step's product that starts from nothing the registers of an earlier one.
+
+    ptxas takes it to read its own, and would keep those free of everything else all through the loop.
+    """
+    for loop in find(kernel, "stage.for"):
+        ops, dead = loop.body.ops, list[Value]()
+        fresh = [op for op in ops if op.name == "hopper.wgmma" and len(op.operands) == 2]
+        if len(fresh) < 2 or any(op.get("overwrites") for op in ops):
+            continue
+        uses, results = users(loop), [x for op in ops if op.name == "hopper.wgmma_wait" for x in op.results]
+        last = {x: using(x, ops)[-1] for x in results if uses[x] and not any(_may_keep(op, x) for op in uses[x])}
+        for op in ops:
+            if op in fresh and (own := next((x for x in reversed(dead) if x.type == op.result.type), None)):
+                dead.remove(own)
+                op.operands.append(own)
+                op.attributes["overwrites"] = True
+            dead += [x for x, user in last.items() if user is op]
+
+
+def _may_keep(op: Op, x: Value) -> bool:
+    """Whether a tile's registers may go on holding something after an op that uses it."""
+    tied = op.operands[slice(*_TIED.get(op.name, (0, 0)))]
+    return x in tied or op.name in ("hopper.wgmma", "hopper.move", "tile.yield") or has_trait(op, "may_alias")
+
+
 def reuse_registers(kernel: Op) -> Op:
+    _overwrite_dead_products(kernel)
     liveness, uses, paths = Liveness(kernel), users(kernel), enclosing(kernel)
 
     homes: dict[Value | Op, Block] = {}

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from cutile.grammar.dtypes import F32
 from cutile.grammar.nodes import Block, Op, Value, resolved_of, schedule_of
-from cutile.lowering.analysis.ir import find, is_plain, is_tile, maker, within
+from cutile.lowering.analysis.ir import enclosing, find, is_plain, is_tile, maker, together, within
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, consumer_registers
 from cutile.lowering.analysis.products import is_straight, products, rings_read, running_sums, slot_of, waits_for_each
 from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
@@ -29,6 +29,7 @@ from cutile.lowering.rewrite import Rewriter
 from cutile.lowering.to_hopper.list_scheduler import Graph, ListScheduler, aliases, resources, schedule
 
 _MUCH_WORK = 4  # tiles of a product's size that are made from it
+_IN_TILE = 4  # ops around a walk: the kernel, its launch, the roles and the loop over tiles
 
 
 class _Trail(NamedTuple):
@@ -64,10 +65,25 @@ def _drain(kernel: Op, block: Block, loop: Op, trail: _Trail, first: Op) -> None
     place += any(op.name == "stage.turn" and op["to"] == "pass" for op in block.ops[place : place + 1])
     b, after = Rewriter.of(kernel, Block(ops=block.ops[:place])), block.ops[place:]
     b.location, sums = loop.location, [loop.results[i] for i in trail.places]
+    if _has_long_epilogue(kernel, loop, after):
+        note(kernel, "warpgroups take turns at the epilogue, so that the first is back at the tensor cores sooner")
+        b.op("stage.turn", to="take")
+        end = len(after) - (after[-1].name == "tile.yield")
+        after.insert(end, Op("stage.turn", attributes={"to": "pass"}, location=loop.location))
     _await(b, sums, after)
     with b.when(b.index(first.operands[0]) < loop.operands[1]):
         b.copy(trail.releases, {})
     block.ops = b.block.ops + after
+
+
+def _has_long_epilogue(kernel: Op, loop: Op, after: list[Op]) -> bool:
+    """Whether the warpgroups of a persistent block, which never meet, end each tile with much work on its sums."""
+    resolved = resolved_of(kernel)
+    if not (resolved.producer and resolved.persistent) or resolved.pingpong or resolved.warpgroups == 1:
+        return False
+    if find(kernel, "stage.turn", "stage.sync", "stage.arrive") or find(together(after), "stage.mma"):
+        return False
+    return len(enclosing(kernel)[loop]) == _IN_TILE and _has_much_work(loop.results, after)
 
 
 def _handovers(kernel: Op, trails: dict[Op, _Trail]) -> dict[Op, Op]:
@@ -112,8 +128,10 @@ class _Scheduler:
                 graph = Graph(ops, *self.lives(ops))
                 ops = self.with_waits(owner, graph, schedule(graph, self.budget))
             block.ops += ops
-        if is_lone and not owner.get("edge") and _has_much_work(block.ops):
+        if is_lone and not owner.get("edge") and _has_much_work(products(block.ops)[0].results, block.ops):
             block.ops = self.with_turns(block.ops, 1)
+        elif resolved_of(self.kernel).producer and _follows_whole_products(block.ops):
+            _in_turn(block.ops, products(block.ops))
 
     def trail_of(self, loop: Op) -> _Trail | None:
         """The products that may trail, if they are the last to be issued: a later one's wait would cover them."""
@@ -214,16 +232,24 @@ class _Scheduler:
             bursts = [x for x in bursts if events[places[x[0]] - 1] in meetings]
             bursts = [x for x in bursts if events[(places[x[-1]] + 1) % len(events)] not in meetings]
         for burst in bursts if meetings else bursts[:1]:
-            for to, mma, offset in (("take", burst[0], 0), ("pass", burst[-1], 1)):
-                ops.insert(ops.index(mma) + offset, Op("stage.turn", attributes={"to": to}, location=mma.location))
+            _in_turn(ops, burst)
         return ops
 
 
-def _has_much_work(ops: list[Op]) -> bool:
-    """Whether threads take about as long over a step's only product as the tensor cores may."""
-    (mma,) = products(ops)
-    made = [x for op in following_from(mma.results, ops) for x in op.results if is_tile(x.type)]
-    return sum(x.tile.count >= mma.result.tile.count for x in made) >= _MUCH_WORK
+def _in_turn(ops: list[Op], burst: list[Op]) -> None:
+    for to, mma, offset in (("take", burst[0], 0), ("pass", burst[-1], 1)):
+        ops.insert(ops.index(mma) + offset, Op("stage.turn", attributes={"to": to}, location=mma.location))
+
+
+def _follows_whole_products(ops: list[Op]) -> bool:
+    """Whether the first warpgroup has more to do in a step than the other, and so should multiply first."""
+    return len(products(ops)) == 1 and any(mma.get("whole") for op in ops if op.bodies for mma in find(op, "stage.mma"))
+
+
+def _has_much_work(results: list[Value], ops: list[Op]) -> bool:
+    """Whether threads take about as long over the results of a step's products as the tensor cores may."""
+    made = [x for op in following_from(results, ops) for x in op.results if is_tile(x.type)]
+    return sum(x.tile.count >= results[0].tile.count for x in made) >= _MUCH_WORK
 
 
 def _await(b: Rewriter, sums: list[Value], users: list[Op]) -> Op:

@@ -17,8 +17,9 @@ from cutile.lowering.analysis.teams import SCOPE_THREADS, scope_threads
 from cutile.lowering.diagnostics import note, refusal
 from cutile.lowering.positions import rank_along
 from cutile.lowering.rewrite import Index, Places, Replacement, Rewriter, digits, product, rewrite
-from cutile.lowering.target import WARP, WARPGROUP
+from cutile.lowering.target import HOPPER, WARP, WARPGROUP
 from cutile.lowering.to_stage.rasterization import Order, to_and_fro
+from cutile.lowering.to_stage.runs import Packing, Stretch, searched
 from cutile.lowering.to_stage.stream_k import (
     LEAST_STEPS,
     TILE_STEPS,
@@ -31,6 +32,8 @@ from cutile.lowering.to_stage.stream_k import (
 
 # From a walk's steps, a part's first step, its stop and its number, how many parts there are, and the slot of part 0.
 PartOf = Callable[[Index], list[Index]]
+# What gives the results of the ops that depend on how tiles are dealt, by their names.
+Answers = dict[str, Callable[[Op], list[Index]]]
 
 
 def distribute_tiles(kernel: Op) -> Op:
@@ -102,7 +105,8 @@ class _Blocks:
         b = self.b = Rewriter.of(kernel)
         b.location = self.grid.level.location
         pairs = zip(self.grid.axes, self.grid.level.operands, strict=True)
-        self.counts = {axis: b.index(count).ceil_divide(self.cluster.get(axis, 1)) for axis, count in pairs}
+        whole = self.cluster | ({self.grid.packed["axis"]: 1} if self.grid.packed else {})  # each run may leave a spare
+        self.counts = {axis: b.index(count).ceil_divide(whole.get(axis, 1)) for axis, count in pairs}
         self.tiles = product(b, self.counts).named("tiles")
         self.order = Order(kernel, b, self.counts)
 
@@ -118,7 +122,10 @@ class _Blocks:
     def launch(self) -> Op:
         kernel, b, device = self.kernel, self.b, Block(ops=list(self.rings))
         steps = self.steps
-        clusters, slots = self.stream(device, steps) if steps and self.split == "stream" else self.deal(device)
+        if self.grid.packed:
+            clusters, slots = self.deal_runs(device, self.grid.packed), b.index(0)
+        else:
+            clusters, slots = self.stream(device, steps) if steps and self.split == "stream" else self.deal(device)
         for space in self.spaces:
             space.operands = [(slots * self.blocks).named("slots").value]
             b.block.ops.append(space)
@@ -156,7 +163,7 @@ class _Blocks:
                 each, part = steps.ceil_divide(ways).max(LEAST_STEPS if self.split == "fill" else 1), unit % ways
                 return [part * each, (part * each + each).min(steps), part, steps.ceil_divide(each).max(1), unit - part]
 
-            self.run(self.order.places((unit // ways).named("tile"), self.counts), part_of)
+            self.run(self.order.places((unit // ways).named("tile"), self.counts), self.sharing(part_of))
 
         with b.inside(device):
             me = b.position("cluster")
@@ -169,6 +176,24 @@ class _Blocks:
             else:
                 _deal(b, self.resolved.spread, total, clusters, me, run)
         return clusters, (ways > 1).where(total, 0)
+
+    def deal_runs(self, device: Block, run: Op) -> Index:
+        """Packs the tiles of the runs. Those in which some warpgroup has no rows are light."""
+        b, axis, clusters, resolved = self.b, run["axis"], self.tiles.min(self.room()), self.resolved
+        by_rows = not resolved.pingpong and run["size"] == resolved.warpgroups * HOPPER.mma_rows
+        rows, few = run["size"] * self.cluster.get(axis, 1), run["size"] - HOPPER.mma_rows if by_rows else 0
+        across = product(b, {other: count for other, count in self.counts.items() if other != axis})
+
+        def each(stretch: Stretch) -> None:
+            counts = self.counts | {axis: stretch.stretches}
+            places = Order(self.kernel, b, counts).places(stretch.number, counts)
+            rank = rank_along(b, self.cluster, axis) if axis in self.cluster else 0
+            start = stretch.start + places[axis] * rows + rank * run["size"]
+            self.run(places, {"stage.run": lambda op: [stretch.group, start, stretch.end]})
+
+        with b.inside(device):
+            Packing(b, run, rows, few, across).deal(b.position("cluster"), clusters, each)
+        return clusters
 
     def stream(self, device: Block, steps: Steps) -> tuple[Index, Index]:
         """Gives each cluster an equal stretch of all the tiles' steps.
@@ -205,7 +230,7 @@ class _Blocks:
                 own = (start - before).max(0), (stop - before).min(count)
                 return [*own, b.position("cluster") - first, last - first + 1, first * 2]
 
-            self.run(places, part_of)
+            self.run(places, self.sharing(part_of))
             return [(after + idle).value]
 
         with b.inside(device):
@@ -213,19 +238,30 @@ class _Blocks:
             b.loop(stretch.first, stretch.end, [stretch.before.named("steps_before").value], run)
         return clusters, clusters * 2
 
-    def run(self, places: Places, part_of: PartOf) -> None:
+    def sharing(self, part_of: PartOf) -> Answers:
+        b = self.b
+
+        def share(op: Op) -> list[Index]:
+            *numbers, slot = part_of(b.index(op.operands[0]))
+            return [
+                *numbers,
+                slot * self.blocks + (b.position("block") if self.blocks > 1 else 0),
+                b.index(self.blocks),
+            ]
+
+        return {"stage.share": share, "stage.run": lambda op: searched(b, op)}
+
+    def run(self, places: Places, answers: Answers) -> None:
         b, cluster = self.b, self.cluster
         own = {axis: places[axis] * size + rank_along(b, cluster, axis) for axis, size in cluster.items()}
         with b.inside(Block()) as body:
             _run_at(b, self.grid.level, places | own)
 
         def rule(inner: Rewriter, op: Op) -> Replacement:
-            if op.name != "stage.share":
+            if op.name not in answers:
                 return None
             with b.inside(inner.block):
-                *numbers, slot = part_of(b.index(op.operands[0]))
-                slot = slot * self.blocks + (b.position("block") if self.blocks > 1 else 0)
-                pairs = zip((*numbers, slot, b.index(self.blocks)), op.results, strict=True)
+                pairs = zip(answers[op.name](op), op.results, strict=True)
                 return [b.cast(number.value, result.dtype) for number, result in pairs]
 
         rewrite(self.kernel, rule, body)

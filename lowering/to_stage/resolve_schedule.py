@@ -12,20 +12,23 @@ import itertools
 import math
 
 from cutile.grammar.dialects.stage import Access
-from cutile.grammar.nodes import Op, Value, axes_of, schedule_of
+from cutile.grammar.dtypes import I32
+from cutile.grammar.nodes import Op, axes_of, schedule_of
 from cutile.grammar.schedule import ResolvedSchedule, Split, Spread
 from cutile.lowering.analysis.grid import Grid, fixed_blocks
-from cutile.lowering.analysis.ir import enclosing, find, find_with, has_trait, inner_scope, is_hollow, made_by
+from cutile.lowering.analysis.ir import enclosing, find, find_with, inner_scope, is_hollow, made_by
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, largest_tile
 from cutile.lowering.analysis.products import only_accumulates
 from cutile.lowering.analysis.rings import delivery_of, ring_of, sources_of
 from cutile.lowering.analysis.teams import SCOPE_THREADS, partition
+from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.diagnostics import note, refusal
-from cutile.lowering.rewrite import Replacement, Rewriter, check_bounds, rewrite
+from cutile.lowering.spare_tiles import silence
 from cutile.lowering.target import HOPPER, WARPGROUP, rounded_up
 
 _ONE_BLOCK_TILE = 16384  # the most elements that are reduced without a cluster
 _PINGPONG_REGISTERS = 128
+_MOST_PACKED_GROUPS = 256
 
 
 def resolve_schedule(kernel: Op) -> Op:
@@ -40,6 +43,8 @@ def resolve_schedule(kernel: Op) -> Op:
     else:
         pingpong, warpgroups = False, _choose_warpgroups(kernel, producer, largest_tile(kernel) // span)
     _choose_meetings(kernel, producer, warpgroups)
+    if (run := grid.run) and producer and spread in (None, "interleaved") and _pack_runs(kernel, grid, run):
+        _silence_spare_blocks(kernel, grid := Grid(kernel), run["axis"])
     cluster = _choose_cluster(kernel, grid)
     spread = spread or _choose_spread(kernel, grid, producer, pingpong)
     heavy = _heavy_axis(kernel, grid)
@@ -75,6 +80,20 @@ def _asked_spread(kernel: Op) -> Spread | None:
     if yes and no:
         raise refusal(kernel, no[0], f"{yes[0]}={given[yes[0]]!r} needs a persistent grid")
     return schedule_of(kernel).spread or ("interleaved" if yes else "one_each" if no else None)
+
+
+def _pack_runs(kernel: Op, grid: Grid, run: Op) -> bool:
+    """Drops the branch that skips a level's idle positions, if the tiles of its runs are alike and can be packed."""
+    guard = grid.level.body.ops[-1]
+    if guard.name != "tile.if" or _split(kernel) or run.results[1].dtype is not I32:
+        return False
+    if any(made_by(x, "stage.load") for x in ancestry(grid.work)):
+        return False
+    if axes_of(kernel)[run.operands[0].tensor.axes[0]].greatest > _MOST_PACKED_GROUPS:
+        return False
+    note(kernel, f"each warp adds up the tiles of the runs of {run['axis']}, so that blocks get equal shares")
+    grid.level.body.ops[-1:], run.attributes["packed"] = guard.body.ops, True
+    return True
 
 
 def _choose_spread(kernel: Op, grid: Grid, producer: bool, pingpong: bool) -> Spread:
@@ -211,27 +230,18 @@ def _choose_cluster(kernel: Op, grid: Grid) -> dict[str, int]:
         for source in grid.shared_along(axis, cluster):
             source.attributes["multicast"] = (*source.get("multicast", ()), axis)
             note(kernel, f"{count} blocks along {axis} share {Access.of(source).tensor.name} by multicast")
-        _silence_spare_blocks(kernel, grid, axis)
+        if not grid.packed or axis != grid.packed["axis"]:
+            _silence_spare_blocks(kernel, grid, axis)
     return cluster
 
 
 def _silence_spare_blocks(kernel: Op, grid: Grid, axis: str) -> None:
     """A cluster at the edge has spare blocks, which run like the others on tiles past the end, but to no effect."""
-
-    def rule(b: Rewriter, op: Op) -> Replacement:
-        check_bounds(op)
-        parks = op.name == "stage.store" and made_by(op.operands[1], "stage.workspace")
-        if not has_trait(op, "observable") or parks or grid.falls_outside(op, axis):
-            return None
-
-        def keep() -> list[Value]:
-            b.block.ops.append(copy := op.clone())
-            return copy.results
-
-        is_real = b.index(grid.positions[axis]) < grid.level.operands[grid.axes.index(axis)]
-        return b.branch(is_real, keep, lambda: [b.constant(0, result.tile) for result in op.results])
-
-    rewrite(kernel, rule, grid.level.body)
+    place, end = grid.positions[axis], grid.level.operands[grid.axes.index(axis)]
+    if grid.packed and axis == grid.packed["axis"]:
+        _, place, end = grid.packed.results
+    harmless = [op for op in find(grid.level, "stage.store") if grid.falls_outside(op, axis)]
+    silence(kernel, grid.level.body, lambda b: b.index(place) < end, harmless)
 
 
 def _heavy_axis(kernel: Op, grid: Grid) -> tuple[str, bool] | None:

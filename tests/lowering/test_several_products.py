@@ -11,8 +11,9 @@ from cutile.lowering.pipeline import lower
 from cutile.lowering.to_layout.algebra import column_parts
 from tests.support import pipelines
 from tests.support.pipelines import normal
+from tests.support.running import results
 
-M, N, K = ct.axes("M N K")
+M, N, K, E = ct.axes("M N K E")
 
 
 def exact(*arrays):
@@ -84,7 +85,8 @@ def test_a_cache_that_is_both_keys_and_values(backend, dim, warpgroups):
 
 def test_a_wide_sum_is_dealt_out_by_columns_from_one_copy():
     kernel = lower(pipelines.case("latent").bound()[0], "layout")
-    assert {column_parts(mma.result.tile.layout) for mma in find(kernel, "stage.mma")} == {2}
+    parts = {(mma["over"], column_parts(mma.result.tile.layout)) for mma in find(kernel, "stage.mma")}
+    assert parts == {("D", 1), ("S", 2)}
     assert {source["buffer"].sizes["D"] for source in find(kernel, "stage.source")} == {512}
     assert len(find(kernel, "stage.ring")) == 2
 
@@ -216,3 +218,22 @@ def test_the_next_value_of_a_carried_operand_waits_for_its_product(backend, bran
     assert before and all(op.get("pending") == 0 for op in before)
     growing(*(arrays := [*map(backend.array, (a, b, c))]))
     assert (backend.numpy(arrays[2]) == np.repeat([128, 256, 512], 64)).all()
+
+
+@pytest.mark.parametrize("first", [0, 64, 32])
+def test_values_that_are_some_of_the_columns_of_the_keys(backend, first):
+    @ct.kernel(q=ct.read(M, K), cache=ct.read(N, K), out=ct.write(M, E))
+    def latent(q, cache, out):
+        for block in ct.blocks({M: 64}):
+            acc = ct.zeros(block.shape(M, E))
+            for step in block.walk({N: 64}):
+                weights = ct.dot(q[step], cache[step], over=K).astype(cache.dtype)
+                acc += ct.dot(weights, cache[step].slice(K, first, first + 128).rename({K: E}), over=N)
+            out[block] = acc
+
+    q, cache, out = normal(70, 192), normal(150, 192), np.zeros((70, 128), np.float32)
+    sources = find(lower(latent.bind(q, cache, out)[0], "buffers"), "stage.source")
+    assert first % 64 or [source.operands[0].name for source in sources] == ["q", "cache"]
+    (out,) = results(backend, latent, [q, cache], [out])
+    q, cache = exact(q, cache)
+    assert_near(out, q @ cache.T @ cache[:, first : first + 128])

@@ -72,10 +72,14 @@ def test_each_deletion_is_caught(name):
 
 @pytest.mark.parametrize("name", ["backward", "latent"])
 def test_each_deletion_from_a_step_of_several_products_is_caught(name):
-    """But for the wait that frees `d_out`: its next fill follows that of `q`, which is freed after a later wait."""
+    """But for the wait that frees `d_out`: its next fill follows that of `q`, which is freed after a later wait.
+
+    Turns are only for speed, and one can stand in for the sync before it, so they are taken out first.
+    """
     kernel, calls = pipelines.case(name).lowered(), calls_of(name)
+    kernel = without(kernel, *filter(is_turn, ordering_ops(kernel)))
     walk = next(loop for loop in find(kernel, "stage.for") if any(op.name == "hopper.wgmma" for op in loop.body.ops))
-    victims = [op for op in ordering_ops(walk) if op.get("pending") != 2 and not is_turn(op)]
+    victims = [op for op in ordering_ops(walk) if op.get("pending") != 2]
     assert len(victims) >= 7 and fault_in(kernel, calls) is None
     for seed, victim in enumerate(victims):
         assert fault_in(without(kernel, victim), calls, seed), f"op {seed}, {victim.name}, can be deleted unnoticed"

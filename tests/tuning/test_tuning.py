@@ -218,7 +218,7 @@ def test_hopeless_candidates_are_not_compiled(monkeypatch):
     tiles = ct.candidates(bm=[64, 128], bn=[16, 32, 64, 128, 192, 256])
     tuning = ct.autotune(matmul, tiles).tuning(*product_arrays(4096, 4096, 4096))
     fit = tuning.screen()
-    assert len(compiled) == len(fit) == 8 and tuning.trials[-1] in fit
+    assert len(compiled) == len(fit) == 9 and tuning.trials[-1] in fit
     assert all(trial in fit or trial.dropped.startswith("estimated at") for trial in tuning.trials)
     assert max(trial.estimate for trial in fit) <= min(trial.estimate for trial in tuning.trials if trial.dropped)
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from cutile.common.shelter import imported
 from cutile.grammar.dtypes import U64
+from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
+from cutile.grammar.schedule import FIELDS
 from cutile.grammar.types import ValueType
 from cutile.runtime.binding.aliasing import Aliases, in_place
 from cutile.runtime.binding.specialization import Call, all_extents, block_level, tiles_along
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from cutile.lowering.cost.work import Work
 
 Function = Callable[..., None]
+
+_SMALL_TILE = 128 * 128
 
 
 def _always() -> bool:
@@ -43,7 +48,7 @@ class Variant:
     def __init__(self, ir: Op, guard: Guard | None = None) -> None:
         self.ir, self.holds, self.reads = ir, guard.holds if guard else _always, guard.reads if guard else {}
         self._functions: dict[Aliases, Function] = {}
-        self._clustered: dict[tuple[str, ...], Variant] = {}
+        self._others: dict[Hashable, Variant] = {}
 
     def load(self, aliases: Aliases) -> Function:
         function: Function = imported("cutile.runtime.launch.loader").function_for(in_place(self.ir, aliases))
@@ -63,23 +68,43 @@ class Variant:
         return self._profile.work(all_extents(self.ir, call.extents), call.values)
 
     def fitted(self, call: Call) -> Variant:
-        """Itself or, if its default cluster's spare blocks would cost this call a wave, one with another cluster."""
-        if not self._may_have_spare_blocks(call):
-            return self
-        cluster = imported("cutile.lowering.cost.search").better_cluster(self.work(call), processors(call.device()))
-        if cluster is None:
-            return self
-        if tuple(cluster) not in self._clustered:
-            ir = self.ir.clone()
-            why = "this call has a cluster of its own choosing, as the default one's spare blocks would cost it a wave"
-            ir.attributes |= {"cluster": cluster, "notes": (*ir.get("notes", ()), why)}
-            self._clustered[tuple(cluster)] = Variant(ir)
-        return self._clustered[tuple(cluster)]
-
-    def _may_have_spare_blocks(self, call: Call) -> bool:
-        """A default cluster is a pair of tiles that walk, along a large axis. This rules most calls out unlowered."""
+        """Itself, or one that differs in the fields whose best values depend on a call's extents."""
         level = block_level(self.ir)
         if level is None or "cluster" in self.ir.attributes or all(op.name != "tile.walk" for op in level.body.walk()):
-            return False
+            return self
         counts = tiles_along(level, all_extents(self.ir, call.extents))
-        return any(count % 2 and axes_of(self.ir)[axis].size == "large" for axis, count in counts.items())
+        own, room = self._clustered(call, level, counts), processors(call.device())
+        if math.prod(counts.values()) <= room or not self._may_coarsen(level):
+            return own
+        search = imported("cutile.lowering.cost.search")
+        if (tiles := search.coarsening(own.work(call))) is None:
+            return own
+        coarse = self._with("coarsen", tiles, "this call's tiles are coarsened, to take some load off the L2")
+        try:
+            coarse = coarse._clustered(call, level, {axis: -(-n // tiles.get(axis, 1)) for axis, n in counts.items()})
+            return coarse if search.is_clearly_faster(coarse.work(call), own.work(call), room) else own
+        except TileError:  # the pair does not suit the kernel
+            return own
+
+    def _may_coarsen(self, level: Op) -> bool:
+        """That takes products, small matrices for tiles, and a free schedule. This rules most calls out unlowered."""
+        sides = [size for size in level["tiles"].values() if size > 1]
+        if len(sides) != 2 or math.prod(sides) > _SMALL_TILE or not self.ir.attributes.keys().isdisjoint(FIELDS):
+            return False
+        return any(op.name == "tile.dot" for op in level.body.walk())
+
+    def _clustered(self, call: Call, level: Op, counts: dict[str, int]) -> Variant:
+        """Itself, unless its default cluster's spare blocks cost too much. That is a pair along a large axis."""
+        spare = [axis for axis, count in counts.items() if count % 2 or axis == level.get("runs")]
+        if all(axes_of(self.ir)[axis].size != "large" for axis in spare):
+            return self
+        cluster = imported("cutile.lowering.cost.search").better_cluster(self.work(call), processors(call.device()))
+        why = "this call has a cluster of its own choosing, as the default one's spare blocks would cost it a wave"
+        return self if cluster is None else self._with("cluster", cluster, why)
+
+    def _with(self, field: str, counts: dict[str, int], why: str) -> Variant:
+        if (key := (field, *counts.items())) not in self._others:
+            ir = self.ir.clone()
+            ir.attributes |= {field: counts, "notes": (*ir.get("notes", ()), why)}
+            self._others[key] = Variant(ir)
+        return self._others[key]

@@ -40,6 +40,9 @@ def _multiply(warp: Warp, op: Op, a: Any, b: Buffer, *addend: Any) -> Results:
         rows = places.rows(a.type, op.result.tile, op["rows"], warp.in_team // WARPS_IN_GROUP)
         warp.touch(a, rows, writes=False, means="wgmma", until=until)
     warp.touch(b, places.whole(b.type), writes=False, means="wgmma", until=until)
+    if op.get("overwrites"):
+        warp.finished(addend[0])
+        addend = ()
     operands = [a, b, *(x.array if isinstance(x, Product) else x for x in addend)]
     contents = [warp.block.memory(x).elements(x).tobytes() if isinstance(x, Buffer) else x for x in operands]
     product = Product(warp.once(contents, lambda: _dot(warp, op, operands)), warp.products, op)
@@ -51,7 +54,7 @@ def _multiply(warp: Warp, op: Op, a: Any, b: Buffer, *addend: Any) -> Results:
 
 def _dot(warp: Warp, op: Op, operands: list[Any]) -> Array:
     types, arrays = [], []
-    for value, x in zip(op.operands, operands, strict=True):
+    for value, x in zip(op.operands, operands, strict=False):
         types.append(places.tile_of(x.type) if isinstance(x, Buffer) else value.tile)
         if isinstance(x, Buffer):
             x = warp.block.memory(x).get(x, places.window(x.type, types[-1], (0,) * len(x.type.shape)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.shapes import aligned
-from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dialects.stage import Access, view_offset
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import Shape, ValueType
@@ -21,8 +21,8 @@ from cutile.simulator.device.parts import Workspace
 from cutile.simulator.device.shared import RING_SUFFIX, Buffer
 from cutile.simulator.device.warps import Warp, on_device, part_of
 from cutile.simulator.faults import Fault
-from cutile.simulator.interpreter import Interpreter, Results
-from cutile.simulator.memory import Reach
+from cutile.simulator.interpreter import Interpreter, Results, handles
+from cutile.simulator.memory import Reach, Tensor
 from cutile.simulator.scans import COMBINING, combined
 
 
@@ -97,6 +97,17 @@ def loaded(warp: Warp, op: Op, operands: Results, shape: Shape, value: Value) ->
     return warp.once([tile.tobytes()], lambda: tile)
 
 
+@handles("stage.run")
+def _run(interpreter: Interpreter, op: Op, ends: Tensor, position: Array) -> Results:
+    extent, size = interpreter.extents[op["axis"]], op["size"]
+    stops = [min(max(int(end), 0), extent) for end in (0, *ends.array)]
+    stops = [*(min(stop, stops[-1]) for stop in stops), extent] if op.get("rest") else stops
+    group = max(g for g, start in enumerate(stops[:-1] or [0]) if start // size + g <= position)
+    start = stops[group] + (int(position) - group - stops[group] // size) * size
+    found = group, start, [*stops, 0][group + 1]
+    return [np.asarray(number, result.dtype.numpy) for number, result in zip(found, op.results, strict=True)]
+
+
 @on_device("stage.load", "hopper.load")
 def _load(warp: Warp, op: Op, *operands: Any) -> Results:
     warp.note("work")
@@ -164,7 +175,7 @@ def _slot(warp: Warp, op: Op, buffer: Buffer, slot: Array) -> Results:
 
 @on_device("stage.view")
 def _view(warp: Warp, op: Op, buffer: Buffer) -> Results:
-    return [buffer._replace(type=op.result.buffer)]
+    return [buffer._replace(type=op.result.buffer, start=buffer.start + view_offset(op))]
 
 
 @on_device("stage.read", "hopper.read")
