@@ -135,7 +135,8 @@ def _device(w: Writer, launch: Op) -> None:
     w.line(comment("Set-up", w.kernel))
     earlier = f" + cute.arch.block_idx_in_cluster() * {threads}" if launch["team"] > threads else ""
     w.line(f"thread = cute.arch.thread_idx()[0]{earlier}")
-    w.line("warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] >> 5)")
+    # ptxas drops a shuffle of the shifted index, and then takes branches on it to diverge.
+    w.line("warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0]) >> 5")
     if launch["shared"]:
         w.line("shared = shared_memory()")
     w.block(launch.body)
