@@ -85,6 +85,18 @@ def largest_tile(kernel: Op) -> int:
     return max((value.tile.count for value in own if is_tile(value.type) and value not in sources), default=1)
 
 
+def held_across_reductions(kernel: Op, liveness: Liveness) -> int:
+    """The registers, of all threads together, that keep tiles from before one of a block's reductions until after it.
+
+    A long vector counts as the largest tile does, as the threads of each of that one's rows hold a copy.
+    """
+    paths, largest = enclosing(kernel), largest_tile(kernel)
+    times = [liveness.times[op] for op in find(kernel, "tile.reduce") if inner_scope(paths[op]) == "block"]
+    tiles = [x for x in liveness.lives if is_tile(x.type) and x.tile.count * 32 >= largest and not _is_recomputed(x)]
+    lives = [(liveness.lives[x][1:-1], x.dtype.size * largest // 4) for x in tiles]
+    return max((sum(words for life, words in lives if time in life) for time in times), default=0)
+
+
 def register_split(kernel: Op) -> tuple[int, int] | None:
     """What `setmaxnreg` gives each consumer and each producer thread, if the even share is too little."""
     resolved, sources = resolved_of(kernel), find(kernel, "stage.source", "stage.computed")

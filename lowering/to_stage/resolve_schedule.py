@@ -17,31 +17,33 @@ from cutile.grammar.nodes import Op, axes_of, schedule_of
 from cutile.grammar.schedule import ResolvedSchedule, Split, Spread
 from cutile.lowering.analysis.grid import Grid, fixed_blocks
 from cutile.lowering.analysis.ir import enclosing, find, find_with, inner_scope, is_hollow, made_by
-from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, largest_tile
+from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, held_across_reductions, largest_tile
 from cutile.lowering.analysis.products import only_accumulates
 from cutile.lowering.analysis.rings import delivery_of, ring_of, sources_of
 from cutile.lowering.analysis.teams import SCOPE_THREADS, partition
 from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.diagnostics import note, refusal
 from cutile.lowering.spare_tiles import silence
-from cutile.lowering.target import HOPPER, WARPGROUP, rounded_up
+from cutile.lowering.target import HOPPER, WARP, WARPGROUP, rounded_up
 
 _ONE_BLOCK_TILE = 16384  # the most elements that are reduced without a cluster
 _PINGPONG_REGISTERS = 128
 _MOST_PACKED_GROUPS = 256
+_MOST_HELD = 112  # of 128 registers. Some of what is counted is put off until after the reduction.
 
 
 def resolve_schedule(kernel: Op) -> Op:
     grid, paths, liveness = Grid(kernel), enclosing(kernel), Liveness(kernel)
     mmas = [mma for mma in find(kernel, "stage.mma") if inner_scope(paths[mma]) == "block"]
     spread, producer = _asked_spread(kernel), _choose_producer(kernel, bool(mmas))
-    span = _blocks_per_tile(kernel, spread)
+    held = held_across_reductions(kernel, liveness)
+    span = _blocks_per_tile(kernel, spread, held)
     if mmas:
         pressure = max(liveness.pressure(mma, WARPGROUP) for mma in mmas)
         pingpong = _choose_pingpong(kernel, producer, spread, pressure)
         warpgroups = 2 if pingpong else _choose_consumers(kernel, mmas, pressure)
     else:
-        pingpong, warpgroups = False, _choose_warpgroups(kernel, producer, largest_tile(kernel) // span)
+        pingpong, warpgroups = False, _choose_warpgroups(kernel, producer, largest_tile(kernel) // span, held // span)
     _choose_meetings(kernel, producer, warpgroups)
     if (run := grid.run) and producer and spread in (None, "interleaved") and _pack_runs(kernel, grid, run):
         _silence_spare_blocks(kernel, grid := Grid(kernel), run["axis"])
@@ -49,7 +51,7 @@ def resolve_schedule(kernel: Op) -> Op:
     spread = spread or _choose_spread(kernel, grid, producer, pingpong)
     heavy = _heavy_axis(kernel, grid)
     strip = 1 if heavy else _choose_strip(kernel, grid, cluster)
-    resident = _resident(kernel, producer, warpgroups, span)
+    resident = _resident(kernel, producer, warpgroups, span, held)
     kernel.attributes["resolved"] = ResolvedSchedule(
         warpgroups, producer, pingpong, tuple(cluster.items()), spread, strip, heavy, span, resident
     )
@@ -137,32 +139,38 @@ def _power_of_two(least: float) -> int:
     return 1 << (math.ceil(least) - 1).bit_length()
 
 
-def _blocks_per_tile(kernel: Op, spread: Spread | None) -> int:
+def _blocks_per_tile(kernel: Op, spread: Spread | None, held: int) -> int:
     """A tile too large for one block's registers, whose threads only meet to reduce it, is spread over a cluster."""
     busy = find(kernel, "stage.mma", "stage.ring", "stage.scratch", "stage.share", "tile.print")
     plain = len(find(kernel, "stage.level")) == 1 and spread in (None, "one_each")
     if busy or find_with(kernel, "crosses_threads") or not plain or not find(kernel, "tile.reduce"):
         return 1
-    return min(HOPPER.cluster_blocks, _power_of_two(largest_tile(kernel) / _ONE_BLOCK_TILE))
+    return min(HOPPER.cluster_blocks, _power_of_two(max(largest_tile(kernel), held / 2) / _ONE_BLOCK_TILE))
 
 
-def _resident(kernel: Op, producer: bool, warpgroups: int, span: int) -> int:
+def _resident(kernel: Op, producer: bool, warpgroups: int, span: int, held: int) -> int:
     """How many blocks to leave room for on a multiprocessor, at 128 registers a thread if their tiles are small."""
     threads = warpgroups * WARPGROUP
     walked = any(find(loop, "stage.take") for loop in find(kernel, "stage.for"))
     if walked or producer or find(kernel, "stage.mma") or largest_tile(kernel) > 64 * threads * span:
         return 1
-    return max(HOPPER.processor_registers // 128 // threads, 1)
+    sharers = math.gcd(threads * span, max(largest_tile(kernel) // 8, WARP))  # as a thread's share comes in vectors
+    is_crowded = held > 2 * largest_tile(kernel) and held > _MOST_HELD * sharers
+    return max(HOPPER.processor_registers // (256 if is_crowded else 128) // threads, 1)
 
 
-def _choose_warpgroups(kernel: Op, producer: bool, elements: int) -> int:
+def _choose_warpgroups(kernel: Op, producer: bool, elements: int, held: int) -> int:
     """For a kernel with no product, whose threads share a tile of so many elements."""
     if kernel.get("pingpong") and not is_hollow(kernel):
         raise refusal(kernel, "pingpong", "the kernel has no product that a whole block does on the tensor cores")
     if asked := schedule_of(kernel).warpgroups:
         return asked
     most = HOPPER.block_threads
-    threads = max(WARPGROUP, min(_power_of_two(elements / 32), 256), min(_power_of_two(elements / 64), most))
+    threads = max(
+        WARPGROUP,
+        min(_power_of_two(elements / 32), 256),
+        min(_power_of_two(max(elements / 64, held / _MOST_HELD)), most),
+    )
     while threads > WARPGROUP and elements % (threads * 8) and elements <= threads * 32:
         threads //= 2  # or some would repeat the work of others, as a thread's share comes in whole vectors
     for level in find(kernel, "stage.level")[1:2]:
