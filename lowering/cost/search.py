@@ -53,14 +53,15 @@ def fastest(options: Iterable[tuple[Choice, Work, Schedule]], processors: int) -
 def better_cluster(work: Work, processors: int) -> dict[str, int] | None:
     """A cluster to use instead of the default one, if that one's spare blocks would cost a wave. Stream-K has none.
 
-    Runs have spare blocks all through the grid, so for them it is whichever is fastest.
+    Runs have spare blocks all through the grid, so for them it is any that is clearly faster.
     """
     if work.split == "stream":
         return None
     options = [replace(work.schedule, cluster=cluster) for cluster in clusters(work)]
     if work.runs:
-        best = dict(fastest(((None, work, x) for x in options), processors)[1].cluster or {})
-        return None if best == dict(work.resolved.cluster) else best
+        best = fastest(((None, work, x) for x in options), processors)[1]
+        is_clear = estimate(work, best, processors).cycles * _CLEAR < estimate(work, None, processors).cycles
+        return dict(best.cluster or {}) if is_clear else None
     shares = [estimate(work, schedule, processors).share for schedule in options]
     if estimate(work, None, processors).share <= shares[0]:
         return None

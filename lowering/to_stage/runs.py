@@ -13,11 +13,13 @@ from cutile.grammar.dtypes import I32
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import ValueType
 from cutile.lowering.rewrite import Index, Rewriter
-from cutile.lowering.target import WARP
+from cutile.lowering.target import HOPPER, WARP
 from cutile.lowering.to_loops.windows import clipped
 
 _GROUPS = "runs.groups"
 _AT_ONCE = WARP
+# The rows of a group from which its products take longer than reading its weights from DRAM one and a half times.
+_LONG_RUN = 3 * HOPPER.mma_bytes_a_cycle * HOPPER.processors // (2 * HOPPER.dram_bytes_a_cycle)
 
 
 class _Ends:
@@ -68,10 +70,12 @@ class Packing:
     """Numbers the tiles that clusters take, group by group. A *stretch* of a run has `rows`, and tiles `across`.
 
     One of at most `few` rows is *light*. Those are numbered apart from the full ones, so that both are dealt evenly.
+    That reads the operands of about half the groups again, so it is done only if the runs are long.
     """
 
     def __init__(self, b: Rewriter, run: Op, rows: int, few: int, across: Index) -> None:
-        self.b, self.ends, self.rows, self.few, self.across = b, _Ends(b, run), rows, few, across
+        self.b, self.ends, self.rows, self.across = b, _Ends(b, run), rows, across
+        self.few = (self.ends.extent // _LONG_RUN >= self.ends.groups).where(few, 0).named("few_rows")
         self.fulls, self.lights = (x * across for x in self._sums(2, lambda full, light, *_: [full, light]))
 
     def _stretches(self, length: Index) -> tuple[Index, Index]:

@@ -33,6 +33,7 @@ CASES = {
     "default": (COUNTS, {}, {}),
     "rest": (COUNTS, {}, {"rest": True}),
     "more groups than lanes": ([3, 0, 70, 1] * 10, {}, {"rest": True}),
+    "long runs, whose light tiles go last": ([513, 470, 600], {}, {}),
     "all empty": ([0, 0], {}, {}),
     "pingpong": (COUNTS, {"pingpong": True}, {"bm": 64}),
     "searched": (COUNTS, {"persistent": False}, {"rest": True}),
