@@ -6,18 +6,23 @@ from typing import Any
 
 import cutile as ct
 from cutile.common.invariance import mode
+from cutile.lowering.cost.search import fastest, schedules
 from cutile.ops._checks import FLOATS, FP8, default_dtype, require_dtype
 from cutile.ops._library import library_op
-from cutile.ops._plans import Plan, Planner, new_array, specialise
+from cutile.ops._plans import Plan, Planner, new_array, specialise, work_of
 from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.launch.occupancy import processors
 
 G, M, N, K = ct.axes("G M N K")
 
+Tile = tuple[int, int, int]
+
+_SHAPES = [(128, 256), (128, 128), (64, 128), (32, 128)]
 _SPECS = {"a": ct.read(M, K), "b": ct.read(G, K, N), "ends": ct.read(G), "out": ct.write(M, N)}
 
 
 def grouped_product(
-    a: ct.Operand, b: ct.Operand, ends: ct.Operand, out: ct.Operand, *, tile: tuple[int, int, int]
+    a: ct.Operand, b: ct.Operand, ends: ct.Operand, out: ct.Operand, *, tile: Tile
 ) -> None:
     bm, bn, bk = tile
     for block in ct.blocks({M: bm, N: bn}, runs={M: ends}, rest=True):
@@ -28,13 +33,17 @@ def grouped_product(
         out[block] = acc
 
 
-def choose(dtype: ct.DType, rows: float, columns: int) -> tuple[int, int, int]:
-    """The tile's M, N and K, for groups of `rows` on average. Groups are uneven, so a tile has room for more."""
-    if dtype.size > 2:
+def choose(operands: list[ArrayInfo]) -> Tile:
+    """One kernel is profiled, and stands for the others."""
+    a, depth = operands[0], 128 // operands[0].dtype.size
+    if a.dtype.size > 2:
         return 64, 64, 16
-    bm = 128 if rows > 48 or mode.is_invariant else 64 if rows > 16 else 32
-    is_wide = bm == 128 and columns > 128 and dtype not in FP8  # fp8's promotion holds a second sum
-    return bm, 256 if is_wide else 128, 128 // dtype.size
+    if mode.is_invariant or any(info.is_empty for info in operands):
+        return 128, 128, depth
+    work = work_of(specialise(grouped_product, _SPECS, tile=(128, 128, depth)), operands)
+    shapes = _SHAPES[a.dtype in FP8 :]  # fp8's promotion holds a second sum
+    sized = [((m, n, depth), work.retiled({M: m, N: n})) for m, n in shapes]
+    return fastest([(tile, x, each) for tile, x in sized for each in schedules(x, [None])], processors(a.device))[0]
 
 
 def _plan(a: ArrayInfo, b: ArrayInfo, ends: ArrayInfo) -> Plan:
@@ -47,9 +56,8 @@ def _plan(a: ArrayInfo, b: ArrayInfo, ends: ArrayInfo) -> Plan:
             "pass [tokens, K], [groups, K, N] and the cumulative end of each group, with no leading 0",
         )
     out = new_array(a, (a.shape[0], b.shape[2]), default_dtype(a.dtype))
-    tile = choose(a.dtype, a.shape[0] / max(b.shape[0], 1), b.shape[2])
     operands = [a, b, ends, out]
-    return Plan(specialise(grouped_product, _SPECS, tile=tile), operands, operands)
+    return Plan(specialise(grouped_product, _SPECS, tile=choose(operands)), operands, operands)
 
 
 _PRODUCTS = Planner(_plan, ["a", "b", "ends"])

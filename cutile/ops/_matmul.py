@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 import cutile as ct
 from cutile.common.invariance import mode
 from cutile.lowering.cost.search import fastest, schedules
+from cutile.lowering.cost.work import Work
 from cutile.ops._checks import FLOATS, FP8, broadcasts, default_dtype, element_type, require_dtype
 from cutile.ops._library import library_op
 from cutile.ops._plans import Plan, Planner, new_array, specialise, work_of
@@ -88,48 +90,52 @@ class Tiling(NamedTuple):
     k: int
 
 
-def _tilings(dtype: ct.DType, rows: int, widest: int) -> list[Tiling]:
-    """Those worth trying on the tensor cores."""
-    depth = _LINE // dtype.size
+def _tilings(dtype: ct.DType, rows: int, widest: int, depth: int | None) -> list[Tiling]:
+    """Those worth trying on the tensor cores. Scales that change along K must not do so within a step."""
+    line = math.gcd(_LINE // dtype.size, depth or 0)
     if rows <= _FEW_ROWS:  # the weights stream from memory, so long steps keep more bytes in flight
-        return [Tiling(16 if rows <= 16 else 32, 64, lines * depth) for lines in (4, 2)]
-    return [Tiling(m, n, depth) for m, n in _SHAPES if n <= widest]
+        return [Tiling(16 if rows <= 16 else 32, 64, lines * line) for lines in ((1,) if depth else (4, 2))]
+    return [Tiling(m, n, line) for m, n in _SHAPES if n <= widest and not (depth and _LINE % n)]
 
 
-def _stepwise_tiling(rows: int, depth: int) -> tuple[Tiling, ct.Schedule]:
-    """For scales that change along K. A step lies within one block of them, unless that is too short for a product."""
-    step = math.gcd(depth, _LINE)
-    if step < 16:
-        return Tiling(64, 64, 16), ct.Schedule()
-    if rows > 64 or mode.is_invariant:
-        return Tiling(128, 128, step), ct.Schedule()
-    return Tiling(16 if rows <= 16 else 64, 64, step), ct.Schedule(cluster={})
+def _on_cuda_cores(
+    work_for: Callable[[Tiling], Work], fits_large: bool, room: int
+) -> tuple[Tiling, ct.Schedule]:
+    large, small = Tiling(128, 128, 16), Tiling(64, 64, 16)
+    if not fits_large:
+        return small, ct.Schedule()
+    work = work_for(small)
+    return fastest([(x, work.retiled({M: x.m, N: x.n}), ct.Schedule()) for x in (large, small)], room)
 
 
 def choose(
-    kernel_for: Callable[[Tiling], ct.Kernel], views: Mapping[str, ArrayInfo | None], precision: Precision
+    kernel_for: Callable[[Tiling], ct.Kernel],
+    views: Mapping[str, ArrayInfo | None],
+    precision: Precision,
+    depth: int | None,
 ) -> tuple[Tiling, ct.Schedule]:
     """The tiles and the schedule for a product. One kernel is profiled, and stands for the others."""
     a, out = views["a"], views["out"]
     assert a and out
     room, rows, weights = processors(a.device), out.shape[-2], 2 if views["up"] else 1
-    if a.dtype.size >= 4 and precision is None:  # on the ordinary units
-        is_large = math.prod(out.shape) >= 128 * 128 * room and not mode.is_invariant
-        side = 128 if is_large and a.dtype.size * weights == 4 else 64
-        return Tiling(side, side, 16), ct.Schedule()
-    if mode.is_invariant:
-        return Tiling(128, 128 // weights, _LINE // a.dtype.size), ct.Schedule()
-    sample = _tilings(a.dtype, rows, 128 // weights)[0]
-    if a.is_empty or out.is_empty:
+    is_fixed = mode.is_invariant or a.is_empty or out.is_empty
+    if (a.dtype.size >= 4 and precision is None) or (depth or 0) % 16:
+        fits_large = a.dtype.size * weights == 4 and not is_fixed
+        return _on_cuda_cores(lambda tile: work_of(kernel_for(tile), views.values()), fits_large, room)
+    sample = _tilings(a.dtype, 128 if is_fixed else rows, 128 // weights, depth)[0]
+    if is_fixed:
         return sample, ct.Schedule()
     work = work_of(kernel_for(sample), views.values())
-    by_tma = all(transfer.way == "tma" for phase in work.phases[1:] for transfer in phase.transfers)
-    promoted = a.dtype in FP8 and precision is None  # which holds a second sum
+    by_tma = all(x.way == "tma" for phase in work.phases[1:] for x in phase.transfers if x.name in ("a", "b", "up"))
+    promoted = depth or (a.dtype in FP8 and precision is None)  # which holds a second sum
     widest = 256 if not promoted else 192 if by_tma else 128
     if rows <= _FEW_ROWS or not by_tma:
         work = work._replace(schedule=ct.Schedule(cluster={}))
     options = []
-    for tile in _tilings(a.dtype, rows, widest // weights):
+    if promoted and by_tma and weights == 1 and rows > _FEW_ROWS:  # two tiles take turns with that second sum
+        each = work.retiled({N: 2 * sample.n})
+        options += [(sample, each, replace(schedule, coarsen={N: 2})) for schedule in schedules(each, [None])]
+    for tile in _tilings(a.dtype, rows, widest // weights, depth):
         each = work.retiled({M: tile.m, N: tile.n, K: tile.k})
         merges = tile.m * tile.n * weights <= 128 * 128  # which takes registers for a second sum
         options += [(tile, each, schedule) for schedule in schedules(each, [None, "fill"] if merges else [None])]
@@ -228,10 +234,7 @@ def _launch(
             views[name] = view(info, list(dims.values()))
     depth = math.gcd(left or 0, right or 0) or None
     kernel_for = functools.partial(specialise, product, specs, batches=len(batch), depth=depth, **options)
-    if depth:
-        tile, schedule = _stepwise_tiling(rows.extent, depth)
-    else:
-        tile, schedule = choose(lambda tile: kernel_for(tile=tile), views, options["precision"])
+    tile, schedule = choose(lambda tile: kernel_for(tile=tile), views, options["precision"], depth)
     return kernel_for(schedule=schedule, tile=tile), list(views.values())
 
 
