@@ -86,7 +86,7 @@ def _cases(make, sizes, small):
 _SPECULATION = _cases(speculation, [(8, 4, 4096), (64, 4, 2048), (1, 8, 32768)], (1, 2, 32))
 _PAGED_SPECULATION = _cases(several_queries, [(8, 4, 4096), (64, 4, 2048)], (2, 2, 32))
 _PREFILL = _cases(several_queries, [(2, 512, 2048), (4, 2048, 8192)], (2, 2, 32))
-_LATENT = _cases(latent, [(132, 16, 2048), (66, 128, 4096)], (2, 16, 64))
+_LATENT, _WIDE_LATENT = (_cases(latent, [(132, n, 2048), (40, n, 8192)], (2, n, 64)) for n in (16, 128))
 _LENGTHS = [(11, 1024, 12), (8, 2048, 32), (4, 4096, 32), (1, 32768, 8)]
 _MAMBA, _DELTA = (_cases(recurrence, [(*size, x) for size in _LENGTHS], (1, 70, 2, x)) for x in (False, True))
 _LAYERS = [(4096, 4096, 4096), (4096, 7168, 2048), (8192, 2048, 7168)]
@@ -99,6 +99,7 @@ GROUPS = [
     Group("paged_speculation", paged_queries, "paged_attention", COPIES, (), 0.8, 0.95, _PAGED_SPECULATION),
     Group("chunked_prefill", paged_queries, "paged_attention", ("paged_flash_4",), (), None, None, _PREFILL),
     Group("latent_decode", latent_decode, "latent_decode", COPIES, (), 0.8, 0.95, _LATENT),
+    Group("wide_latent_decode", latent_decode, "latent_decode", COPIES, (), None, None, _WIDE_LATENT),
     Group("mamba2", op("linear_attention"), "linear_attention", ("fla",), ("copy",), None, None, _MAMBA),
     Group("gated_delta_rule", op("linear_attention"), "linear_attention", ("fla",), ("copy",), 2.5, 4.0, _DELTA),
     Group("row_scaled_matmul", scaled_matmul, "scaled_matmul", ("scaled_mm",), (), 0.95, 1.1, _BY_ROW),

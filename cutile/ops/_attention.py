@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 import cutile as ct
 from cutile.common.invariance import mode
+from cutile.grammar.schedule import Split
 from cutile.lowering.cost.search import fastest
 from cutile.lowering.cost.work import Work
 from cutile.ops._attention_kernel import B, D, E, Form, H, Q, S, Tiling, attend, quick_tanh
@@ -74,17 +75,28 @@ def choose(
 
 
 def choose_packed(
-    q: ArrayInfo, group: int, shapes: list[tuple[int, int]], ragged: bool, splits: bool
+    work_for: Callable[[Tiling], Work],
+    q: ArrayInfo,
+    group: int,
+    shapes: list[tuple[int, int]],
+    ragged: bool,
+    splits: bool,
 ) -> tuple[Tiling, ct.Schedule]:
     """For so few queries that a group's heads share a tile, and read their keys once."""
-    batch, heads, queries, _ = q.shape
+    _, heads, queries, _ = q.shape
     rows, keys = shapes[:2][-1] if queries * group > shapes[0][0] else shapes[0]
     tile = packed(rows, keys, heads, group, rows if ragged else queries)
-    blocks = batch * math.ceil(heads / tile.heads) * math.ceil(queries / tile.queries)
-    return tile, ct.Schedule(split="fill" if splits and 2 * blocks <= processors(q.device) else None)
+    return tile, ct.Schedule(
+        split=best_split(work_for(tile), ["fill"], q.device) if splits and not q.is_empty else None
+    )
 
 
-def _typical(info: ArrayInfo, batch: int) -> ArrayInfo:
+def best_split(work: Work, splits: Sequence[Split], device: int) -> Split | None:
+    options = [(split, work, ct.Schedule(cluster={}, split=split)) for split in (None, *splits)]
+    return fastest(options, processors(device))[0]
+
+
+def typical(info: ArrayInfo, batch: int) -> ArrayInfo:
     """A ragged batch as a dense one of equal sequences."""
     tokens, heads, width = info.shape
     return new_array(info, (batch, heads, -(-tokens // max(batch, 1)), width), info.dtype)
@@ -197,7 +209,7 @@ def _tile_and_schedule(
         return work_of(sample, map(arrays.get, OPERANDS), list(plain.values()))
 
     if group > 1 and queries <= _FEW_QUERIES and not (ragged and mode.is_invariant):
-        tile, schedule = choose_packed(q, group, shapes, ragged, splits)
+        tile, schedule = choose_packed(work_for, q, group, shapes, ragged, splits)
     elif mode.is_invariant:
         tile, schedule = Tiling(1, *shapes[:2][-1]), ct.Schedule()
     else:
@@ -230,7 +242,7 @@ def _plan(
     form = Form(v.shape[-1], causal and (ragged or queries > 1), tanh, alone=alone)
     out = new_array(q, (*q.shape[:-1], v.shape[-1]), q.dtype)
     lse = new_array(q, q.shape[:-1], q.dtype.arithmetic) if return_lse else None
-    dense = [_typical(x, q_ends.shape[0]) for x in (q, k, v)] if q_ends else [q, k, v]
+    dense = [typical(x, q_ends.shape[0]) for x in (q, k, v)] if q_ends else [q, k, v]
     is_crowded = bool(scalars["dropout"] or mask_dims.keys() >= {Q, S})
     specs = _specs(max(q.shape[1] // max(k.shape[1], 1), 1), ragged, return_lse)
     specs |= {"mask": mask and ct.read(*mask_dims), "sinks": sinks and ct.read(H)}

@@ -21,9 +21,7 @@ _SHAPES = [(128, 256), (128, 128), (64, 128), (32, 128)]
 _SPECS = {"a": ct.read(M, K), "b": ct.read(G, K, N), "ends": ct.read(G), "out": ct.write(M, N)}
 
 
-def grouped_product(
-    a: ct.Operand, b: ct.Operand, ends: ct.Operand, out: ct.Operand, *, tile: Tile
-) -> None:
+def grouped_product(a: ct.Operand, b: ct.Operand, ends: ct.Operand, out: ct.Operand, *, tile: Tile) -> None:
     bm, bn, bk = tile
     for block in ct.blocks({M: bm, N: bn}, runs={M: ends}, rest=True):
         acc = ct.zeros(block.shape(M, N), a.dtype.arithmetic)

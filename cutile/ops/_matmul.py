@@ -98,9 +98,7 @@ def _tilings(dtype: ct.DType, rows: int, widest: int, depth: int | None) -> list
     return [Tiling(m, n, line) for m, n in _SHAPES if n <= widest and not (depth and _LINE % n)]
 
 
-def _on_cuda_cores(
-    work_for: Callable[[Tiling], Work], fits_large: bool, room: int
-) -> tuple[Tiling, ct.Schedule]:
+def _on_cuda_cores(work_for: Callable[[Tiling], Work], fits_large: bool, room: int) -> tuple[Tiling, ct.Schedule]:
     large, small = Tiling(128, 128, 16), Tiling(64, 64, 16)
     if not fits_large:
         return small, ct.Schedule()
@@ -132,7 +130,7 @@ def choose(
     if rows <= _FEW_ROWS or not by_tma:
         work = work._replace(schedule=ct.Schedule(cluster={}))
     options = []
-    if promoted and by_tma and weights == 1 and rows > _FEW_ROWS:  # two tiles take turns with that second sum
+    if promoted and a.dtype in FP8 and by_tma and weights == 1 and rows > _FEW_ROWS:  # two take turns with that sum
         each = work.retiled({N: 2 * sample.n})
         options += [(sample, each, replace(schedule, coarsen={N: 2})) for schedule in schedules(each, [None])]
     for tile in _tilings(a.dtype, rows, widest // weights, depth):

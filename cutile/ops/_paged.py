@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import cutile as ct
 from cutile.common.invariance import mode
+from cutile.lowering.cost.estimator import estimate
+from cutile.lowering.cost.work import Work
 from cutile.ops._attention import (
-    FEW_KEYS,
+    OPERANDS,
     SCALARS,
     Specs,
+    best_split,
     check_sinks,
     head_rules,
     kernel_for,
     packed,
     reach,
     score_scale,
+    typical,
 )
 from cutile.ops._attention_kernel import WIDEST_SUM, B, D, E, Form, H, J, Q, S, Tiling, rescales
 from cutile.ops._checks import FLOATS, FP8, INDICES, require_all, require_dtype, require_number, shapes_of
 from cutile.ops._library import library_op
-from cutile.ops._plans import Plan, Planner, new_array
+from cutile.ops._plans import Plan, Planner, new_array, work_of
 from cutile.ops._views import unsqueezed
 from cutile.runtime.arrays.memory import ArrayInfo
 from cutile.runtime.binding.specialization import describe_operand
@@ -32,7 +37,8 @@ from cutile.runtime.watchers import TORCH_TYPES
 _WIDEST_HEAD = 576
 _WIDEST_ROW = 8 * _WIDEST_HEAD  # in bytes
 _INVARIANT_PARTS = 4
-_MOST_PARTS = 16
+_PARTS = (2, 4, 8, 16)
+_CLEARLY = 1.1
 
 
 def _step(q: ArrayInfo, k: ArrayInfo, form: Form) -> int:
@@ -45,32 +51,34 @@ def _step(q: ArrayInfo, k: ArrayInfo, form: Form) -> int:
     return 64 if columns <= _WIDEST_HEAD and k.dtype not in FP8 else 32
 
 
-def choose_decoding(q: ArrayInfo, k: ArrayInfo, form: Form, group: int, keys: int) -> tuple[Tiling, ct.Schedule]:
-    """For one query a sequence. All their keys are dealt evenly to the blocks."""
-    tile = packed(8 if q.dtype.size > 2 else 64, _step(q, k, form), q.shape[1], group, 1)
+def choose_decoding(
+    work_for: Callable[[Tiling], Work] | None, q: ArrayInfo, k: ArrayInfo, form: Form, group: int
+) -> tuple[Tiling, ct.Schedule]:
+    """For one query a sequence. All their keys are dealt evenly to the blocks, as their lengths are not known here.
+
+    The exception is a call that is so short, even with a full table, that merging would be much of it.
+    """
+    tile, room = packed(8 if q.dtype.size > 2 else 64, _step(q, k, form), q.shape[1], group, 1), processors(q.device)
     depth = None if q.dtype.size > 2 else 2 if max(q.shape[-1], form.width) * k.dtype.size > 64 else 4
-    if mode.is_invariant:
+    if not work_for:
         return tile, ct.Schedule(split=_INVARIANT_PARTS, depth=depth)
-    room, count = processors(q.device), max(q.shape[0] * math.ceil(q.shape[1] / tile.heads), 1)
-    if form.width > 256 and keys <= 4 * FEW_KEYS and 4 * count >= 3 * room:  # such wide sums are slow to merge
-        return tile, ct.Schedule(depth=depth)
+    work, whole = work_for(tile), ct.Schedule(depth=depth)
     # So that equal sequences in the usual batches are cut alike, or not at all.
-    blocks = room if count % room == 0 else room - room % 16 or room
-    return tile, ct.Schedule(split="stream", blocks=depth and blocks, depth=depth)
+    blocks = room if math.prod(work.grid.values()) % room == 0 else room - room % 16 or room
+    streamed = ct.Schedule(split="stream", blocks=depth and blocks, depth=depth)
+    is_short = estimate(work, whole, room).cycles * _CLEARLY < estimate(work, streamed, room).cycles
+    return tile, whole if is_short else streamed
 
 
 def choose_ragged(
-    q: ArrayInfo, k: ArrayInfo, form: Form, group: int, batch: int, keys: int
+    work_for: Callable[[Tiling], Work] | None, q: ArrayInfo, k: ArrayInfo, form: Form, group: int, batch: int
 ) -> tuple[Tiling, ct.Schedule]:
     """For any queries, of which only the total is known. If their tiles are few, each one's keys are split."""
     (tokens, heads, width), step = q.shape, _step(q, k, form)
     is_long = tokens * group > 128 * batch and max(width, form.width) <= 256 and not mode.is_invariant
     rows = 128 if is_long and k.dtype not in FP8 else 64
     tile = packed(8 if q.dtype.size > 2 else rows, step, heads, 1 if is_long and tokens > 256 * batch else group, rows)
-    blocks = max(min(batch, tokens), tokens // tile.queries) * math.ceil(heads / tile.heads)
-    parts = min(processors(q.device) // max(blocks, 1), 2 * keys // FEW_KEYS, _MOST_PARTS)
-    split = 1 << parts.bit_length() - 1 if parts > 1 and not mode.is_invariant else None
-    return tile, ct.Schedule(reverse=[Q], split=split)
+    return tile, ct.Schedule(reverse=[Q], split=best_split(work_for(tile), _PARTS, q.device) if work_for else None)
 
 
 def _check_arrays(
@@ -107,6 +115,19 @@ def _inside(k: ArrayInfo, v: ArrayInfo, gap: int | None) -> tuple[int, int] | No
     return (before, after) if after >= 0 and v.shape[-1] <= WIDEST_SUM else None
 
 
+def _specs(q: ArrayInfo, k: ArrayInfo, group: int, ragged: bool) -> Specs:
+    rows = (Q, H) if ragged else (B, H, Q)
+    return {
+        "q": ct.read(*rows, D, staging="swizzled" if rescales(q.dtype, k.dtype) else None),
+        "k": ct.read(S, H // group, D, paged={S: "table"}),
+        "v": ct.read(S, H // group, E, paged={S: "table"}),
+        "table": ct.read(B, J),
+        "q_ends": ct.read(B) if ragged else None,
+        "k_ends": ct.read(B),
+        "out": ct.write(*rows, E),
+    }
+
+
 def _plan(
     q: ArrayInfo,
     k: ArrayInfo,
@@ -128,20 +149,20 @@ def _plan(
     scalars: dict[str, Any] = dict.fromkeys(SCALARS) | {"scale": score_scale(q, scale) * k_scale, "gain": v_scale}
     scalars["window"] = reach(window, max(keys, q.shape[0] if q_ends else 1))
     form = Form(v.shape[-1], causal=bool(q_ends or window), inside=_inside(k, v, gap))
-    out, rows = new_array(q, (*q.shape[:-1], form.width), q.dtype), (Q, H) if q_ends else (B, H, Q)
-    specs: Specs = {
-        "q": ct.read(*rows, D, staging="swizzled" if rescales(q.dtype, k.dtype) else None),
-        "k": ct.read(S, H // group, D, paged={S: "table"}),
-        "v": ct.read(S, H // group, E, paged={S: "table"}),
-        "table": ct.read(B, J),
-        "q_ends": q_ends and ct.read(B),
-        "k_ends": ct.read(B),
-        "sinks": sinks and ct.read(H),
-        "out": ct.write(*rows, E),
-    }
-    seen = min(keys, scalars["window"] or keys)
+    out, batch = new_array(q, (*q.shape[:-1], form.width), q.dtype), table.shape[0]
+    specs = _specs(q, k, group, bool(q_ends)) | {"sinks": sinks and ct.read(H)}
+
+    def work_for(tile: Tiling) -> Work:
+        """Of sequences with equal queries, that each see all the keys that they can."""
+        pages = math.ceil(min(keys, scalars["window"] or keys) / k.shape[1])
+        arrays = {"q": typical(q, batch), "k": k, "v": v, "k_ends": lengths, "out": typical(out, batch)}
+        arrays["table"] = table._replace(shape=(batch, pages))
+        sample = kernel_for(_specs(q, k, group, False), scalars, form, tile)
+        return work_of(sample, map(arrays.get, OPERANDS), list(scalars.values()))
+
+    estimated = None if mode.is_invariant or any(x.is_empty for x in (q, k, table)) else work_for
     choice = (
-        choose_ragged(q, k, form, group, q_ends.shape[0], seen) if q_ends else choose_decoding(q, k, form, group, seen)
+        choose_ragged(estimated, q, k, form, group, batch) if q_ends else choose_decoding(estimated, q, k, form, group)
     )
     operands = [q, k, v, table, q_ends, lengths, None, sinks, None, out, None]
     views = operands if q_ends else [unsqueezed(q, -2), *operands[1:-2], unsqueezed(out, -2), None]

@@ -1,11 +1,11 @@
-"""The tiles and schedules that the ops choose by the estimator: those that an H100 preferred, and at little cost."""
+"""The tiles and schedules that the ops choose by the estimator: mostly those that an H100 preferred, at little cost."""
 
 import math
 
 import pytest
 
 import cutile as ct
-from benchmarks.cases import Case, Operand, heads, layer, op, product, quantized
+from benchmarks.cases import Case, Operand, decode, experts, heads, layer, op, product, quantized
 from benchmarks.library import Call
 from cutile import kernels
 from cutile.grammar.nodes import schedule_of
@@ -31,7 +31,7 @@ def chosen(name, case):
         ((16, 6144, 4096), (16, 64, 256), {"cluster": {}}),
         ((1, 57344, 8192), (16, 64, 256), {"cluster": {}}),
         ((512, 512, 32768), (128, 128, 64), {"cluster": {"M": 2}, "split": "fill"}),
-        ((4096, 4096, 4096, ct.float8_e4m3fn), (128, 192, 128), {"cluster": {"M": 2}}),
+        ((4096, 4096, 4096, ct.float8_e4m3fn), (128, 128, 128), {"cluster": {"M": 2}, "coarsen": {"N": 2}}),
     ],
     ids=str,
 )
@@ -57,6 +57,18 @@ def test_attention(dim, causal, tile):
 def test_decoding_splits_the_keys_only_if_blocks_are_few(batch, tile, split):
     case = Case("", (Operand((batch, 32, 1, 128)), *[Operand((batch, 8, 4096, 128))] * 2))
     assert chosen("attention", case)[:2] == (tile, ct.Schedule(split=split))
+
+
+@pytest.mark.parametrize(("batch", "tokens", "split"), [(16, 1024, None), (17, 1024, "stream"), (16, 4096, "stream")])
+def test_paged_decoding_is_streamed_unless_it_is_short_and_fills_its_waves(batch, tokens, split):
+    assert chosen("paged_attention", decode(batch, tokens))[1].split == split
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile"), [((8, 8192, 14336, 4096), (128, 256, 64)), ((8, 64, 512, 512), (32, 128, 64))]
+)
+def test_grouped_products(shape, tile):
+    assert chosen("grouped_matmul", experts(*shape))[0] == tile
 
 
 @pytest.mark.parametrize(("n", "k", "split"), [(8192, 8192, "fill"), (8192, 28672, "fill"), (7168, 10240, "stream")])

@@ -256,6 +256,16 @@ def test_scales_cover_what_their_shapes_say(backend, dtype, left, right):
     assert_rounded(found, x @ y + wide(bias), summing_error(x, y, 20 if dtype is np.int8 else 11) + 2**-20)
 
 
+@pytest.mark.parametrize("blocks", [3, 1])
+def test_a_pair_of_tiles_gives_the_bits_of_single_ones(backend, blocks, force):
+    a, b = random(2, 151, 368, dtype=float8_e4m3fn), random(263, 368, dtype=float8_e4m3fn).T
+    scales = {"a_scale": random(2, 151, blocks, dtype=np.float32), "b_scale": random(blocks, 3, dtype=np.float32)}
+    force(128, 128, 128)
+    single = run(backend, ct.ops.matmul, a, b, **scales)
+    force(128, 128, 128, coarsen={"N": 2}, cluster={"M": 2})
+    np.testing.assert_array_equal(wide(run(backend, ct.ops.matmul, a, b, **scales)), wide(single))
+
+
 def test_a_shape_that_two_sizes_of_block_would_give_needs_scale_block():
     a, b, scale = np.ones((1, 200), np.int8), np.ones((200, 1), np.int8), np.float32([[1, 10]])
     with pytest.raises(ct.TileError, match="blocks of 100 or of 128"):

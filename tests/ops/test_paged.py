@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cutile as ct
+from cutile.ops import _paged
 from tests.ops.running import run
 from tests.ops.test_attention import compare
 from tests.support.yardstick import assert_rounded, random, rounding, wide
@@ -48,7 +49,9 @@ def test_any_page_size_with_nan_in_what_is_unused(backend, rows):
 
 
 @pytest.mark.parametrize("lengths", [[2500], [5], [0], [129] * 9, []])
-def test_one_long_sequence_is_split_and_short_ones_are_too(backend, lengths):
+def test_one_long_sequence_is_split_and_short_ones_are_too(backend, lengths, monkeypatch):
+    monkeypatch.setattr(_paged, "_CLEARLY", np.inf)
+    monkeypatch.setattr(_paged._DECODES, "plans", {})
     check(backend, lengths)
 
 
