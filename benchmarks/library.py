@@ -106,7 +106,7 @@ OTHERS = {
         model_cases.paged_queries, model_cases.several_queries(2, 512, 2048)
     ),
     "paged_attention latent 132x16x1024": Call(model_cases.latent_decode, model_cases.latent(132, 16, 1024)),
-    "paged_attention latent 66x128x4096": Call(model_cases.latent_decode, model_cases.latent(66, 128, 4096)),
+    "paged_attention latent 66x128x1024": Call(model_cases.latent_decode, model_cases.latent(66, 128, 1024)),
     "matmul fp8, row scales, 4096x4096x4096": Call(model_cases.scaled_matmul, _ROW_SCALED),
     "matmul fp8, block scales, 4096x4096x4096": Call(model_cases.scaled_matmul, _BLOCK_SCALED),
     "linear_attention delta rule 11x1024x12": Call(op("linear_attention"), model_cases.recurrence(11, 1024, 12)),
@@ -114,6 +114,7 @@ OTHERS = {
     "linear_attention delta rule 1x32768x8": Call(op("linear_attention"), model_cases.recurrence(1, 32768, 8)),
     "sample 256x131072": Call(op("sample"), model_cases.sampling(256, 131072)),
     "sample 256x131072, top 50 and 0.9": Call(op("sample"), model_cases.sampling(256, 131072, top_k=50, top_p=0.9)),
+    "sample 256x131072, top 0.9": Call(op("sample"), model_cases.sampling(256, 131072, top_p=0.9)),
     "cumsum 1056x8192": Call(calls.cumsum, user_cases.rows(1056, 8192)),
     "cumsum 1x8388608": Call(calls.long_cumsum, user_cases.rows(1, 2**23)),
     "linear_scan 1056x4096": Call(calls.linear_scan, user_cases.decaying(1056, 4096)),

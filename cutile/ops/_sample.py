@@ -65,8 +65,7 @@ def _plan(logits: ArrayInfo, *rest: Any) -> list[Plan]:
         survey, own | {"tops": ct.write(*rows, G), "masses": masses and ct.write(*rows, G)}, form=form
     )
     specs |= {"tops": ct.read(*rows, G), "masses": masses and ct.read(*rows, G), "out": ct.write(*rows)}
-    is_sorted = masses is None  # and then a second warpgroup would only repeat the short sorts
-    schedule = ct.Schedule(warpgroups=2 if not is_sorted and (filters_count or filters_mass) else 1)
+    schedule = ct.Schedule(warpgroups=1)  # a second would only repeat the short sorts
     surveyed = [logits, arrays["temperature"], tops, masses]
     drawn = [logits, made(tops), masses and made(masses), *arrays.values(), out]
     return [

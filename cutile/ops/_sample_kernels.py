@@ -22,7 +22,7 @@ Option = ct.Operand | ct.Tile
 _LARGEST = ct.float32.limits[1]
 _SUBGROUP = 16
 _SURVEYED = 4096  # the logits in a block
-_LANES, _LOADS = 2048, 8  # a step of a pass over a row has so many loads of so many logits in flight
+_LANES, _LOADS = 1024, 8  # a step of a pass over a row has so many loads of so many logits in flight
 
 
 class Form(NamedTuple):
