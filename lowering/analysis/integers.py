@@ -24,7 +24,7 @@ _MOST_FORMS = 16
 # For the ops that are not affine but tend to grow with their first operands, how many of those.
 _RISING = {"math.min": 2, "math.mul": 2, **{f"math.{name}": 1 for name in ("max", "quot", "floordiv", "cast")}}
 _LONGEST_CHAIN = 48
-_GREATEST_INDEX = 2**31 - 2**23  # in 32 bits, which leaves room to pad a tile
+GREATEST_INDEX = 2**31 - 2**23  # in 32 bits, which leaves room to pad a tile
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Known(NamedTuple):
     @property
     def is_index(self) -> bool:
         """Whether 32 bits hold it."""
-        return self.low >= -_GREATEST_INDEX and self.high <= _GREATEST_INDEX
+        return self.low >= -GREATEST_INDEX and self.high <= GREATEST_INDEX
 
     def corners(self, other: Known, combine: Callable[[int, int], int]) -> tuple[int, int]:
         """The range of a function that rises or falls with each of two values."""

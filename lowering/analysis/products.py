@@ -29,6 +29,11 @@ def is_straight(loop: Op) -> bool:
     return waits_for_each(ops) and products(ops) == find(loop, "stage.mma")
 
 
+def is_crowded(loop: Op) -> bool:
+    """Whether an op is a loop of so many products that their tiles leave few registers for anything else."""
+    return loop.name == "stage.for" and len(products(loop.body.ops)) > 3
+
+
 def ends_with_none_in_flight(ops: list[Op]) -> bool:
     """Whether some ops have products, and wait for them all in the end."""
     return [op.get("pending") for op in ops if op.name in ("stage.mma", "stage.wait")][-1:] == [0]

@@ -37,6 +37,8 @@ def _for(w: Writer, op: Op) -> None:
         return _while(w, op)
     bounds = ", ".join(w.number(bound) if counter.dtype.size == 4 else w[bound] for bound in op.operands[:2])
     with w.indented(f"for {w[counter]} in cutlass.range({bounds}, unroll={op.get('unroll', 1)}):"):
+        if op.get("afresh"):
+            w.line("thread = thread_afresh()")
         w.block(op.body)
         _update(w, carried, op.body.yielded)
 

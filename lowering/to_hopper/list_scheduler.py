@@ -201,9 +201,14 @@ class ListScheduler:
         return goal and self.next_toward(goal)
 
     def is_too_large(self, op: Op) -> bool:
-        """Whether an op would take the tiles' registers past the budget. A read's are taken only a few at a time."""
+        """Whether an op would take the tiles' registers past the budget.
+
+        A read's are taken only a few at a time, unless its users must first wait for a product.
+        """
+        if op.name == "stage.read" and all(self.needs[x].isdisjoint(self.due) for x in self.users[op.result]):
+            return False
         gain = sum(self.registers.get(x, 0) for x in op.results) - sum(self.registers[x] for x in self.last_used(op))
-        return gain > 0 and op.name != "stage.read" and self.taken() + gain > self.budget
+        return gain > 0 and self.taken() + gain > self.budget
 
     def taken(self) -> int:
         lent = {mma.operands[0] for mmas in self.due.values() for mma in mmas} & self.registers.keys()

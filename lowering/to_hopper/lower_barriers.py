@@ -41,6 +41,7 @@ class _Ring:
     fillers: int = WARP  # and of the one that fills it
     sources: list[Op] = field(default_factory=list)  # of all its puts
     cursors: tuple[str, ...] = ("read", "freed")  # of a reader
+    held: Value = field(init=False)  # the slot that was last acquired
     buffers: dict[int, Value] = field(default_factory=dict)
     parts: dict[str, Value] = field(default_factory=dict)  # its barriers and cursors, by name
 
@@ -81,6 +82,15 @@ def _has_published(block: Block) -> bool:
     return names[-1:] == ["hopper.meet"] and before[-1:] == ["hopper.fence"]
 
 
+def _frees_each_before_the_next(kernel: Op, ring: Op) -> bool:
+    """Whether each slot is released in the block that acquires it, with no other use of a cursor between."""
+    names = ("stage.acquire", "stage.release", "stage.reacquire")
+    own = [op for op in find(kernel, *names) if op.operands[0] is ring.result]
+    homes = {op: body for outer in within(kernel) for body in outer.bodies for op in body.ops if op.name in names}
+    pairs = zip(own[::2], own[1::2], strict=False)
+    return len(own) % 2 == 0 and all((x.name, y.name) == names[:2] and homes[x] is homes[y] for x, y in pairs)
+
+
 def lower_barriers(kernel: Op) -> Op:
     return dce(_Meetings(kernel).lower())
 
@@ -98,6 +108,9 @@ class _Meetings:
                 ring.readers = self.teams[op]
         for op in find(kernel, "stage.reacquire"):
             self.rings[op.operands[0]].cursors = ("read", "reread", "freed")
+        for ring in self.rings.values():
+            if _frees_each_before_the_next(kernel, ring.op):
+                ring.cursors = ("read",)
         self.rings = {handle: ring for handle, ring in self.rings.items() if ring.sources}
         self.one_warp_fills = self.resolved.producer and all(
             set(r.deliveries) <= _BY_ENGINE for r in self.rings.values()
@@ -248,6 +261,7 @@ class _Meetings:
 
     def acquire(self, b: Rewriter, ring: _Ring) -> list[Value]:
         slot, parity = ring.advance(b, "read")
+        ring.held = slot
         if ring.op["meeting"] == "barrier":
             b.op("hopper.wait", ring.parts["full"], slot, parity)
         if "async" in ring.deliveries and "tensor_cores" in ring.op["readers"]:
@@ -260,7 +274,8 @@ class _Meetings:
                 b.op("hopper.fence", of="proxy")
             b.op("hopper.sync", of="warp")
         blocks = self.launch["cluster"] if ring.multicast else None
-        b.op("hopper.arrive", ring.parts["empty"], ring.advance(b, "freed")[0], by=ring.arrives_by, blocks=blocks)
+        slot = ring.advance(b, "freed")[0] if "freed" in ring.cursors else ring.held
+        b.op("hopper.arrive", ring.parts["empty"], slot, by=ring.arrives_by, blocks=blocks)
 
     def put(self, b: Rewriter, ring: _Ring, op: Op) -> None:
         """A thread waits on a barrier only if the barrier waits for it in turn, or it could fall two phases behind."""

@@ -16,7 +16,7 @@ from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.lowering.analysis.copy_engines import aligned_elements, edge_multiple
 from cutile.lowering.analysis.integers import multiple_of
 from cutile.lowering.analysis.ir import constant_of, find, made_by, within
-from cutile.lowering.analysis.products import products
+from cutile.lowering.analysis.products import is_crowded, products
 from cutile.lowering.analysis.rings import unviewed
 from cutile.lowering.analysis.uses import users
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
@@ -37,6 +37,8 @@ def select_instructions(kernel: Op) -> Op:
 
     for block in (body for op in within(launch) for body in op.bodies):
         _refresh_descriptors(products(block.ops))
+    for loop in filter(is_crowded, within(launch)):
+        loop.attributes["afresh"] = True
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name in ("stage.load", "stage.store"):

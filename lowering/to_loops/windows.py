@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from cutile.grammar.dtypes import I32, I64
 from cutile.grammar.nodes import Value
+from cutile.lowering.analysis.integers import GREATEST_INDEX
 from cutile.lowering.analysis.ir import constant_of
 from cutile.lowering.rewrite import Index, Rewriter
 
@@ -57,8 +59,10 @@ def clipped(bound: Value, low: Index, high: Index) -> Index:
     """A user's bound of any integer type, brought between two indices and into their type."""
     if constant_of(bound) == 0:
         return low
-    b = low.builder
-    return b.index(b.cast(b.index(bound).signed().min(high).max(low).value, high.value.dtype))
+    b, index = low.builder, low.builder.index(bound).signed()
+    if index.value.dtype is I64 and high.value.dtype is I32:  # or ptxas keeps the loop's scalars in vector registers
+        index = b.index(b.cast(index.min(GREATEST_INDEX).max(-GREATEST_INDEX).value, I32))
+    return b.index(b.cast(index.min(high).max(low).value, high.value.dtype))
 
 
 def named(window: Window, axis: str) -> Window:

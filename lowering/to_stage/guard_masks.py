@@ -19,8 +19,7 @@ def guard_masks(kernel: Op) -> Op:
     kept = {op: side for loop in find(kernel, "stage.for") if not loop.get("edge") for op, side in _masks(loop).items()}
     if not kept:
         return kernel
-    uses = users(kernel)
-    inner = {maker(x) for op, side in kept.items() if (x := op.operands[side]).source in kept and uses[x] == [op]}
+    inner = _inner(kept, kernel)
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         """Masks on one another share a branch."""
@@ -43,6 +42,17 @@ def guard_masks(kernel: Op) -> Op:
         return b.branch(cuts, masked, lambda: [whole])
 
     return dce(rewrite(kernel, rule))
+
+
+def masks_share_a_branch(loop: Op) -> bool:
+    masks = _masks(loop)
+    return len(masks.keys() - _inner(masks, loop)) == 1
+
+
+def _inner(masks: dict[Op, int], root: Op) -> set[Op]:
+    """Those of some masks that only another of them uses."""
+    uses = users(root)
+    return {maker(x) for op, side in masks.items() if (x := op.operands[side]).source in masks and uses[x] == [op]}
 
 
 def _masks(loop: Op) -> dict[Op, int]:

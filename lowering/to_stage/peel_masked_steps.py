@@ -2,16 +2,20 @@
 
 stage.for (0, n) { where(i * 128 + iota < end, x, 0) }
 ->  stage.for (0, end // 128) { x };  stage.for (end // 128, n) [edge: true] { where(...) }
+
+A step of many products and one masked tile is left to `guard_masks`: its copies would be slow to compile, and spill.
 """
 
 from __future__ import annotations
 
 from functools import partial
 
-from cutile.grammar.nodes import Op, Value
+from cutile.grammar.nodes import Op, Value, resolved_of
 from cutile.lowering.analysis.ir import find
+from cutile.lowering.analysis.products import is_crowded
 from cutile.lowering.diagnostics import note, walk_name
 from cutile.lowering.rewrite import Index, Replacement, Rewriter, rewrite
+from cutile.lowering.to_stage.guard_masks import masks_share_a_branch
 from cutile.lowering.to_stage.steady_steps import steady_range
 
 
@@ -20,6 +24,8 @@ def peel_masked_steps(kernel: Op) -> Op:
         if loop.name != "stage.for" or any(inner.get("edge") for inner in find(loop, "stage.for")):
             return None
         if "unroll" in loop.attributes or loop.get("until"):
+            return None
+        if is_crowded(loop) and resolved_of(kernel).producer and masks_share_a_branch(loop):
             return None
         start, stop, *carried = loop.operands
         steady = steady_range(b, loop, b.index(stop))

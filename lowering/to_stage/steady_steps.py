@@ -84,7 +84,7 @@ def may_cut(b: Rewriter, conditions: list[tuple[Value, bool]]) -> Index | None:
         elif (op := made_by(condition, "math.lt", "math.le")) and op.operands[0].dtype in (I32, I64):
             tests.append(condition)
             forms += _excess(condition, outcome, set())
-        else:
+        elif constant_of(condition) is not outcome:
             return None
     if any(isinstance(term, Value) and is_tile(term.type) for form in forms for term in form.terms):
         return None

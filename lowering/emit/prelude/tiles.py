@@ -16,6 +16,11 @@ def pinned(x: Numeric) -> Numeric:
     return type(x)(llvm.inline_asm(type(x).mlir_type, [x.ir_value()], "", constraints, has_side_effects=True))
 
 
+def thread_afresh() -> Int32:
+    """The thread's index, read again. It is PTX, as LLVM would move CuTe's out of a loop, with all that follows it."""
+    return Int32(llvm.inline_asm(Int32.mlir_type, [], "mov.u32 $0, %tid.x;", "=r", has_side_effects=True))
+
+
 def unrolled(*bounds: int) -> Callable[[Callable[[Int32], None]], None]:
     """Runs a function over a range. It is traced once and unrolled by LLVM, like a `for` with `unroll_full`.
 
