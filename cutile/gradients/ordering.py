@@ -18,6 +18,7 @@ from cutile.lowering.rewrite import Replacement
 from cutile.lowering.transforms.dce import dce
 
 _ROWS = {"small": 2, "medium": 4, "large": 16, "huge": 16}  # that a block takes, by the size class of their axis
+_FEW_ROWS = 32
 
 
 def chunked(space: Space, nest: Op, sources: Collection[Value]) -> Op:
@@ -25,7 +26,10 @@ def chunked(space: Space, nest: Op, sources: Collection[Value]) -> Op:
     shared = [op.operands[0] for op in nest.body.ops if op.name == "tile.load" and op.operands[0] in sources]
     axes = [x for x in nest["tiles"] if any(x not in tensor.tensor.axes for tensor in shared)]
     axis = next((x for x in reversed(axes) if space.axes[x].greatest > nest["tiles"][x]), None)
-    if axis is None or (count := _ROWS[space.axes[axis].size] // (size := nest["tiles"][axis])) < 2:
+    if axis is None:
+        return nest
+    size, rows = nest["tiles"][axis], _ROWS[space.axes[axis].size]
+    if (count := max(rows // size, rows // 4 if size <= _FEW_ROWS else 1)) < 2:
         return nest
     b = NestBuilder(space)
     b.location = nest.location
