@@ -6,28 +6,15 @@ import math
 from typing import Any
 
 import cutile as ct
-from cutile.common.invariance import mode
 from cutile.ops._attention import score_scale
 from cutile.ops._checks import FLOATS, INDICES, require_all, require_dtype, shapes_of
 from cutile.ops._library import library_op
-from cutile.ops._linear_kernels import B, C, H, N, P, T, Tiling, W, chain, recur, summarise
+from cutile.ops._linear_kernels import B, C, H, N, P, T, W, chain, choose, recur, summarise
 from cutile.ops._plans import Plan, Planner, made, new_array, specialise
 from cutile.ops._views import dims_of, view
 from cutile.runtime.arrays.memory import ArrayInfo
-from cutile.runtime.launch.occupancy import processors
 
 _WIDEST_KEY = 256
-_LEAST_PARTS, _MOST_PARTS = 4, 32  # cutting nearly triples the work, and the parts are chained one by one
-_LEAST_CHUNKS = 4  # in a part
-
-
-def choose(q: ArrayInfo, v: ArrayInfo, batch: int, tokens: int) -> tuple[Tiling, int]:
-    """The tile, and the parts into which each of so many sequences is cut."""
-    width, most = v.shape[-1], 32 if q.dtype.size > 2 else 128 if q.shape[-1] <= 128 else 64
-    tile = Tiling(32 if q.dtype.size > 2 else 64, most if width > 64 else min(most, 64))
-    blocks = max(batch * v.shape[-2] * math.ceil(width / tile.columns), 1)
-    parts = min(processors(q.device) // blocks, tokens // max(batch, 1) // (_LEAST_CHUNKS * tile.tokens), _MOST_PARTS)
-    return tile, parts if parts >= _LEAST_PARTS and not (mode.is_invariant or v.is_empty) else 1
 
 
 def _check(

@@ -10,8 +10,14 @@ import math
 from typing import NamedTuple
 
 import cutile as ct
+from cutile.common.invariance import mode
+from cutile.runtime.arrays.memory import ArrayInfo
+from cutile.runtime.launch.occupancy import processors
 
 B, C, H, T, U, N, P, W, X = ct.axes("B C H T U N P W X")
+
+_LEAST_PARTS, _MOST_PARTS = 4, 32  # cutting nearly triples the work, and the parts are chained one by one
+_LEAST_CHUNKS = 4  # in a part
 
 
 class Tiling(NamedTuple):
@@ -19,42 +25,63 @@ class Tiling(NamedTuple):
     columns: int  # of the state
 
 
-def _earlier(x: ct.Tile) -> ct.Tile:
+def choose(q: ArrayInfo, v: ArrayInfo, batch: int, tokens: int) -> tuple[Tiling, int]:
+    """The tile, and the parts into which each of so many sequences is cut."""
+    width, most = v.shape[-1], 32 if q.dtype.size > 2 else 128 if q.shape[-1] <= 128 else 64
+    tile = Tiling(32 if q.dtype.size > 2 else 64, most if width > 64 else min(most, 64))
+    blocks = max(batch * v.shape[-2] * math.ceil(width / tile.columns), 1)
+    parts = min(processors(q.device) // blocks, tokens // max(batch, 1) // (_LEAST_CHUNKS * tile.tokens), _MOST_PARTS)
+    return tile, parts if parts >= _LEAST_PARTS and not (mode.is_invariant or v.is_empty) else 1
+
+
+def earlier(x: ct.Tile) -> ct.Tile:
     """The same tokens, as those that others look back at."""
     return x.rename({T: U})
 
 
-class Chunk:
+class Decays:
+    """The logarithms of a step's decays, up to each token and in all, and the decay between each pair of its tokens."""
+
+    def __init__(self, g: ct.Tile, dtype: ct.DType, size: int) -> None:
+        least = -750 if dtype is ct.float64 else -105  # as good as -inf, whose differences would be NaN
+        logs, t = ct.maximum(g.astype(dtype), least), ct.arange(T, size)
+        self.so_far, self.whole = logs.cumsum(T), logs.sum(T)
+        self.decays = ct.exp(ct.where(earlier(t) <= t, self.so_far - earlier(self.so_far), -math.inf))
+
+
+class Chunk(Decays):
     """The tokens of one step. `writes` is what each adds to the state along its key."""
 
-    def __init__(
-        self, step: ct.Region, state: ct.Tile, keys: ct.Tile, values: ct.Tile, g: ct.Operand, beta: ct.Operand | None
-    ) -> None:
+    def __init__(self, state: ct.Tile, keys: ct.Tile, values: ct.Tile, g: ct.Tile, beta: ct.Tile | None = None) -> None:
         self.keys, self.state, self.known = keys, state, state.astype(keys.dtype)
-        least = -750 if state.dtype is ct.float64 else -105  # as good as -inf, whose differences would be NaN
-        logs, t = ct.maximum(g[step].astype(state.dtype), least), ct.arange(T, keys.shape[T])
-        self.so_far, self.whole = logs.cumsum(T), logs.sum(T)
-        self.decays = ct.exp(ct.where(_earlier(t) <= t, self.so_far - _earlier(self.so_far), -math.inf))
+        super().__init__(g, state.dtype, keys.shape[T])
         self.writes = values
-        if beta:
-            rates = beta[step].astype(state.dtype)
-            overlaps = rates * ct.dot(keys, _earlier(keys), over=N) * self.decays
-            overlaps = overlaps.astype(ct.float16) if keys.dtype.size == 2 else overlaps  # for its 11 bits
-            solver = ct.invert_triangular(overlaps, T, U, unit_diagonal=True) * _earlier(rates)
-            errors = values - ct.exp(self.so_far) * ct.dot(keys, self.known, over=N)
-            self.writes = ct.dot(solver.astype(keys.dtype), _earlier(errors.astype(keys.dtype)), over=U)
+        if beta is not None:
+            rates = beta.astype(state.dtype)
+            solver = self.inverse(rates * ct.dot(keys, earlier(keys), over=N)) * earlier(rates)
+            self.writes = ct.dot(solver.astype(keys.dtype), earlier(self.errors(values)), over=U)
+
+    def inverse(self, overlaps: ct.Tile) -> ct.Tile:
+        """Of the identity plus the overlaps of each token's key with earlier ones, once those have decayed."""
+        overlaps = overlaps * self.decays
+        overlaps = overlaps.astype(ct.float16) if self.keys.dtype.size == 2 else overlaps  # for its 11 bits
+        return ct.invert_triangular(overlaps, T, U, unit_diagonal=True)
+
+    def errors(self, values: ct.Tile) -> ct.Tile:
+        """The values, less what the state before the chunk holds for their keys."""
+        return (values - ct.exp(self.so_far) * ct.dot(self.keys, self.known, over=N)).astype(self.keys.dtype)
 
     def read(self, queries: ct.Tile) -> ct.Tile:
-        weights = (ct.dot(queries, _earlier(self.keys), over=N) * self.decays).astype(queries.dtype)
+        weights = (ct.dot(queries, earlier(self.keys), over=N) * self.decays).astype(queries.dtype)
         recalled = ct.dot(queries, self.known, over=N) * ct.exp(self.so_far)
-        return recalled + ct.dot(weights, _earlier(self.writes.astype(queries.dtype)), over=U)
+        return recalled + ct.dot(weights, earlier(self.writes.astype(queries.dtype)), over=U)
 
     def next_state(self) -> ct.Tile:
         lasting = (self.writes * ct.exp(self.whole - self.so_far)).astype(self.keys.dtype)
         return self.state * ct.exp(self.whole) + ct.dot(self.keys, lasting, over=T)
 
 
-def _own_tokens(block: ct.Region, ends: ct.Operand | None, is_cut: bool, chunk: int) -> ct.Region:
+def own_tokens(block: ct.Region, ends: ct.Operand | None, is_cut: bool, chunk: int) -> ct.Region:
     """Those of the block's sequence, or of its part of that."""
     tokens = block.run(T, ends) if ends else block
     if not is_cut:
@@ -64,7 +91,7 @@ def _own_tokens(block: ct.Region, ends: ct.Operand | None, is_cut: bool, chunk: 
     return tokens.within(T, first, first + each)
 
 
-def _in_run(step: ct.Region) -> ct.Region:
+def in_run(step: ct.Region) -> ct.Region:
     """The same region as a scatter, as the verifier cannot know that two sequences, or two parts of one, never meet."""
     return step.at({H: step.start(H)})
 
@@ -87,9 +114,9 @@ def recur(
     dtype = q.dtype.arithmetic
     for block in ct.blocks({B: 1, H: 1, P: tile.columns} | ({} if last else {C: 1})):
         state = first[block].astype(dtype) if first else ct.zeros(block.shape(N, P), dtype)
-        for step in _own_tokens(block, ends, not last, tile.tokens).walk({T: tile.tokens}):
-            chunk = Chunk(step, state, k[step], v[step], g, beta)
-            out[step if last and not ends else _in_run(step)] = chunk.read(q[step]) * scale
+        for step in own_tokens(block, ends, not last, tile.tokens).walk({T: tile.tokens}):
+            chunk = Chunk(state, k[step], v[step], g[step], beta[step] if beta else None)
+            out[step if last and not ends else in_run(step)] = chunk.read(q[step]) * scale
             state = chunk.next_state()
             del chunk
         if last:
@@ -97,7 +124,7 @@ def recur(
         if ends:
             is_last = block.end(B) == ct.extent(B)
             for step in block.walk({T: tile.tokens}, start=ct.where(is_last, ends[block], ct.extent(T))):
-                out[_in_run(step)] = 0
+                out[in_run(step)] = 0
 
 
 def summarise(
@@ -113,8 +140,9 @@ def summarise(
     """The columns W are those of `added`, and then those of `transition`: what no values make of an identity."""
     for block in ct.blocks({B: 1, H: 1, C: 1, W: tile.columns}):
         state = (block.index(W) - ct.extent(P) == block.index(N)).astype(summary.dtype)
-        for step in _own_tokens(block, ends, True, tile.tokens).walk({T: tile.tokens}):
-            state = Chunk(step, state, k[step], v[step.at({P: block.index(W)})], g, beta).next_state()
+        for step in own_tokens(block, ends, True, tile.tokens).walk({T: tile.tokens}):
+            values = v[step.at({P: block.index(W)})]
+            state = Chunk(state, k[step], values, g[step], beta[step] if beta else None).next_state()
         summary[block] = state
 
 

@@ -77,13 +77,18 @@ def linear_attention(q, k, v, g, beta=None, state=None, ends=None):
     return torch.cat(outs, 1), state
 
 
-def recurrence(tokens, shared, size, width, *, delta_rule=True, **options):
+def recurrence(tokens, shared, size, width, *, delta_rule=True, decay=1 / 16, **options):
     """Of two heads. Keys are about one long, decays below 1 and rates between 0 and 1."""
 
     def gated(function):
         def run(q, k, v, g, *beta, **options):
             return function(
-                q, k * 2.0 ** -(size.bit_length() // 2), v, -g.abs() / 16, *[x.sigmoid() for x in beta], **options
+                q,
+                k * 2.0 ** -(size.bit_length() // 2),
+                v,
+                -(g.abs() + 1) * decay,
+                *[x.sigmoid() for x in beta],
+                **options,
             )
 
         return run
@@ -131,7 +136,12 @@ CASES = {
     "delta rule": recurrence((1, 150), 2, 128, 128, state=(1, 2, 128, 128)),
     "mamba": recurrence((1, 150), 1, 32, 48, delta_rule=False),
     "ragged delta rule": recurrence((210,), 1, 16, 160, ends=integers(70, 70, 75, 200), state=(4, 2, 16, 160)),
-    "long delta rule": recurrence((1, 1100), 2, 16, 16),
+    "long delta rule": recurrence((1, 1100), 2, 16, 16, decay=2**-9, state=(1, 2, 16, 16)),
+    "long ragged mamba": recurrence(
+        (2100,), 2, 16, 16, delta_rule=False, decay=2**-9, ends=integers(1300, 2090), state=(2, 2, 16, 16)
+    ),
+    "forgetful delta rule": recurrence((2, 100), 2, 256, 32, decay=4),
+    "empty delta rule": recurrence((1, 0), 2, 16, 16, state=(1, 2, 16, 16)),
     "matmul": case(ops.matmul, torch.matmul, (3, 50, 72), (72, 136)),
     "broadcast matmul": case(ops.matmul, torch.matmul, (2, 1, 20, 24), (3, 24, 8)),
     "vector matmul": case(ops.matmul, torch.matmul, (24,), (3, 24, 8)),
@@ -176,6 +186,7 @@ CASES = {
         eps=1e-5,
     ),
 }
+NARROW = ["scaled matmul", "forgetful delta rule"]  # whose float32 is less exact than the reference's, in both passes
 
 
 def gradients(function, arguments, options, dtype, device="cpu", rounding=torch.bfloat16):
@@ -193,7 +204,7 @@ def gradients(function, arguments, options, dtype, device="cpu", rounding=torch.
     named = {key: x if key in ("stride", "padding", "dilation") else made(x) for key, x in options.items()}
     results = function(*map(made, arguments), **named)
     results = results if isinstance(results, tuple) else (results,)
-    found = torch.autograd.grad(results, leaves, [normal(x.shape).to(x.dtype) for x in results])
+    found = torch.autograd.grad(results, leaves, [normal(x.shape).to(x.dtype) for x in results], materialize_grads=True)
     return [x.cpu().double() for x in found]
 
 
@@ -231,7 +242,7 @@ def test_in_float32_with_no_atomics(name, monkeypatch):
     monkeypatch.setattr(simulator, "simulate", simulate)
     torch.use_deterministic_algorithms(True)
     try:
-        check(*CASES[name], dtype=torch.bfloat16 if name == "scaled matmul" else torch.float32)
+        check(*CASES[name], dtype=torch.bfloat16 if name in NARROW else torch.float32)
     finally:
         torch.use_deterministic_algorithms(False)
 
