@@ -1,6 +1,12 @@
 """Calls an op on a backend."""
 
 import numpy as np
+import pytest
+
+# For a test whose kernels take long to compile, or differ little from others: a usual run only simulates them.
+seldom_compiled = pytest.mark.parametrize(
+    "backend", ["simulator", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.exhaustive])], indirect=True
+)
 
 
 def run(backend, op, *arrays, **options):

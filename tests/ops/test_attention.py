@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 
 import cutile as ct
 from cutile.ops import _attention
-from tests.ops.running import run
+from tests.ops.running import run, seldom_compiled
 from tests.support.yardstick import assert_rounded, random, rounding, wide
 
 
@@ -173,6 +173,7 @@ def test_masks_broadcast(backend, shape, dtype, queries):
     check(backend, *inputs(queries, 203, heads=(4, 2), batch=2), mask=mask, causal=True, return_lse=True)
 
 
+@seldom_compiled
 def test_a_mask_of_the_least_float_is_added_like_any_other(backend):
     q, k, v = inputs(20, 150)
     mask = np.where(np.arange(150) >= 10 * np.arange(20)[:, None], 0, np.finfo(np.float32).min).astype(np.float32)

@@ -26,10 +26,8 @@ def test_attention_on_three_warpgroups_does_not_spill():
     assert used.registers == 128 and not (used.spills or used.stack_bytes or used.serialised_wgmma)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name.endswith("rule 11x1024x12") else pytest.mark.exhaustive) for name in OTHERS],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", OTHERS)
 def test_the_other_calls_do_not_spill(name):
     """But for a few scalars of the delta rule, of which it reloads one in each step of 2,300 instructions."""
     for ir, *_ in OTHERS[name].launches():

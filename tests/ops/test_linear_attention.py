@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 
 import cutile as ct
 from cutile.ops import _linear
-from tests.ops.running import run
+from tests.ops.running import run, seldom_compiled
 from tests.support.yardstick import random, rounding, wide
 
 
@@ -83,6 +83,7 @@ def test_repeated_keys_and_decays_of_zero():
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("delta_rule", [False, True])
+@seldom_compiled
 def test_ragged_sequences_whole_or_cut(backend, parts, count, delta_rule):
     parts(count)
     arrays, ends = inputs(520, delta_rule=delta_rule), np.int32([70, 70, 71, 450])

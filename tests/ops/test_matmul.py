@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 import cutile as ct
 from cutile.ops import _matmul
 from cutile.ops._matmul import Tiling, choose
-from tests.ops.running import run
+from tests.ops.running import run, seldom_compiled
 from tests.support.yardstick import assert_rounded, random, wide
 
 ACTIVATIONS = {
@@ -218,6 +218,7 @@ def test_gated(backend, m, dtype, tile, force):
 
 
 @pytest.mark.parametrize(("left", "right"), [((40,), (2, 40, 24)), ((40,), (40,)), ((3, 5, 40), (40,))], ids=str)
+@seldom_compiled
 def test_vectors(backend, left, right):
     a, b = random(*left), random(*right, seed=1)
     expected = np.asarray(wide(a) @ wide(b))
@@ -256,7 +257,7 @@ def test_scales_cover_what_their_shapes_say(backend, dtype, left, right):
     assert_rounded(found, x @ y + wide(bias), summing_error(x, y, 20 if dtype is np.int8 else 11) + 2**-20)
 
 
-@pytest.mark.parametrize("blocks", [3, 1])
+@pytest.mark.parametrize("blocks", [3, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_a_pair_of_tiles_gives_the_bits_of_single_ones(backend, blocks, force):
     a, b = random(2, 151, 368, dtype=float8_e4m3fn), random(263, 368, dtype=float8_e4m3fn).T
     scales = {"a_scale": random(2, 151, blocks, dtype=np.float32), "b_scale": random(blocks, 3, dtype=np.float32)}

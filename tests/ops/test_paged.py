@@ -8,7 +8,7 @@ import pytest
 
 import cutile as ct
 from cutile.ops import _paged
-from tests.ops.running import run
+from tests.ops.running import run, seldom_compiled
 from tests.ops.test_attention import compare
 from tests.support.yardstick import assert_rounded, random, rounding, wide
 
@@ -140,6 +140,7 @@ def test_several_queries_a_sequence(backend, queries, lengths, options):
     check_sequences(out, q, sequences, ends, **options)
 
 
+@seldom_compiled
 def test_what_lies_before_the_window_has_no_effect(backend):
     k, v, table, sequences = cache([700, 30], 16, 2, (64, 64), ml_dtypes.bfloat16)
     q, options, before = random(2, 8, 64), {"window": 250, "sinks": random(8)}, np.arange(450)

@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 
 import cutile as ct
 from cutile.ops import _sample
-from tests.ops.running import run
+from tests.ops.running import run, seldom_compiled
 from tests.support.yardstick import random, wide
 
 
@@ -45,6 +45,7 @@ def scattered(width, dtype):
     ],
     ids=str,
 )
+@seldom_compiled
 def test_frequencies(backend, options, dtype):
     logits = scattered(5003, dtype)
     tokens = run(backend, ct.ops.sample, np.tile(logits, (300, 1)), seed=2**40 + 1, **options)
