@@ -4,14 +4,17 @@ It stands in for `ct` in a generated kernel. Loops are Python's, and a tile at a
 Every element is a float64, which is right as long as the kernel keeps to whole numbers that its types hold exactly.
 """
 
+import builtins
 import functools
 import itertools
 
 import numpy as np
 
-int8 = int16 = int32 = int64 = float8_e4m3fn = float8_e5m2 = float16 = bfloat16 = float32 = float64 = None
+int8 = int16 = int32 = int64 = uint64 = None
+float8_e4m3fn = float8_e5m2 = float16 = bfloat16 = float32 = float64 = None
 
 EXTENTS = {}
+FLATTENED = {}  # the sizes that each flattened axis was made of, which an edge cuts short
 
 
 def _pointwise(function):
@@ -67,14 +70,45 @@ class Tile:
     def astype(self, dtype):
         return self
 
-    def cumsum(self, axis):
-        return Tile(self.values.cumsum(self.position(axis)), self.starts)
+    def places(self, axis):
+        rest = {other: start for other, start in self.starts.items() if other != axis}
+        return [Tile(x, rest) for x in np.moveaxis(self.values, self.position(axis), 0)]
+
+    def cumsum(self, axis, reverse=False):
+        return scan(lambda a, b: (a[0] + b[0],), (self,), axis, reverse)[0]
+
+    def cumprod(self, axis, reverse=False):
+        return scan(lambda a, b: (a[0] * b[0],), (self,), axis, reverse)[0]
+
+    def flip(self, axis):
+        return Tile(np.flip(self.values, self.position(axis)), self.starts)
+
+    def sort(self, axis, descending, indices):
+        order = np.argsort(-self.values if descending else self.values, self.position(axis), kind="stable")
+        arrays = self.values, np.broadcast_to(indices.along(self.starts), order.shape)
+        return [Tile(np.take_along_axis(x, order, self.position(axis)), self.starts) for x in arrays]
+
+    def take(self, axis, indices):
+        source = self.rename({axis: "taken"})
+        return where(Tile(builtins.range(len(self.places(axis))), {"taken": 0}) == indices, source, 0).sum("taken")
+
+    def flatten(self, axes, into):
+        rest = {axis: start for axis, start in self.starts.items() if axis not in axes}
+        values = self.along([*rest, *axes])
+        FLATTENED[into] = values.shape[len(rest) :]
+        return Tile(values.reshape(*values.shape[: len(rest)], np.prod(FLATTENED[into])), rest | {into: 0})
+
+    def unflatten(self, axis, sizes):
+        rest = {other: start for other, start in self.starts.items() if other != axis}
+        values = self.along([*rest, axis])
+        shape = *values.shape[:-1], *FLATTENED.pop(axis, sizes.values())
+        return Tile(values.reshape(shape), rest | dict.fromkeys(sizes, 0))
 
     def rename(self, names):
         return Tile(self.values, {names.get(axis, axis): start for axis, start in self.starts.items()})
 
-    def slice(self, axis, start, stop):
-        return Tile(self.values[(*[slice(None)] * self.position(axis), slice(start, stop))], self.starts)
+    def slice(self, axis, start, stop, step):
+        return Tile(self.values[(*[slice(None)] * self.position(axis), slice(start, stop, step))], self.starts)
 
     def __iadd__(self, other):
         """Where a step is cut short, a carried sum keeps its old contents."""
@@ -88,7 +122,7 @@ class Tile:
     def __int__(self):
         return int(self.values.item())
 
-    sum, prod, any, all = map(_reduction, [np.sum, np.prod, np.any, np.all])
+    sum, prod, any, all, mean = map(_reduction, [np.sum, np.prod, np.any, np.all, np.mean])
     max, min = _reduction(np.max, initial=-np.inf), _reduction(np.min, initial=np.inf)
     argmax, argmin = map(_ranking, [np.argmax, np.argmin])
     __add__, __sub__, __mul__, __neg__, __abs__ = map(_pointwise, [np.add, np.subtract, np.multiply, np.negative, abs])
@@ -102,6 +136,65 @@ class Tile:
 where, maximum, minimum, clip = map(_pointwise, [np.where, np.maximum, np.minimum, np.clip])
 exp2, floor, ceil, round = map(_pointwise, [np.exp2, np.floor, np.ceil, np.rint])
 relu, fma = _pointwise(lambda x: np.maximum(x, 0)), _pointwise(lambda x, y, z: x * y + z)
+sign, trunc, copysign, fmod, hypot = map(_pointwise, [np.sign, np.trunc, np.copysign, np.fmod, np.hypot])
+tan, atan, atan2, sinh, asinh = map(_pointwise, [np.tan, np.arctan, np.arctan2, np.sinh, np.arcsinh])
+cbrt, log10, cdiv = _pointwise(np.cbrt), _pointwise(np.log10), _pointwise(lambda x, y: np.ceil(x / y))
+mulhi = _on_integers(lambda x, y: x * y >> 32)
+
+
+def _on_digits(function):
+    """Of the text of an int32's bits."""
+    return _pointwise(np.vectorize(lambda x: function(f"{int(x) % 2**32:032b}"), [np.float64]))
+
+
+popcount, clz = _on_digits(lambda bits: bits.count("1")), _on_digits(lambda bits: 32 - len(bits.lstrip("0")))
+bit_reverse = _on_digits(lambda bits: int(bits[::-1], 2) - 2**32 * int(bits[-1]))
+
+
+def pointwise(ptx, inputs, outputs):
+    return _pointwise
+
+
+@_on_integers
+def random_bits(seed, index):
+    def halves(x):
+        return x.astype(np.uint64) % 2**32, x.astype(np.uint64) >> 32
+
+    words, key = [*halves(index // 4), np.uint64(0), np.uint64(0)], halves(seed)
+    for _ in builtins.range(10):
+        (low_0, high_0), (low_1, high_1) = halves(words[0] * 0xD2511F53), halves(words[2] * 0xCD9E8D57)
+        words = high_1 ^ words[1] ^ key[0], low_1, high_0 ^ words[3] ^ key[1], low_0
+        key = (key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32
+    return np.choose(index % 4, words)
+
+
+def rand(seed, index):
+    return (random_bits(seed, index) >> 8) * 2**-24
+
+
+def randn(seed, index):
+    """Only its sign is right."""
+    return random_bits(seed, index) - (2**31 - 0.5)
+
+
+def scan(combine, tiles, axis, reverse=False):
+    zero, step = functools.reduce(Tile.__add__, tiles) * 0, -1 if reverse else 1
+    places = list(zip(*((zero + x).places(axis) for x in tiles), strict=True))[::step]
+    if not places:
+        return [zero] * len(tiles)
+    found = zip(*list(itertools.accumulate(places, combine))[::step], strict=True)
+    return [zero + stack(member, axis) for member in found]
+
+
+def reduce(combine, tiles, over):
+    return [(x.places(over) or [x.sum(over)])[-1] for x in scan(combine, tiles, over)]
+
+
+def solve_triangular(a, b, rows, columns, upper, unit_diagonal):
+    matrix = (np.triu if upper else np.tril)(a.along([rows, columns]))
+    if unit_diagonal:
+        np.fill_diagonal(matrix, 1)
+    return dot(Tile(np.linalg.inv(matrix), {rows: 0, columns: 0}), b.rename({rows: columns}), columns)
 
 
 def dot(a, b, over, semiring=None, precision=None):
@@ -131,8 +224,16 @@ def when(condition):
     return lambda body: body() if int(condition) else None
 
 
+def _before(until, steps):
+    return itertools.takewhile(lambda _: not int(until()), steps)
+
+
+def range(*bounds, until=bool):
+    return _before(until, map(_tile, builtins.range(*map(int, bounds))))
+
+
 def blocks(tiles):
-    return Region({axis: range(size) for axis, size in EXTENTS.items()}, {}).walk(tiles)
+    return Region({axis: builtins.range(size) for axis, size in EXTENTS.items()}, {}).walk(tiles)
 
 
 class Region:
@@ -154,20 +255,24 @@ class Region:
     def at(self, routes):
         return Region(self.windows, self.routes | routes)
 
-    def walk(self, tiles, start=0, stop=2**62):
+    def walk(self, tiles, start=0, stop=2**62, reverse=False, until=bool):
         steps = []
         for axis, size in tiles.items():
             low, high = max(self.windows[axis].start, int(start)), min(self.windows[axis].stop, int(stop))
-            steps.append([range(first, min(first + size, high)) for first in range(low, high, size)])
-        for windows in itertools.product(*steps):
+            steps.append([builtins.range(high)[first : first + size] for first in builtins.range(low, high, size)])
+        for windows in _before(until, list(itertools.product(*steps))[:: -1 if reverse else 1]):
             yield Region(self.windows | dict(zip(tiles, windows, strict=True)), self.routes)
+
+
+_COMBINING = {"max": maximum, "min": minimum, "and": Tile.__and__, "or": Tile.__or__, "xor": Tile.__xor__}
+_COMBINING["add"] = lambda old, new: new  # which += has added already
 
 
 class Operand:
     """An array whose dimensions are Python expressions of axes."""
 
-    def __init__(self, array, dims):
-        self.array, self.dims = array, dims
+    def __init__(self, array, dims, op):
+        self.array, self.dims, self.op = array, dims, op
 
     def _places(self, region):
         """The axes of a tile, which of its places lie in the array, and the indices of those."""
@@ -187,7 +292,15 @@ class Operand:
 
     def __setitem__(self, region, tile):
         starts, inside, indices = self._places(region)
+        tile = _COMBINING[self.op](self[region], tile)
         self.array[indices] = np.broadcast_to(tile.along(starts), inside.shape)[inside]
+
+    def fetch_add(self, region, tile):
+        old = self[region]
+        self[region] = old + tile if self.op == "add" else tile
+        return old
+
+    fetch_max = fetch_min = fetch_and = fetch_or = fetch_xor = fetch_add
 
 
 def run(function, arguments, extents):

@@ -22,13 +22,15 @@ class Operand:
     cut: tuple[slice, ...]
     order: list[int]
     delivery: str | None = None
+    op: str = "add"
 
     def view(self, buffer):
         return buffer[self.cut].transpose(*self.order)
 
     def spec(self):
         delivery = f", delivery={self.delivery!r}" if self.delivery else ""
-        return f"{self.name}=ct.{self.access}({', '.join(self.dims)}{delivery})"
+        op = f", op={self.op!r}" if self.op != "add" else ""
+        return f"{self.name}=ct.{self.access}({', '.join(self.dims)}{delivery}{op})"
 
     def __str__(self):
         cut = ", ".join(":".join("" if n is None else str(n) for n in (s.start, s.stop, s.step)) for s in self.cut)
@@ -124,6 +126,6 @@ class Case:
         names = {"ct": eager, **{axis: axis for axis in self.axes}}
         function = self._define(self.function_source(), f"reference_{self.seed}.py", names)
         buffers = self.buffers(lambda buffer: buffer.astype(np.float64))
-        operands = [eager.Operand(operand.view(buffers[operand.name]), operand.dims) for operand in self.operands]
+        operands = [eager.Operand(x.view(buffers[x.name]), x.dims, x.op) for x in self.operands]
         eager.run(function, [*operands, *self.scalars.values()], self.extents)
         return buffers

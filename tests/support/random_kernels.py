@@ -5,25 +5,12 @@ is a whole number with a known bound that its type holds exactly, so results agr
 """
 
 import math
-from contextlib import contextmanager
-from random import Random
-from typing import NamedTuple
 
-from tests.support.random_cases import Case, random_operand, random_schedule
+from tests.support.random_cases import Case, random_schedule
+from tests.support.random_rules import MoreRules
+from tests.support.random_writer import DOT_TYPES, EXACT, TYPES, WIDEST, Value, arithmetic, listed
+from tests.support.random_writer import ODD_TILES as ODD_TILES
 
-WIDEST = 2**23
-EXACT = {"int8": 127, "int16": 32767, "float8_e4m3fn": 16, "float8_e5m2": 8, "float16": 2048, "bfloat16": 256}
-TYPES = [*EXACT, "int64", "float64", *["int32"] * 3, *["float32"] * 7]
-DOT_TYPES = [*["float16", "bfloat16"] * 4, "float8_e4m3fn", "float8_e5m2", "int8", "int8", "float32", "float32"]
-
-MATRIX_TILES = {
-    "B": [1],
-    "M": [64, 64, 128, 128, 192, 16, 40],
-    "N": [8, 24, 32, 64, 64, 96, 128],
-    **{axis: [16, 32, 32, 64, 64, 48] for axis in "KSDE"},
-}
-TIDY_TILES = MATRIX_TILES | {"M": [64, 128, 128, 192], "N": [32, 64, 96, 128]}
-ODD_TILES = {"B": [1, 1, 2], **{axis: [1, 2, 3, 4, 5, 7, 8, 12, 16, 32, 33, 64, 100] for axis in "MNKSDE"}}
 PLANS = [["walk", "dot"], ["walk", "dot"], ["binary", "walk", "dot"], ["walk", "dot", "dot"], ["dot"], ["dot", "dot"]]
 PLANS += [["walk", "dot", "where", "dot"], ["walk", "dot", "unary", "dot"]]
 RULES = {
@@ -33,137 +20,16 @@ RULES = {
     "where": 3,
     "reduce": 4,
     "rank": 1,
-    "cumsum": 1,
+    "scan": 2,
     "dot": 3,
     "gather": 1,
     "walk": 4,
     "when": 1,
+    **dict.fromkeys(["fold", "sort", "take", "flip", "regroup", "solve", "noise", "function", "fetch", "repeat"], 0.8),
 }
 
 
-class Value(NamedTuple):
-    text: str
-    axes: tuple[str, ...]
-    dtype: str
-    bound: int
-
-
-def arithmetic(dtype):
-    return ("int32" if "int" in dtype else "float32") if dtype in EXACT else dtype
-
-
-def listed(axes):
-    return axes[0] if len(axes) == 1 else f"({', '.join(axes)})"
-
-
-class Writer:
-    """The text so far, and what is in scope at its end."""
-
-    def __init__(self, seed):
-        self.random = Random(seed)
-        self.matrix = self.chance(0.45)
-        self.tidy = self.matrix and self.chance(0.45)  # near enough to a textbook kernel for the fastest pipelines
-        self.tiles = TIDY_TILES if self.tidy else MATRIX_TILES if self.matrix else ODD_TILES
-        self.largest = 192 * 96 if self.matrix else 4096
-        self.untidy = 0 if self.tidy else 0.15 if self.matrix else 0.5
-        self.lines, self.operands, self.scalars, self.pool = [], [], {}, []
-        self.extents, self.sizes, self.derived = {}, {}, {}
-        self.region, self.indent, self.names, self.walks = "block", 1, 0, 0
-
-    def chance(self, probability):
-        return self.random.random() < probability
-
-    def twist(self, probability):
-        return not self.tidy and self.chance(probability)
-
-    def pick(self, *options):
-        return self.random.choice(options)
-
-    def some(self, axes):
-        return tuple(axis for axis in axes if self.chance(0.55))
-
-    def count(self, axes):
-        return math.prod(self.sizes[axis] for axis in axes)
-
-    def name(self, stem):
-        self.names += 1
-        return f"{stem}{self.names}"
-
-    def line(self, text):
-        self.lines.append("    " * self.indent + text)
-
-    @contextmanager
-    def suite(self, header):
-        outer = self.region, self.indent, dict(self.sizes), list(self.pool), self.walks
-        self.line(header)
-        self.indent += 1
-        yield
-        self.region, self.indent, self.sizes, self.pool, self.walks = outer
-
-    def let(self, text, axes, dtype, bound):
-        value = Value(self.name("v"), tuple(axes), dtype, max(bound, 1))
-        self.line(f"{value.text} = {text}")
-        self.pool.append(value)
-        return value
-
-    def cast(self, x, dtype, bound=WIDEST):
-        """`x` in a type, folded into the range that is exact there and within `bound`."""
-        bound = min(bound, EXACT.get(dtype, WIDEST))
-        if x.bound > bound:
-            half = min(bound, self.pick(3, 5, 15))
-            if self.chance(0.25):
-                x = self.let(f"ct.clip({x.text}, {-half}, {half})", x.axes, x.dtype, half)
-            else:
-                x = self.let(f"{x.text}.astype(ct.int32) % {2 * half + 1} - {half}", x.axes, "int32", half)
-        return x if x.dtype == dtype else x._replace(text=f"{x.text}.astype(ct.{dtype})", dtype=dtype)
-
-    def operand(self, access, dims, dtype, bound=3, shape=None):
-        shape = shape or [self.extents[dim] for dim in dims]
-        name = self.name("x" if access == "read" else "out")
-        self.operands.append(random_operand(self.random, name, access, list(dims), shape, dtype, bound, self.untidy))
-        return self.operands[-1]
-
-    def scalar(self, number):
-        name = self.name("s")
-        self.scalars[name] = number
-        return name
-
-    def new_extent(self, axis, size):
-        tiles = self.pick(1, 2, 2, 3, 4)
-        self.extents[axis] = size * tiles - (self.random.randrange(size) if self.chance(0.7) else 0)
-        if self.chance(0.03 if axis in "KS" else 0.005):
-            self.extents[axis] = 0
-
-    def base(self, axis):
-        return self.derived[axis][0] if axis in self.derived else axis
-
-    def derive(self, base):
-        """A new axis that tiles get by renaming, slicing or joining along `base`, or by stacking."""
-        axis, size = self.name("X"), self.sizes[base]
-        start = self.pick(0, size // 2, self.random.randrange(size))
-        stop = self.pick(size, self.random.randint(start + 1, size))
-        kind = self.pick("rename", "slice", "slice", "concat", "stack")
-        self.sizes[axis] = {"rename": size, "slice": stop - start, "concat": size + stop - start, "stack": 2}[kind]
-        self.derived[axis] = None if kind == "stack" else base, kind, start, stop
-        if base in "DE" or kind == "stack":
-            self.extents[axis] = self.sizes[axis]
-        return axis
-
-    def other_axis(self, taken, room, plain=False):
-        """An axis to reduce, of at most `room` places, that is not one of `taken`. The latest walk's is likeliest."""
-        bases = [axis for axis in self.sizes if axis not in self.derived]
-        free = [axis for axis in bases if axis not in taken and self.sizes[axis] <= room]
-        if not plain and (not free or self.twist(0.1 if self.matrix else 0.3)):
-            axis = self.derive(self.pick(*bases))
-            if self.sizes[axis] <= room:
-                return axis
-        if free and self.walks and free[-1] == bases[-1] and not self.twist(0.2):
-            return free[-1]
-        whole = [axis for axis in free if axis in "DE"]
-        return self.pick(*free, *whole * 3) if free else None
-
-
-class Generator(Writer):
+class Generator(MoreRules):
     """Each rule gives a tile with exactly the axes asked for, or None where it does not apply."""
 
     plan = ()
@@ -208,7 +74,7 @@ class Generator(Writer):
         return self.let(f"{operand.name}[{self.region}]", axes, dtype, 3)
 
     def reshaped(self, axes, axis):
-        base, kind, start, stop = self.derived[axis]
+        base, kind, start, stop, step = self.derived[axis]
         rest = tuple(other for other in axes if other != axis)
         if kind == "stack":
             x, y = self.alike(self.leaf(rest, 0), self.leaf(rest, 0))
@@ -219,7 +85,7 @@ class Generator(Writer):
         x = y = self.leaf((*rest, base), 0)
         if kind == "concat":
             x, y = self.alike(x, self.leaf((*rest, base), 0))
-        part = f"{x.text}.slice({base}, {start}, {stop})"
+        part = f"{x.text}.slice({base}, {start}, {stop}, {step})"
         text = {"rename": x.text, "slice": part, "concat": f"ct.concat([{part}, {y.text}], {base})"}[kind]
         return self.let(f"{text}.rename({{{base}: {axis}}})", axes, x.dtype, max(x.bound, y.bound))
 
@@ -314,13 +180,6 @@ class Generator(Writer):
             return self.let(text, axes, "int32", self.extents[over])
         return None
 
-    def cumsum(self, axes, depth):
-        if not axes:
-            return None
-        x, axis = self.tile(axes, depth), self.pick(*axes)
-        x = self.cast(x, x.dtype, WIDEST // self.sizes[axis])
-        return self.let(f"{x.text}.cumsum({axis})", axes, arithmetic(x.dtype), x.bound * self.sizes[axis])
-
     def dot(self, axes, depth):
         if self.matrix and len(axes) > 1 and not self.twist(0.1):
             left, right = axes[:-1], (*self.some([axis for axis in axes[:-1] if axis == "B"]), axes[-1])
@@ -405,7 +264,9 @@ class Generator(Writer):
             self.line(f"{acc} = {self.cast(self.leaf(axes, 0), dtype, 15).text}")
         if kind == "pair":
             self.line(f"{other} = {acc} + 1")
-        with self.suite(f"for {step} in {self.region}.walk({{{axis}: {size}}}{self.bounds(axis)}):"):
+        options = self.bounds(axis) + ", reverse=True" * self.chance(0.15)
+        options += self.until(acc, axes + lanes) if self.twist(0.2) else ""
+        with self.suite(f"for {step} in {self.region}.walk({{{axis}: {size}}}{options}):"):
             self.pool = [value for value in self.pool if axis not in map(self.base, value.axes)]
             self.sizes = {name: n for name, n in self.sizes.items() if self.base(name) != axis} | {axis: size}
             self.region, self.walks = step, self.walks + 1
@@ -441,7 +302,7 @@ class Generator(Writer):
             self.store(axes, 1)
 
     def store(self, axes, depth):
-        access = self.pick(*["write"] * 5, "update", "accumulate")
+        access = self.pick(*["write"] * 5, "update", "accumulate", "accumulate")
         if access == "accumulate" and not self.plan:
             axes = self.some(axes) or axes
         x = self.tile(axes if self.plan or access != "write" or self.chance(0.85) else self.some(axes), depth)
@@ -452,7 +313,9 @@ class Generator(Writer):
             dims[0] = self.name("V")
             self.extents[dims[0]] = self.extents[axes[0]] + 2
             region += f".at({{{dims[0]}: {region}.index({axes[0]}) * 2 - 3}})"
-        self.line(f"{self.operand(access, dims, dtype).name}[{region}] {'=' if access == 'write' else '+='} {x.text}")
+        operand = self.operand(access, dims, dtype)
+        operand.op = self.accumulation(dtype) if access == "accumulate" else "add"
+        self.line(f"{operand.name}[{region}] {'=' if access == 'write' or operand.op != 'add' else '+='} {x.text}")
 
     def kernel(self):
         self.blocks = self.pick(("M", "N"), ("M", "N"), ("M", "N"), ("M",), ("M",), ("B", "M"), ("B", "M", "N"))
