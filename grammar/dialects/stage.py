@@ -471,7 +471,14 @@ def lookup(op: Op, axes: Axes) -> list[Type]:
     """
     if len(op.operands) != 1 + len(op.operands[0].buffer.shape) or not all(x.dtype.is_integer for x in op.operands[1:]):
         raise TileError("stage.lookup needs an integer offset for each axis of its buffer", "check the operands")
+    if op.get("vector", 1) > 1 and looks_up_singly(op):
+        raise TileError("stage.lookup reads vectors, but its offsets vary within them", "give it vector: 1")
     return [op.result.type]
+
+
+def looks_up_singly(lookup: Op) -> bool:
+    """Whether neighbours along a buffer's rows may have different offsets."""
+    return any(axis in x.tile.axes for axis, _ in lookup.operands[0].buffer.shape[-1:] for x in lookup.operands[1:])
 
 
 def shared_result(op: Op, place: list[Value]) -> list[Type]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 
-from cutile.grammar.dialects.stage import Access
+from cutile.grammar.dialects.stage import Access, looks_up_singly
 from cutile.grammar.dtypes import BF16, F16, F32
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.lowering.analysis.copy_engines import aligned_elements, edge_multiple
@@ -127,7 +127,7 @@ def _run(tile: Value, axis: str | None) -> int:
 
 def _shared_vector(b: Rewriter, op: Op) -> int:
     tile, buffer = (op.result, op.operands[0]) if op.results else op.operands[:2]
-    if not buffer.buffer.shape:
+    if not buffer.buffer.shape or (op.name == "stage.lookup" and looks_up_singly(op)):
         return 1
     return math.gcd(_run(tile, buffer.buffer.shape[-1][0]), buffer.buffer.panel, multiple_of(op.operands[-1], b.axes))
 

@@ -187,3 +187,17 @@ def test_mistakes(function, message):
 
     with pytest.raises(ct.TileError, match=message):
         kernel(np.zeros((4, 8), np.float32))
+
+
+def test_each_column_takes_from_rows_of_its_own(backend):
+    @ct.kernel(x=ct.read(M, N), rows=ct.read("J", N), out=ct.write("J", N))
+    def kernel(x, rows, out):
+        for block in ct.blocks({}):
+            out[block] = x[block].take(M, rows[block])
+
+    x, rows = (
+        np.arange(4096, dtype=np.int32).reshape(64, 64),
+        np.random.default_rng(0).integers(0, 64, (8, 64), np.int32),
+    )
+    (out,) = results(backend, kernel, [x, rows], [rows * 0])
+    assert_array_equal(out, np.take_along_axis(x, rows, 0))
