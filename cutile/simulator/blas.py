@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,11 @@ from typing import Any
 
 _lock = threading.Lock()
 _limits: list[Any] = []  # one for each simulation under way; only the first knows what to restore
+
+
+def product_in_order(x: Any, y: Any) -> Any:
+    """`x @ y` without BLAS, whose rounding of a row depends on its place among the others."""
+    return functools.reduce(operator.iadd, (x[..., k, None] * y[..., None, k, :] for k in range(x.shape[-1])))
 
 
 @functools.cache

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from types import GeneratorType
 from typing import Any, TypeVar
 
+from cutile.common.invariance import mode
 from cutile.grammar.declare import Axes
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
+from cutile.simulator.blas import product_in_order
 
 Results = Sequence[Any]
 Running = Generator[Any, None, Results]
@@ -86,4 +88,6 @@ def by_meaning(interpreter: Interpreter, op: Op, *operands: Any) -> Results:
     declaration = DECLARATIONS[op.name]
     if declaration.meaning is None:
         raise TileError(f"the simulator cannot run {op.name} here", "move it into the stage.launch", op.location)
+    if op.name == "tile.dot" and mode.is_invariant:
+        return [declaration.meaning(op, *operands, multiply=product_in_order)]
     return declaration.evaluate(op, *operands)

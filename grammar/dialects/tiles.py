@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -185,7 +185,7 @@ def dot(op: Op, axes: Axes) -> list[Type]:
 
 
 @dot.means
-def _dot(op: Op, a: Array, b: Array, addend: Array | None = None) -> Array:
+def _dot(op: Op, a: Array, b: Array, addend: Array | None = None, *, multiply: Any = np.matmul) -> Array:
     batch, left, right, over = Contraction.of(op)
     result = op.result.tile
     sizes = joined(operand.tile.shape for operand in op.operands)
@@ -204,7 +204,7 @@ def _dot(op: Op, a: Array, b: Array, addend: Array | None = None) -> Array:
     elif result.dtype.is_integer and op.operands[0].dtype.size == 1:
         product = (x.astype(np.float64) @ y.astype(np.float64)).astype(np.int64).astype(np.int32)  # exact, by BLAS
     else:
-        product = x @ y
+        product = multiply(x, y)
     order = batch + left + right
     product = aligned(product.reshape([sizes[axis] for axis in order]), order, result.axes)
     return np.asarray(product if addend is None else combine(addend, product))

@@ -67,7 +67,7 @@ CALLS = {
 def test_alone_and_in_a_batch(backend, name):
     with ct.batch_invariant():
         whole = CALLS[name](backend, slice(None))
-        for part in (slice(0, 1), slice(1, 2)):
+        for part in (slice(0, 1), slice(1, 2), slice(-1, None)):
             assert_same_bits(CALLS[name](backend, part), whole[part])
 
 
