@@ -33,11 +33,13 @@ def regroup(b: Rewriter, x: Value, source: Sequence[Digit], target: Sequence[Dig
 
 
 def gather(b: Rewriter, tiles: Sequence[Value], axis: str, private: bool = False) -> list[Value]:
-    """Tiles of one layout, with all of an axis in each warp, after one trip through shared memory."""
-    shape, layout = (
-        tuple(sorted(tiles[0].tile.shape, key=lambda side: side[0] == axis)),
-        gathered(layout_of(tiles[0]), axis),
-    )
+    """Tiles of one layout, with all of an axis in each warp, after one trip through shared memory.
+
+    Where lanes hold neighbouring runs along another axis, that one is contiguous there, to keep their banks apart.
+    """
+    given = layout_of(tiles[0])
+    last = next((other for other in given.shape if given.run(other) > 1 and given.threads[0].axis == other), axis)
+    shape, layout = tuple(sorted(tiles[0].tile.shape, key=lambda side: side[0] == last)), gathered(given, axis)
     buffers = scratch.share(b, [(x, BufferType(x.dtype, shape)) for x in tiles], private=private)
     return [scratch.read(b, buffer, laid_out(x, layout)) for x, buffer in zip(tiles, buffers, strict=True)]
 

@@ -23,6 +23,7 @@ from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import WARP, rounded_up, swizzled
 from cutile.lowering.to_layout.algebra import (
     by_warp,
+    coalesced,
     folded,
     in_each_warp,
     laid_out,
@@ -51,6 +52,9 @@ def lower_cross_thread(kernel: Op) -> Op:
         partial = _within_warps(b, op, op.operands[0])
         if op["over"] not in partial.tile.axes:
             return partial
+        is_wide = op.result.tile.count >= 4 * team_of[op] and partial.tile.sizes[op["over"]] > 2
+        if is_wide and team_of[op] <= launch["warps"] * WARP:
+            return _by_shares(b, op, partial, kernel)
         once = all(outer.name != "stage.for" for outer in paths[op])
         private = all_started and once and partial.tile.count * partial.dtype.size <= _LARGEST_PRIVATE
         all_started |= paths[op][-1] is launch
@@ -77,6 +81,20 @@ def _within_warps(b: Rewriter, reduction: Op, x: Value) -> Value:
         shuffled = Layout(threads, layout_of(x).registers)
         x = b.value("hopper.shuffle", x, type=laid_out(x, shuffled), **reduction.attributes)
     return x
+
+
+def _by_shares(b: Rewriter, reduction: Op, partial: Value, kernel: Op) -> Value:
+    """A wide result is shared out among the threads, as each warp would otherwise read all the others' parts."""
+    axis, result, layout = reduction["over"], reduction.result.tile, layout_of(reduction.result)
+    unit = next(digit.axis for digit in layout.registers + layout.threads if digit.axis)
+    shares = coalesced(result.sizes, unit, 4, layout.thread_count)
+    parts = Layout(shares.threads, (*shares.registers, Digit(partial.tile.sizes[axis], axis, 1)))
+
+    def converted(x: Value, to: Layout) -> Value:
+        (op := Op("stage.convert", [x], location=reduction.location)).add_result(laid_out(x, to), x.name)
+        return _moved(b, op, kernel)
+
+    return converted(_within_warps(b, reduction, converted(partial, parts)), layout)
 
 
 def _takes_sectors(tile: ValueType, axis: str | None) -> bool:
