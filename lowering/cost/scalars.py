@@ -51,6 +51,8 @@ class Scalars:
         operands = [self[operand] for operand in op.operands]
         if any(operand is None for operand in operands):
             return None
+        if name in ("popcount", "clz", "bit_reverse", "mulhi"):  # which depend on the width
+            return POINTWISE[name].numpy(*(np.asarray(x).astype(value.dtype.numpy) for x in operands)).astype(np.int64)
         if name in POINTWISE:
             return POINTWISE[name].numpy(*operands)
         return np.where(*operands) if name == "where" else np.asarray(operands[0]).astype(np.int64)

@@ -165,6 +165,21 @@ def test_a_range_counts_as_pythons_does(backend, dtype):
     assert out.tolist() == [folded(i + j for i in range(*x) for j in (0, 1)) for x in bounds[:-1]] + [0]
 
 
+def test_a_binary_search(backend):
+    @ct.kernel(table=ct.read(K), x=ct.read(N), out=ct.write(N))
+    def kernel(table, x, out):
+        for block in ct.blocks({N: 256}):
+            low, high = 0, ct.extent(K)
+            for _ in ct.range(32 - ct.clz(ct.extent(K))):
+                middle = (low + high) // 2
+                is_above = (table[block.at({K: middle})] < x[block]) & (low < high)
+                low, high = ct.where(is_above, middle + 1, low), ct.where(is_above, high, middle)
+            out[block] = low
+
+    table, x = np.arange(0, 300, 3, np.int32), np.arange(-5, 400, dtype=np.int32)
+    assert_array_equal(results(backend, kernel, [table, x], [x * 0])[0], np.searchsorted(table, x))
+
+
 @pytest.mark.parametrize(
     ("loop", "message"),
     [
