@@ -1,7 +1,7 @@
-"""Takes a top-k by the cheapest of three methods. Each is made of loops, so that its code does not grow with k.
+"""Takes a top-k by the cheapest of three methods. Each is made of loops, so that the size of its code has a bound.
 
     v, i = tile.topk (x, indices, present) [over: N, into: J, k: 50]
-    ->  sort:       all of x is sorted in shared memory
+    ->  sort:       all of x goes to shared memory, and is sorted by a bitonic network
         threshold:  the best of each of 2k groups or more are sorted. The k-th of those is a threshold that few
                     elements of x pass, and those few are packed into shared memory and sorted.
         rounds:     stage.for (0, k) { the best of what is left, by two reductions }
@@ -22,12 +22,13 @@ from cutile.lowering.analysis.ir import find
 from cutile.lowering.analysis.liveness import registers_of
 from cutile.lowering.analysis.shared_memory import spare_bytes, team_counts
 from cutile.lowering.analysis.teams import teams
+from cutile.lowering.analysis.uses import users
 from cutile.lowering.diagnostics import note
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import HOPPER, WARP
 from cutile.lowering.to_buffers.unroll_topk import by_rounds, reduced, width_of
 from cutile.lowering.to_layout.shared_sort import SharedList, sort_cost
-from cutile.lowering.to_layout.sort_keys import Key, exceeds, from_key, key_bytes, to_key, yielding
+from cutile.lowering.to_layout.sort_keys import Key, Keys, exceeds, yielding
 from cutile.lowering.transforms.canonicalize import canonicalize
 
 _NEIGHBOURS = 4  # that go into one group, as a thread loads them together
@@ -37,7 +38,7 @@ _SPARE_REGISTERS = 88  # that a thread needs beside its keys, mostly for their p
 def lower_topk(kernel: Op) -> Op:
     if not find(kernel, "tile.topk"):
         return kernel
-    (launch,), sizes = find(kernel, "stage.launch"), teams(kernel)
+    (launch,), sizes, uses = find(kernel, "stage.launch"), teams(kernel), users(kernel)
     counts = team_counts(kernel, sizes, find(kernel, "tile.topk"))
     spare = spare_bytes(kernel) * 3 // 4  # the rest is for reductions and conversions
 
@@ -45,7 +46,9 @@ def lower_topk(kernel: Op) -> Op:
         if op.name != "tile.topk":
             return None
         room = spare // counts[op] // (len(counts) if counts[op] > 1 else 1)  # teams cannot reuse one another's buffers
-        length, subject = _list_length(op, sizes[op], room), f"the top {op['k']} of {op.operands[0].tile}"
+        whole, few = Keys(b, op, indexed=bool(uses[op.results[1]])), Keys(b, op, indexed=True)
+        length = _list_length(op, sizes[op], room, whole.bytes, few.bytes)
+        subject = f"the top {op['k']} of {op.operands[0].tile}"
         if length is None:
             note(kernel, f"{subject} are found one by one, by reductions")
             return by_rounds(b, op)
@@ -53,7 +56,7 @@ def lower_topk(kernel: Op) -> Op:
             kernel,
             f"{subject} are found by {'a threshold and ' * (length < width_of(op))}sorting {length} in shared memory",
         )
-        return _by_sorting(b, op, length, launch, sizes[op])
+        return _by_sorting(b, op, few if length < width_of(op) else whole, length, launch, sizes[op])
 
     return canonicalize(rewrite(kernel, rule))
 
@@ -62,26 +65,28 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _list_length(op: Op, team: int, room: int) -> int | None:
-    """How many keys of each row to sort, or None if rounds are cheaper. Costs are roughly a thread's instructions."""
+def _list_length(op: Op, team: int, room: int, whole_key: int, distinct_key: int) -> int | None:
+    """How many keys of each row to sort, or None if rounds are cheaper. Costs are roughly a thread's instructions.
+
+    A key has so many bytes in a sort of the whole, and so many under a threshold, for which no two may be equal.
+    """
     width, size = width_of(op), op.result.tile.sizes[op["into"]]
     rows = op.result.tile.count // size
     held, whole, few = math.ceil(rows * width / team), _power_of_two(width), _power_of_two(max(2 * op["k"], WARP))
-    longest = room // rows // key_bytes(*(result.dtype for result in op.results))
     costs: dict[int | None, int] = {None: min(op["k"], width) * (9 * held + 100)}
-    if team >= WARP and width > 1 and max(whole, size) <= longest:
-        costs[whole] = sort_cost(rows, whole, team)
+    if team >= WARP and width > 1 and max(whole, size) * rows * whole_key <= room:
+        costs[whole] = sort_cost(rows, whole, team, whole_key)
     partials = few * min(_NEIGHBOURS, math.ceil(rows / 8))  # if lanes lie along the rows, neighbours are in other warps
-    if team >= WARP and few < whole == width and partials <= longest:
-        costs[few] = 2 * sort_cost(rows, few, team) + 25 * held + 400
+    if team >= WARP and few < whole == width and partials * rows * distinct_key <= room:
+        costs[few] = 2 * sort_cost(rows, few, team, distinct_key) + 25 * held + 400
     return min(costs, key=costs.__getitem__)
 
 
-def _by_sorting(b: Rewriter, op: Op, length: int, launch: Op, team: int) -> list[Value]:
+def _by_sorting(b: Rewriter, op: Op, coding: Keys, length: int, launch: Op, team: int) -> list[Value]:
     (x, indices, present), threads = op.operands, launch["warps"] * WARP
-    ascending, nowhere = op.get("ascending", False), b.constant(identity("min", indices.dtype), indices.dtype)
-    padding = to_key(b, b.constant(last_ranked(x.dtype, ascending), x.dtype), nowhere, ascending)
-    keys = [b.math("where", present, *pair) for pair in zip(to_key(b, x, indices, ascending), padding, strict=True)]
+    nowhere = b.constant(identity("min", indices.dtype), indices.dtype)
+    padding = coding.encode(b.constant(last_ranked(x.dtype, coding.ascending), x.dtype), nowhere)
+    keys = [b.math("where", present, *pair) for pair in zip(coding.encode(x, indices), padding, strict=True)]
     by_threshold = length < width_of(op)
     first = _greatest_of_groups(b, keys, op["over"], length) if by_threshold else keys
     shared = SharedList(b, op, padding, length, team, team // threads)
@@ -93,8 +98,7 @@ def _by_sorting(b: Rewriter, op: Op, length: int, launch: Op, team: int) -> list
     launch.attributes["resident"] = max(
         min(launch.get("resident", 1), HOPPER.processor_registers // threads // registers), 1
     )
-    values, found = from_key(b, shared.read(op.result.tile.sizes), x.dtype, indices.dtype, ascending)
-    return [values, b.math("where", b.math("eq", found, nowhere), -1, found)]
+    return coding.decode(shared.read(op.result.tile.sizes))
 
 
 def _greatest_of_groups(b: Rewriter, keys: Key, axis: str, groups: int) -> Key:
@@ -120,7 +124,7 @@ def _sort_passing(b: Rewriter, op: Op, keys: Key, shared: SharedList) -> None:
         ones = b.math("where", passes, 1, 0)
         numbers, count = b.value("tile.cumsum", ones, over=over, any_order=True), reduced(b, ones, [over], "add")
         shared.clear()
-        shared.scatter(keys, b.math("where", passes, b.index(numbers) - 1, -1), {})
+        shared.scatter([keys], [b.math("where", passes, b.index(numbers) - 1, -1)], {})
         shared.sort()
         return [b.math("lt", length, reduced(b, count, list(shared.rows), "max"))]
 

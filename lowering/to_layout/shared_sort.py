@@ -1,38 +1,35 @@
-"""A list of keys in shared memory for each row of a tile, and a stable sort of it, greatest first.
-
-Each key finds its place in a short run by counting those that precede it. Runs are then merged in fours: each key finds
-by binary search how many of each other run precede it. The three searches hide one another's latency.
-"""
+"""A list of keys in shared memory for each row of a tile, which can be sorted, greatest first."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from cutile.grammar.dialects.shapes import joined
 from cutile.grammar.dtypes import I32
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType, ValueType
 from cutile.lowering import scratch
 from cutile.lowering.rewrite import Index, Places, Rewriter, digits, product
-from cutile.lowering.to_layout.sort_keys import Key, exceeds, yielding
+from cutile.lowering.target import swizzled
+from cutile.lowering.to_layout.bitonic_sort import BitonicSort, bitonic_cost
+from cutile.lowering.to_layout.sort_keys import Key
 
-_MOST_HELD = 4  # keys of a thread in one batch of rows
-
-
-def _first_run(length: int) -> int:
-    """It is 16 or 32, whichever gives the length if quadrupled often enough."""
-    return min(length, 16 if length.bit_length() % 2 else 32)
+_MOST_HELD = 16  # keys in a thread's run
 
 
-def _merged_bits(length: int) -> range:
-    """The logarithm of the runs' length before each merge."""
-    return range(_first_run(length).bit_length() - 1, length.bit_length() - 1, 2)
+def _power_below(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
 
 
-def sort_cost(rows: int, length: int, team: int) -> int:
+def _held(rows: int, length: int, team: int) -> int:
+    return min(_power_below(rows * length // team), length, _MOST_HELD)
+
+
+def sort_cost(rows: int, length: int, team: int, key_bytes: int) -> int:
     """Roughly a thread's instructions."""
-    probes = sum(3 * (bits + 1) for bits in _merged_bits(length))
-    return 100 + math.ceil(rows * length / team) * (6 * _first_run(length) + 10 * probes)
+    return 100 + math.ceil(rows * length / team) * bitonic_cost(length, _held(rows, length, team), key_bytes)
 
 
 class SharedList:
@@ -46,12 +43,14 @@ class SharedList:
         self.team, self.blocks, self.rows = team, blocks, topk.result.tile.sizes
         size = max(length, self.rows.pop(self.axis))
         self.sizes = self.rows | {self.axis: size}
-        self.buffers = [b.value("stage.scratch", type=BufferType(x.dtype, tuple(self.sizes.items()))) for x in padding]
+        self.held, shape = _held(math.prod(self.rows.values()), length, team), tuple(self.sizes.items())
+        types = [swizzled(x.dtype, *shape) if self.held > 2 else BufferType(x.dtype, shape) for x in padding]
+        self.buffers = [b.value("stage.scratch", type=type) for type in types]
 
     @property
     def registers(self) -> int:
-        """What a thread needs to sort a row: for each of its keys, three limits and three places beside the key."""
-        return math.ceil(self.length / self.team) * (3 + sum(word.dtype.size for word in self.padding))
+        """What a thread needs to sort a row: each of its keys, and a partner for it."""
+        return max(self.held, self.length // self.team) * sum(word.dtype.size for word in self.padding) // 2
 
     def assign(self, keys: Key, axis: str) -> None:
         """Starts the list with the keys along an axis, and pads it."""
@@ -71,77 +70,53 @@ class SharedList:
         for word, buffer in zip(keys, self.buffers, strict=True):
             self.b.op("stage.write", word, buffer, *scratch.offsets(self.b, buffer))
 
-    def scatter(self, keys: Key, places: Value, starts: Places) -> None:
+    def scatter(self, keys: Sequence[Key], places: Sequence[Value], starts: Places) -> None:
         """Keys whose places are outside the list are dropped. The rows count from their `starts`."""
-        self.b.op("stage.sync")
-        for word, buffer in zip(keys, self.buffers, strict=True):
-            offsets = scratch.offsets(self.b, buffer, starts | {self.axis: places})
-            self.b.op(
-                "stage.scatter", word, buffer, *offsets, vector=1, blocks=self.blocks if self.blocks > 1 else None
-            )
-        self.b.op("stage.sync")
+        b, blocks = self.b, self.blocks if self.blocks > 1 else None
+        b.op("stage.sync")
+        for key, place in zip(keys, places, strict=True):
+            for word, buffer in zip(key, self.buffers, strict=True):
+                offsets = scratch.offsets(b, buffer, starts | {self.axis: place})
+                b.op("stage.scatter", word, buffer, *offsets, vector=1, blocks=blocks)
+        b.op("stage.sync")
 
     def read(self, sizes: Mapping[str, int], start: int = 0) -> Key:
         return [scratch.read(self.b, x, ValueType.of(x.dtype, sizes), {self.axis: start}) for x in self.buffers]
 
     def sort(self) -> None:
         """A few rows at a time, so that the keys that are on the move fit in registers."""
-        batch, room = {}, _MOST_HELD * self.team // self.length
+        batch, room = {}, self.held * self.team // self.length
         for axis, size in self.rows.items():
-            batch[axis] = math.gcd(size, 1 << max(room, 1).bit_length() - 1)
+            batch[axis] = math.gcd(size, _power_below(room))
             room //= batch[axis]
         counts = {axis: self.b.index(size // batch[axis]) for axis, size in self.rows.items()}
 
         def step(i: Index) -> None:
-            _Sort(self, batch, {axis: place * batch[axis] for axis, place in digits(i, counts).items()}).build()
+            rows = _Batch(self, batch, {axis: place * batch[axis] for axis, place in digits(i, counts).items()})
+            BitonicSort(self.b, rows, self.axis, self.length, self.held, len(self.padding)).build()
 
         self.b.loop(0, product(self.b, counts), [], step)
 
 
-class _Sort:
-    """Sorts so many `rows` of a list, from their `starts`."""
+class _Batch(NamedTuple):
+    """So many `rows` of a list, from their `starts`."""
 
-    def __init__(self, shared: SharedList, rows: dict[str, int], starts: Places) -> None:
-        self.b, self.shared, self.starts, self.axis = shared.b, shared, starts, f"{shared.axis}.place"
-        self.place = self.b.iota(self.axis, shared.length)
-        self.type = ValueType.of(I32, rows | {self.axis: shared.length})
+    shared: SharedList
+    rows: dict[str, int]
+    starts: Places
 
-    def build(self) -> None:
-        b, place, run, bits = self.b, self.place, _first_run(self.shared.length), _merged_bits(self.shared.length)
-        own, first = self.at(place), place & -run
+    def for_each_row(self, places: Index) -> Value:
+        sizes = joined([tuple(self.rows.items()), places.value.tile.shape])
+        return self.shared.b.broadcast(places.value, ValueType.of(I32, sizes))
 
-        def count(i: Index, rank: Value) -> list[Value]:
-            precedes = exceeds(b, self.at(first + i), yielding(b, own, first + i < place))
-            return [b.math("where", precedes, b.math("add", rank, 1), rank)]
+    def look_up(self, places: Index, lanes: str) -> Key:
+        b, wanted = self.shared.b, self.for_each_row(places)
+        offsets = scratch.offsets(b, self.shared.buffers[0], self.starts | {self.shared.axis: wanted})
+        along = lanes if lanes in wanted.tile.axes else None
+        return [
+            b.value("stage.lookup", buffer, *offsets, type=wanted.tile.with_dtype(buffer.dtype), lanes=along)
+            for buffer in self.shared.buffers
+        ]
 
-        unroll = max(run // math.ceil(self.type.count / self.shared.team), 1)
-        (rank,) = b.loop(0, run, [b.broadcast(first.value, self.type)], count, unroll=unroll)
-        self.shared.scatter(own, rank, self.starts)
-        b.loop(0, len(bits), [], lambda i: self.merge(2 * i + bits.start))
-
-    def merge(self, bits: Index) -> None:
-        """Merges each four neighbouring runs, whose length is 2 to the `bits`."""
-        b, place, own, run = self.b, self.place, self.at(self.place), 1 << bits
-        others = [b.index(b.math("xor", place & (0 - run), run * i)) for i in (1, 2, 3)]
-        limits = [yielding(b, own, first < place) for first in others]
-
-        def search(i: Index, *passed: Value) -> list[Value]:
-            step = 1 << (bits - 1 - i).max(0)
-            probes = [self.at(step - 1 + x) for x in passed]
-            tests = [exceeds(b, probe, limit) for probe, limit in zip(probes, limits, strict=True)]
-            return [b.math("where", test, step + x, x) for test, x in zip(tests, passed, strict=True)]
-
-        passed = b.loop(0, bits + 1, [b.broadcast(first.value, self.type) for first in others], search)
-        rank = place - (place & run * 3)
-        for x, first in zip(passed, others, strict=True):
-            rank = rank - first + x
-        self.shared.scatter(own, rank.value, self.starts)
-
-    def at(self, places: Index) -> Key:
-        def look_up(buffer: Value) -> Value:
-            offsets = scratch.offsets(self.b, buffer, self.starts | {self.shared.axis: places})
-            return self.b.value(
-                "stage.lookup", buffer, *offsets, type=self.type.with_dtype(buffer.dtype), lanes=self.axis
-            )
-
-        return [*map(look_up, self.shared.buffers)]
+    def scatter(self, keys: Sequence[Key], places: Sequence[Index]) -> None:
+        self.shared.scatter(keys, [self.for_each_row(x) for x in places], self.starts)

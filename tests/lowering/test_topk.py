@@ -72,7 +72,7 @@ def top(x, values, places, *, k, rows=1, level=None):
         (2, 32, 64, None),
         (8, 32, 250, None),
         (8, 2, 1, None),
-        (9, 32, 24, ROUNDS),
+        (9, 32, 24, SORT),
         (40, 1, 16, SORT),
         (50, 1, 100, SORT),
         (50, 1, 4096, THRESHOLD),
@@ -179,14 +179,14 @@ def test_the_best_scores_of_a_product(backend, k):
     assert_ranks(backend, nearest, [a, b], expected((a @ b.T).astype(np.float32), k))
 
 
-def test_the_code_does_not_grow_with_k():
+def test_the_code_stops_growing_once_a_threads_run_is_full():
     def lines(k):
-        x, values, places = np.zeros((1, 8192), np.float32), np.zeros((1, k), np.float32), np.zeros((1, k), np.int32)
+        x, values, places = np.zeros((1, 2 * k), np.float32), np.zeros((1, k), np.float32), np.zeros((1, k), np.int32)
         ir = lower(top.trace(x, values, places, k=k).ir)
         assert not find(ir, "tile.topk")
         return emit(ir).count("\n")
 
-    assert max(lines(512), lines(1024)) <= lines(256)
+    assert lines(4096) <= lines(2048) < 3 * lines(256)
 
 
 def test_ranking_into_an_axis_that_stays_is_refused():
