@@ -88,6 +88,16 @@ class Layout:
 
         return Layout(renamed(self.threads), renamed(self.registers))
 
+    def flipped(self, axis: str, bits: int) -> tuple[int, int] | None:
+        """The bits of the thread index and of the register index that are these bits of the place along an axis."""
+        found, left = [0, 0], bits
+        for i, digits in enumerate((self.threads, self.registers)):
+            for weight, (size, along, stride) in weighted(digits):
+                if along == axis and (weight * size * stride).bit_count() == 1:
+                    found[i] |= bits // stride % size * weight
+                    left &= ~((size - 1) * stride)
+        return None if left or axis not in self.shape else (found[0], found[1])
+
     def run(self, axis: str | None) -> int:
         """How many leading registers hold neighbours along `axis`."""
         first = self.registers[0] if self.registers else Digit(1)

@@ -135,6 +135,21 @@ def take(op: Op, axes: Axes) -> Sequence[Type]:
 take.means(tiles.taken_from)
 
 
+@declare("hopper.butterfly", "x", {"axis": str, "flips": int}, since="layout")
+def butterfly(op: Op, axes: Axes) -> list[Type]:
+    """Place `i` along an axis gets place `i ^ flips`. Each bit that flips is one of a register's or a lane's number."""
+    x = op.operands[0].tile
+    if x.layout is None or (found := x.layout.flipped(op["axis"], op["flips"])) is None or found[0] >= 32:
+        raise TileError(f"hopper.butterfly cannot flip {x} within a warp", "use a tile.take")
+    return [x]
+
+
+@butterfly.means
+def _butterfly(op: Op, x: Array) -> Array:
+    type = op.result.tile
+    return np.asarray(x.take(np.arange(type.sizes[op["axis"]]) ^ op["flips"], type.axes.index(op["axis"])))
+
+
 @declare("hopper.fold", "x", {"over": str, "by": Combiner}, typed=True, since="layout")
 def fold(op: Op, axes: Axes) -> list[Type]:
     """Reduces the places along an axis that each thread holds. The axis keeps one place for each thread along it."""

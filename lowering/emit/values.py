@@ -130,6 +130,17 @@ def _slide(w: Writer, op: Op) -> None:
     w.compute(op.result, lambda: f"cute.arch.shuffle_sync({w.element(x)}, (thread + {lanes % WARP}) & 31)")
 
 
+@translates("hopper.butterfly")
+def _butterfly(w: Writer, op: Op) -> None:
+    x, (lanes, registers) = op.operands[0], layout_of(op.result).flipped(op["axis"], op["flips"]) or (0, 0)
+
+    def element() -> str:
+        own = f"{w[x]}[r ^ {registers}]" if registers else w.element(x)
+        return f"cute.arch.shuffle_sync_bfly({own}, {lanes})" if lanes else own
+
+    w.compute(op.result, element)
+
+
 @translates("hopper.permute")
 def _permute(w: Writer, op: Op) -> None:
     x, layout, (axis,) = op.operands[0], layout_of(op.result), op.result.tile.axes

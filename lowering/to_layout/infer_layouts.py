@@ -206,6 +206,8 @@ class _Inference:
                     tied.append(other)
         accesses = [Access.of(op) for member in tied for op in self.accesses.get(member, ())]
         hints = [*(access.unit_axis for access in accesses), *map(self.units.get, tied), value.tile.axes[-1]]
+        if not any(hints[:-1]) and not any(x in self.scanned for x in tied) and (layout := self.inherited(tied)):
+            return layout
         unit = next(axis for axis in hints if axis)
         runs = [(aligned_elements(x, self.axes), x.tensor.dtype.size) for x in accesses if x.unit_axis == unit]
         whole = [run for run, size in runs if run * size == HOPPER.vector_bytes]  # longer runs would split sectors
@@ -217,6 +219,17 @@ class _Inference:
         for axis in sorted({axis for x in tied for axis in self.scanned.get(x, ())} - {unit}):
             layout = in_runs(layout, axis)
         return layout
+
+    def inherited(self, tied: list[Value]) -> Layout | None:
+        """The layout of a tile of their shape that some tiles are built up from, after it has lost an axis."""
+        shape, sources, seen = tied[0].tile.shape, list(tied), set(tied)
+        for x in sources:
+            if x.tile.shape == shape and x in self.chosen:
+                return self.chosen[x]
+            if (op := x.source) and (is_pointwise(op) or _keeps_layout(op)):
+                sources += [y for y in op.operands if is_tile(y.type) and y not in seen]
+                seen.update(op.operands)
+        return None
 
     def for_gather(self, source: Op) -> Layout | None:
         """A warp's lanes have a box each for TMA. Otherwise the fillers share out the buffer's lines."""

@@ -1,7 +1,8 @@
 """Picks elements out of a tile by the shortest way that its layout allows.
 
     y = tile.take (x, i) [axes: [N]]
-    ->  hopper.take (x, i), by selects and shuffles, if N lies in a warp
+    ->  hopper.butterfly (x), if i is known to be the place with some bits flipped, and no element leaves its warp
+        hopper.take (x, i), by selects and shuffles, if N lies in a warp
         tile.reduce (where(iota == i, x, 0)), if it does not, and each row gives one element
         stage.lookup (x in shared memory, i), otherwise
 
@@ -13,13 +14,16 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType, ValueType
 from cutile.lowering import scratch
+from cutile.lowering.analysis.constants import known_elements
 from cutile.lowering.analysis.integers import Integers
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
-from cutile.lowering.target import swizzled
+from cutile.lowering.target import WARP, swizzled
 from cutile.lowering.to_layout.algebra import by_warp, laid_out, layout_of
 from cutile.lowering.to_layout.building import as_words, from_words, in_layout
 
@@ -44,6 +48,8 @@ def _rule(b: Rewriter, op: Op) -> Replacement:
     if op.name != "tile.take":
         return None
     (x, *indices), type = op.operands, op.result.tile
+    if (flips := _flips(op)) is not None:
+        return b.value("hopper.butterfly", x, axis=op["axes"][0], flips=flips) if flips else x
     in_warps = _stays_in_warps(x, op["axes"], type) and (is_one_a_row(op) or _is_short(x, op["axes"]))
     with in_layout(b, layout_of(x)):
         words = as_words(b, x) if x.dtype is BOOL or (is_one_a_row(op) and not in_warps) else x
@@ -57,6 +63,18 @@ def _rule(b: Rewriter, op: Op) -> Replacement:
             taken = _by_lookup(b, words, places, type.with_dtype(words.dtype))
         taken = b.math("where", inside, taken, 0) if inside else taken
         return taken if words is x else from_words(b, taken, x.dtype)
+
+
+def _flips(take: Op) -> int | None:
+    """The bits by which each place differs from the one that it takes, if all agree, and those are a warp's."""
+    (x, index, *others), axis = take.operands, take["axes"][0]
+    if others or x.type != take.result.type or x.dtype is BOOL or index.tile.shape != ((axis, x.tile.sizes[axis]),):
+        return None
+    places = known_elements(index)
+    if places is None or len(flips := set((places ^ np.arange(len(places))).tolist())) > 1:
+        return None
+    found = layout_of(x).flipped(axis, bits := int(flips.pop()))
+    return bits if found and found[0] < WARP else None
 
 
 def _stays_in_warps(x: Value, axes: tuple[str, ...], result: ValueType) -> bool:

@@ -109,6 +109,9 @@ def sort(x, values, places, *, tile, descending):
         ("u64", 100, (2, 128), False),
         ("i32", 6, (32, 8), False),
         ("f32", 1, (4, 1), False),
+        ("f16", 2000, (1, 2048), True),
+        ("e5m2", 20, (64, 32), False),
+        ("bf16", 200, (3, 256), False),
         ("bf16", 7, (64, 8), False),
     ],
     ids=str,
@@ -120,6 +123,35 @@ def test_a_sort_is_stable(backend, dtype, width, tile, descending):
     order = width - 1 - np.argsort(wide[:, ::-1], 1, "stable")[:, ::-1] if descending else np.argsort(wide, 1, "stable")
     assert_array_equal(places, order)
     assert_array_equal(values.astype(wide.dtype), np.take_along_axis(wide, order, 1))
+
+
+@pytest.mark.parametrize(("dtype", "descending"), [("f32", False), ("f64", True), ("u32", True), ("bf16", False)])
+def test_a_sort_of_values_alone(backend, dtype, descending):
+    @ct.kernel(x=ct.read(M, N), out=ct.write(M, N))
+    def kernel(x, out):
+        for block in ct.blocks({M: 8, N: 256}):
+            out[block] = x[block].sort(N, descending)[0]
+
+    x = awkward(dtype, 9, 200)
+    out, x = (y.astype(np.float64) for y in (*results(backend, kernel, [x], [np.zeros_like(x)]), x))
+    assert_array_equal(out, np.sort(x)[:, :: -1 if descending else 1])
+    assert (np.signbit(out) & (out == 0)).sum() == (np.signbit(x) & (x == 0)).sum()
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(np.float32, 128), (np.int8, 32), (np.int64, 2048)])
+def test_a_butterfly_stays_in_its_warp(backend, dtype, width):
+    masks = 1, 2, 8, 19, width // 2, width - 1
+
+    @ct.kernel(x=ct.read(M, N), out=ct.write(J, M, N))
+    def kernel(x, out):
+        for block in ct.blocks({M: 4096 // width}):
+            for j, mask in enumerate(masks):
+                out[block.at({J: j})] = x[block].take(N, ct.arange(N, width) ^ mask)
+
+    x = np.arange(5 * width).reshape(5, width).astype(dtype)
+    (out,) = results(backend, kernel, [x], [np.zeros((6, *x.shape), dtype)])
+    assert_array_equal(out, [x[:, np.arange(width) ^ mask] for mask in masks])
+    assert width > 128 or not find(lower(kernel.trace(x, out).ir), "stage.lookup")
 
 
 @ct.kernel(a=ct.read(B, T, U), b=ct.read(B, T, N), x=ct.write(B, T, N))
