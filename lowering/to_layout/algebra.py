@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from cutile.grammar.dialects.packing import regrouping
 from cutile.grammar.layout import Digit, Layout, coordinate, weighted
@@ -78,16 +78,18 @@ def column_parts(layout: Layout) -> int:
     return math.prod(digit.size for digit in layout.threads[1:] if digit.axis == layout.threads[0].axis)
 
 
-def coalesced(sizes: Mapping[str, int], unit: str, run: int, team: int) -> Layout:
+def coalesced(sizes: Mapping[str, int], unit: str, run: int, team: int, combined: Collection[str] = ()) -> Layout:
     """Each thread has `run` neighbours along `unit`, and a warp's lanes follow on.
 
-    Warps go to the other axes first, so that a reduction along `unit` stays within a warp if it can.
+    Warps go to the other axes first, so that a reduction along `unit` stays within a warp if it can. If only other
+    axes are `combined`, those get threads last.
     """
     covered = dict.fromkeys(sizes, 1) | {unit: math.gcd(run, sizes[unit])}
     registers, threads, left = [Digit(covered[unit], unit, 1)], [], team
     others = [axis for axis in reversed(list(sizes)) if axis != unit]
-    even = [(unit, WARP), *((axis, team & -team) for axis in (*others, unit))]
-    for axis, most in even + [(axis, team) for axis in (*others, unit)]:
+    order = sorted((*others, unit), key=lambda axis: axis in combined and unit not in combined)
+    even = [(unit, WARP), *((axis, team & -team) for axis in order)]
+    for axis, most in even + [(axis, team) for axis in order]:
         count = math.gcd(sizes[axis] // covered[axis], left, most)
         if count.bit_count() == 1 or team // left >= WARP:
             threads.append(Digit(count, axis, covered[axis]))

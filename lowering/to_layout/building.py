@@ -12,7 +12,8 @@ from cutile.grammar.types import BufferType, ValueType
 from cutile.lowering import scratch
 from cutile.lowering.analysis.ir import is_tile
 from cutile.lowering.rewrite import Rewriter
-from cutile.lowering.to_layout.algebra import gathered, laid_out, layout_of, regrouped
+from cutile.lowering.target import HOPPER
+from cutile.lowering.to_layout.algebra import gathered, laid_out, layout_of, regrouped, vectorised
 
 
 @contextmanager
@@ -35,11 +36,15 @@ def regroup(b: Rewriter, x: Value, source: Sequence[Digit], target: Sequence[Dig
 def gather(b: Rewriter, tiles: Sequence[Value], axis: str, private: bool = False) -> list[Value]:
     """Tiles of one layout, with all of an axis in each warp, after one trip through shared memory.
 
-    Where lanes hold neighbouring runs along another axis, that one is contiguous there, to keep their banks apart.
+    Where lanes hold neighbouring vectors along another axis, that one is contiguous there, to keep their banks apart.
     """
-    given = layout_of(tiles[0])
-    last = next((other for other in given.shape if given.run(other) > 1 and given.threads[0].axis == other), axis)
-    shape, layout = tuple(sorted(tiles[0].tile.shape, key=lambda side: side[0] == last)), gathered(given, axis)
+    given, layout = layout_of(tiles[0]), gathered(layout_of(tiles[0]), axis)
+    last = given.threads[0].axis
+    if last != axis and given.run(last) * tiles[0].dtype.size >= HOPPER.vector_bytes:
+        layout = vectorised(layout, last)
+    else:
+        last = axis
+    shape = tuple(sorted(tiles[0].tile.shape, key=lambda side: side[0] == last))
     buffers = scratch.share(b, [(x, BufferType(x.dtype, shape)) for x in tiles], private=private)
     return [scratch.read(b, buffer, laid_out(x, layout)) for x, buffer in zip(tiles, buffers, strict=True)]
 

@@ -96,6 +96,7 @@ class _Inference:
         }
         self.units: dict[Value, str] = {}  # the contiguous axis of the buffer that a tile is read from or written to
         self.scanned: defaultdict[Value, set[str]] = defaultdict(set)  # the axes along which order matters
+        self.combined: defaultdict[Value, set[str]] = defaultdict(set)  # those that are reduced or scanned
         self.chosen: dict[Value, Layout] = {}
         self.cheap: set[Value] = set()
         self.edges: defaultdict[Value, list[tuple[int, Value, Derive]]] = defaultdict(list)
@@ -164,6 +165,7 @@ class _Inference:
         first = next((x for x in whole if x not in self.cheap), whole[0])
         for part in (*op.results, *(x for x in tiles if x is not first)):
             self.cover(first, part)
+        self.combined[first].update(op.get("axes") or [op["over"]])
         if op.name not in ("tile.reduce", "tile.take") and not op.get("any_order"):
             self.scanned[first if op.name == "tile.fold" else op.result].add(op["over"])
 
@@ -215,7 +217,8 @@ class _Inference:
         run = min(whole) if whole else max((run for run, _ in runs), default=usual)
         if any((op := made_by(x, "stage.lookup")) and unit in op.operands[-1].tile.axes for x in tied):
             run = 1  # as each element is read alone, neighbours in a thread would meet bank conflicts
-        layout = coalesced(value.tile.sizes, unit, run, self.team_of[value])
+        combined = {axis for x in tied for axis in self.combined.get(x, ())}
+        layout = coalesced(value.tile.sizes, unit, run, self.team_of[value], combined)
         for axis in sorted({axis for x in tied for axis in self.scanned.get(x, ())} - {unit}):
             layout = in_runs(layout, axis)
         return layout

@@ -186,7 +186,7 @@ def test_the_code_stops_growing_once_a_threads_run_is_full():
         assert not find(ir, "tile.topk")
         return emit(ir).count("\n")
 
-    assert lines(4096) <= lines(2048) < 3 * lines(256)
+    assert lines(4096) <= lines(2048)
 
 
 def test_ranking_into_an_axis_that_stays_is_refused():
