@@ -22,7 +22,8 @@ from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Projection, TensorType, ValueType, binds
 from cutile.lowering.analysis.index_widths import Sum, Widths
 from cutile.lowering.analysis.integers import affine_form, reaches_edge
-from cutile.lowering.analysis.ir import constant_of
+from cutile.lowering.analysis.ir import constant_of, made_by
+from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.rewrite import Index, Rewriter, digits, product
 from cutile.lowering.to_loops.block_level import block_level
 from cutile.lowering.to_loops.narrow_indices import FAR_OUTSIDE, project, tamed
@@ -62,6 +63,8 @@ class _Windows:
         self.regions: dict[Value, Region] = {}
         self.values: dict[Value, Value] = {}
         self.walked: list[tuple[str, Value]] = []  # the axes of the walks now open, with their counters
+        self.stepped: dict[Value, Window] = {}  # by a walk's counter, a step's window, if it walks one axis
+        self.varying: set[Value] = set()  # the arguments of walks and of inner levels
         self.limited: dict[Value, list[Value]] = {}  # regions whose walks take only some steps
 
     def level(self, op: Op) -> None:
@@ -76,6 +79,7 @@ class _Windows:
             for (axis, size), position in zip(tiles.items(), body.arguments, strict=True):
                 region[axis] = named(self.window(op.operands[0], axis).cut(b.index(position), size), axis)
             self.regions[op.body.arguments[0]] = region
+            self.varying.update(body.arguments)
             self.block(op.body)
         b.location = op.location
         attributes = {
@@ -166,10 +170,12 @@ class _Windows:
             counter.named(f"{'_'.join(tiles)}_step")
             for axis, position in digits(counter if mirror is None else mirror - counter, counts).items():
                 window = self.window(op.operands[0], axis).cut(position, tiles[axis])
-                region[axis] = named(replace(window, steps=(*window.steps, counter.value)), axis)
+                window = named(replace(window, steps=(*window.steps, counter.value)), axis)
+                region[axis] = self.stepped[counter.value] = window
             self.regions[op.body.arguments[0]] = region
             for old, new, result in zip(op.body.arguments[1:], carried, op.results, strict=True):
                 self.values[old], new.name = new, result.name or old.name
+            self.varying.update([counter.value, *carried])
             self.walked += [(axis, counter.value) for axis in tiles]
             self.block(op.body)
             del self.walked[-len(tiles) :]
@@ -258,9 +264,25 @@ class _Windows:
         value = b.broadcast(b.cast(b.cast(value, tensor.dtype), _stored(tensor.dtype)), type)
         own = {axis: place.steps for axis, place in region.items() if isinstance(place, Window)}
         apart = all(axis in tensor.dims and step in own.get(axis, ()) for axis, step in self.walked)
+        apart = apart or any(self.numbers_steps(region[dim]) for dim in tensor.dims if isinstance(dim, str))
         anywhere = hides or not own.keys() >= set(tensor.axes)
         attributes = {"again": not apart or None, "anywhere": anywhere or None, **_attributes(access)}
         return b.op(op.name.replace("tile", "stage"), value, *access.operands, **attributes).results
+
+    def numbers_steps(self, index: Window | Value) -> bool:
+        """Whether an index is a scalar `start // size` of the one open walk's tile, plus what no step changes."""
+        if len(self.walked) != 1 or not isinstance(index, Value) or index.tile.shape:
+            return False
+        window = self.stepped[self.walked[0][1]]
+
+        def changes(term: Value) -> bool:
+            return any(x in self.varying or made_by(x, "stage.load", "stage.atomic") for x in ancestry([term]))
+
+        terms = [term for term in affine_form(index).terms if isinstance(term, Value) and changes(term)]
+        quotient = made_by(terms[0], "math.floordiv") if len(terms) == 1 else None
+        if quotient is None or not 0 < (constant_of(quotient.operands[1]) or 0) <= (window.size or 0):
+            return False
+        return affine_form(quotient.operands[0]) == affine_form(window.start.value)
 
 
 def _addable(b: Rewriter, bound: Value) -> Index:

@@ -202,3 +202,26 @@ def test_refusals(loop, message):
 
     with pytest.raises(ct.TileError, match=message):
         kernel(np.zeros(9, np.int32))
+
+
+@pytest.mark.parametrize(
+    ("place", "is_apart"),
+    [
+        (lambda step, seen: step.start(N) // 32 + step.start(M) * 9, True),
+        (lambda step, seen: step.start(N) // 64, False),
+        (lambda step, seen: step.start(N) // 32 + ct.arange(K, 2), False),
+        (lambda step, seen: step.start(N) // 32 - seen, False),
+        (lambda step, seen: step.within(N, 40).start(N) // 32, False),
+    ],
+)
+def test_stores_at_a_steps_number_need_no_order(place, is_apart):
+    @ct.kernel(x=ct.read(M, N), out=ct.write(K))
+    def kernel(x, out):
+        for block in ct.blocks({M: 1}):
+            seen = 0
+            for step in block.walk({N: 32}):
+                out[step.at({K: place(step, seen)})] = x[step].sum(N)
+                seen = seen + 1
+
+    ir = lower(kernel.trace(np.zeros((2, 200), np.float32), np.zeros(20, np.float32)).ir, "loops")
+    assert [store.get("again", False) for store in find(ir, "stage.store")] == [not is_apart]
