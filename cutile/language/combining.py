@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,9 @@ Combine = Callable[[Any, Any], Any]
 
 def combined(combine: Combine, earlier: Sequence[Tile], later: Sequence[Tile]) -> list[Tile]:
     """What a user's function makes of two states, with any Python number in the type of its member."""
+    if inspect.isfunction(combine) and combine.__code__.co_argcount - len(combine.__defaults__ or ()) > 2:
+        message = f"the combine takes {combine.__code__.co_argcount} arguments, but is given two tuples"
+        raise TileError(message, "write it as lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1])")
     given = combine(tuple(earlier), tuple(later))
     if not isinstance(given, tuple | list) or len(given) != len(later):
         raise TileError(

@@ -25,7 +25,7 @@ def _unary(name: str) -> Callable[[TileLike], Tile]:
     def function(x: TileLike) -> Tile:
         return pointwise(name, x)
 
-    function.__name__, function.__doc__ = name, f"`{name}` of each element."
+    function.__name__, function.__qualname__, function.__doc__ = name, name, f"`{name}` of each element."
     return function
 
 

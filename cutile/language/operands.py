@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import EllipsisType
+from typing import NoReturn
 
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
@@ -62,6 +63,15 @@ class Operand(Guiding):
         elif self.type.access == "accumulate" and self.type.op == "add":
             raise TileError(*_only_combined(self))
         self._store(self._unfused(region), self._stored(stored))
+
+    def __add__(self, offsets: object) -> NoReturn:
+        name = self.value.name
+        raise TileError(
+            f"{name} is an operand, not a pointer or a tile",
+            f"load with {name}[block], or gather with {name}[block.at({{axis: indices}})]",
+        )
+
+    __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __add__
 
     fetch_add, fetch_max, fetch_min = _fetching("add"), _fetching("max"), _fetching("min")
     fetch_and, fetch_or, fetch_xor = _fetching("and"), _fetching("or"), _fetching("xor")

@@ -102,6 +102,8 @@ AxisLike = Axis | str
 def name_of(axis: object) -> str:
     if isinstance(axis, Axis):
         return axis.name
+    if isinstance(axis, int):
+        raise TileError(f"{axis} is not an axis, as axes have names and no order", "name one, as in x.sum(N)")
     if not isinstance(axis, str) or not _NAME.fullmatch(axis):
         raise TileError(f"{axis!r} is not an axis", 'make axes with ct.axes("M N"), from letters, digits and _')
     return axis

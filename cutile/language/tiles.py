@@ -207,6 +207,9 @@ class Unusable(Tile):
 def operand(x: object) -> TileLike:
     """`x` as a tile or a plain Python number."""
     found = x if isinstance(x, Tile) else as_number(x)
+    if isinstance(x, tuple):
+        message = "a tile or a number is needed here, not tuple"
+        raise TileError(message, "unpack it, as in values, indices = x.sort(N)")
     if found is None:
         raise TileError(
             f"a tile or a number is needed here, not {type(x).__name__}",

@@ -21,6 +21,7 @@ from cutile.language.python_state.accesses import RECORDING, Accesses
 from cutile.language.python_state.watcher import Watcher, note_entry
 from cutile.language.specs import TileSpec
 from cutile.language.tiles import Tile
+from cutile.language.unknown import explained
 
 
 def trace(
@@ -67,6 +68,8 @@ def trace(
             raise excuse from None
         if isinstance(error, TileError):
             error.at(_users_line(error, state))
+        elif isinstance(error, TypeError) and (better := explained(error)):
+            raise better.at(_users_line(error, state)).with_traceback(error.__traceback__) from None
         raise
     finally:
         ACTIVE.reset(token)
@@ -93,7 +96,7 @@ def _arguments(
     return [known[x.name] for x in parameters if x.kind < x.VAR_POSITIONAL]
 
 
-def _users_line(error: TileError, state: Trace) -> Location | None:
+def _users_line(error: Exception, state: Trace) -> Location | None:
     location, entry = state.scope.location, error.__traceback__
     while entry:
         if not is_ours(entry.tb_frame):

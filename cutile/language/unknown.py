@@ -1,8 +1,11 @@
-"""What to write instead of a name that the language lacks: a slip, or a name from Triton, NumPy or PyTorch."""
+"""What to write instead of a name that the language lacks: a slip, or one from Triton, NumPy or PyTorch."""
 
 from __future__ import annotations
 
+import inspect
+import re
 import sys
+import traceback
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
@@ -83,6 +86,10 @@ class UnknownName(TileError, AttributeError):
     """It is an `AttributeError` too, so that `hasattr` and `import` work as usual."""
 
 
+class WrongArguments(TileError, TypeError):
+    """It is a `TypeError` too, as Python's own would be."""
+
+
 class Guiding:
     """A class whose instances answer an unknown attribute with what to write instead."""
 
@@ -104,6 +111,21 @@ def refuse(what: str, owner: object, name: str) -> NoReturn:
         raise UnknownName(f"{what} has no {name}", f"use {elsewhere[name]}")
     fix = COUNTERPARTS.get(name) or suggestion(name, _public(owner), "see docs/language.md and docs/triton.md")
     raise UnknownName(f"{what} has no {name}", fix)
+
+
+def explained(error: TypeError) -> WrongArguments | None:
+    """Python's error for a call that does not fit one of the language's functions, with that function's parameters."""
+    called = re.match(r"(?:\w+\.)?(\w+)\(\) (got|missing|takes) ", str(error))
+    frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+    name = called[1] if called else ""
+    for owner in (sys.modules["cutile"], *Guiding.__subclasses__()):
+        function = vars(owner).get(name)
+        is_users = inspect.isfunction(own := frame.f_globals.get(name)) and own is not function
+        if inspect.isfunction(function) and str(error).startswith(f"{function.__qualname__}()") and not is_users:
+            parameters = inspect.signature(function).parameters.values()
+            bare = inspect.Signature([x.replace(annotation=x.empty) for x in parameters if x.name != "self"])
+            return WrongArguments(str(error), f"call it as {name}{bare}")
+    return None
 
 
 def _public(owner: object) -> list[str]:

@@ -27,6 +27,8 @@ def check_ptx(code: str, inputs: Sequence[DType], outputs: Sequence[DType]) -> N
             raise TileError(f"PTX has no register for {dtype}", "use a type of 16 bits or more, and cast or bitcast")
     if not re.fullmatch(r"[ -~\t\n]*", code):
         raise TileError(f"the PTX {shorten(ascii(code))} is not plain ASCII", "remove the other characters")
+    if not re.sub(r"//.*", "", code).rstrip().endswith((";", "}")):
+        raise TileError("the PTX does not end in a semicolon or a brace", "end each instruction with a semicolon")
     known = [f"${number}" for number in range(len(outputs) + len(inputs))]
     used = re.findall(r"\$\w*", code)
     fix = (

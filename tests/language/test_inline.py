@@ -71,7 +71,7 @@ def test_a_file_holds_the_ptx_and_finds_the_meaning_by_it():
     text = to_text(applying(fast_tanh).trace(x).ir)
     ct.parse(text)(x)
     assert_allclose(x, np.tanh(1), rtol=1e-6)
-    stranger = ct.parse(text.replace("tanh.approx.f32 $0, $1;", "abs.f32 $0, $1; // ') \\n print('x"))
+    stranger = ct.parse(text.replace("tanh.approx.f32 $0, $1;", "abs.f32 $0, $1; // ') \\n print('x;"))
     compile(emit(lower(stranger.ir)), "emitted.py", "exec")
     with pytest.raises(ct.TileError, match="nothing has declared its NumPy meaning"):
         stranger(x)
@@ -90,6 +90,7 @@ def test_a_derivative_is_not_run_in_the_forward_pass():
         (("abs.f32 %0, %1;", ct.float32, ct.float32), r"never sets \$0"),
         (("abs.f32 $0, ${1};", ct.float32, ct.float32), "none of its operands"),
         (("abs.f32 $0, $1;\0", ct.float32, ct.float32), "not plain ASCII"),
+        (("abs.f32 $0, $1", ct.float32, ct.float32), "does not end in a semicolon"),
         (("abs.s16 $0, $1;", ct.int8, ct.int8), "no register for int8"),
         (("mov.u32 $0, %clock;", (), ct.uint32), "needs an input"),
         (("abs.f32 $0, $1;", np.float32, ct.float32), "not an element type"),

@@ -26,6 +26,12 @@ from cutile.language.unknown import COUNTERPARTS
         (lambda x, block: x.atomic_add(block, 1), "fetch_add"),
         (lambda x, block: x.sum(M), "use ct.sum"),
         (lambda x, block: block.indices(M), "did you mean index"),
+        (lambda x, block: x[block].sum(axis=0), "call it as sum(x, over)"),
+        (lambda x, block: block.within(M, end=3), "call it as within(axis, start=None, stop=None)"),
+        (lambda x, block: x[block].cumsum(-1), "axes have names"),
+        (lambda x, block: x + block.index(M), "not a pointer"),
+        (lambda x, block: x[block].sort(M), "values, indices ="),
+        (lambda x, block: ct.scan(lambda a, b, c, d: (a, b), (x[block], 1), M), "is given two tuples"),
     ],
 )
 def test_the_nearest_thing_is_named(ask, fix):
@@ -37,6 +43,21 @@ def test_the_nearest_thing_is_named(ask, fix):
     with pytest.raises(ct.TileError, match=re.escape(fix)) as raised:
         kernel(np.zeros(4, np.float32))
     assert (raised.value.location.file, raised.value.location.line) == (__file__, ask.__code__.co_firstlineno)
+
+
+def dot(a, b):
+    return a * b
+
+
+def test_a_users_own_function_keeps_its_error():
+    @ct.kernel(x=ct.update(M))
+    def kernel(x):
+        for block in ct.blocks({M: 4}):
+            x[block] = dot(x[block])
+
+    with pytest.raises(TypeError) as raised:
+        kernel(np.zeros(4, np.float32))
+    assert not isinstance(raised.value, ct.TileError)
 
 
 def test_python_still_sees_an_absent_attribute():
