@@ -30,7 +30,7 @@ from cutile.language.unknown import COUNTERPARTS
         (lambda x, block: block.within(M, end=3), "call it as within(axis, start=None, stop=None)"),
         (lambda x, block: x[block].cumsum(-1), "axes have names"),
         (lambda x, block: x + block.index(M), "not a pointer"),
-        (lambda x, block: x[block].sort(M), "values, indices ="),
+        (lambda x, block: ct.exp(x[block].sort(M)), "values, indices ="),
         (lambda x, block: ct.scan(lambda a, b, c, d: (a, b), (x[block], 1), M), "is given two tuples"),
     ],
 )
