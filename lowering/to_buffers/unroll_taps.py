@@ -11,9 +11,10 @@ from __future__ import annotations
 from functools import partial, reduce
 
 from cutile.grammar.dialects.tiles import identity
-from cutile.grammar.nodes import Op, Value
+from cutile.grammar.nodes import Op, Value, axes_of
 from cutile.grammar.types import ValueType
-from cutile.lowering.analysis.ir import constant_of, has_trait, is_movable, is_pointwise, is_tile, made_by, maker
+from cutile.lowering.analysis.integers import Integers
+from cutile.lowering.analysis.ir import constant_of, find, has_trait, is_movable, is_pointwise, is_tile, made_by, maker
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 
 _MOST_TAPS = 8  # along one axis
@@ -21,7 +22,17 @@ _MOST_LOOKUPS = 64
 
 
 def unroll_taps(kernel: Op) -> Op:
-    return rewrite(kernel, _rule)
+    rewrite(kernel, _rule)
+    places, integers = {x for op in find(kernel, "stage.lookup") for x in op.operands}, Integers(axes_of(kernel))
+
+    def unclamped(b: Rewriter, op: Op) -> Replacement:
+        """A real tap stays within the window, so that its places are a constant away from those of the others."""
+        if op.name != "math.min" or op.result not in places:
+            return None
+        place, last = map(integers.of, op.operands)
+        return b.broadcast(op.operands[0], op.result.tile) if place.high <= last.low else None
+
+    return rewrite(kernel, unclamped) if places else kernel
 
 
 def _rule(b: Rewriter, op: Op) -> Replacement:
