@@ -77,7 +77,6 @@ class Grid:
             if source.get("delivery") == "tma"
             and len(buffer.shape) == 2
             and "piece" not in source.attributes
-            and "limits" not in source.attributes
             and axis not in self.varying_in_cluster(source.operands)
             and buffer.shape[0][1] % (8 * math.prod(cluster[x] for x in {axis, *source.get("multicast", ())})) == 0
         ]

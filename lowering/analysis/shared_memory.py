@@ -63,3 +63,13 @@ def place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
                 new = new._replace(start=rounded_up(old.start + old.size, alignment(buffer.result.buffer)))
         placed[buffer] = new
     return {op: place.start for op, place in placed.items()}, max(place.start + place.size for place in placed.values())
+
+
+def deepened(kernel: Op, spare: int) -> tuple[dict[Op, int], int]:
+    """The depths of the rings that have none yet, if the shallowest take some spare bytes first, and what is left."""
+    depths = {ring: ring["least"] for ring in find(kernel, "stage.ring") if "depth" not in ring.attributes}
+    while growing := [ring for ring, depth in depths.items() if depth < ring["most"] and slot_bytes(ring) <= spare]:
+        ring = min(growing, key=depths.__getitem__)
+        depths[ring] += 1
+        spare -= slot_bytes(ring)
+    return depths, spare

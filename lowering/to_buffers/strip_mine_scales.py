@@ -1,8 +1,8 @@
 """Stages for several steps at once the columns that a walk takes one by one from a matrix, as it does block scales.
 
     for i: d = mma (...); acc += d * stage.load (scales, m, i) [axes: [M, none]]
-    ->  for j: columns = stage.hold (stage.load (scales, m, 16 * j) [axes: [M, columns]])
-               for i in the jth 16: d = mma (...); acc += d * stage.read (columns, 0, i - 16 * j)
+    ->  for j: columns = stage.hold (stage.load (scales, m, 8 * j) [axes: [M, columns]])
+               for i in the jth 8: d = mma (...); acc += d * stage.read (columns, 0, i - 8 * j)
 
 A column alone would cost a whole sector for each element. The steps wait for their products anyway, so no overlap is
 lost between the strips.
@@ -27,7 +27,7 @@ from cutile.lowering.target import HOPPER
 from cutile.lowering.transforms.dce import dce
 
 _COLUMNS = "strip.columns"
-_STRIP_BYTES = 64  # of each row
+_STRIP_BYTES = HOPPER.sector_bytes  # of each row
 
 
 def strip_mine_scales(kernel: Op) -> Op:
@@ -111,4 +111,4 @@ def _in_strips(b: Rewriter, loop: Op, paces: dict[Op, int], steps: int) -> list[
         b.location = loop.location
         return results
 
-    return b.loop(start // steps, stop.max(0).ceil_divide(steps), loop.operands[2:], strip, **loop.attributes)
+    return b.loop(start // steps, stop.max(0).ceil_divide(steps), loop.operands[2:], strip, depth=2, **loop.attributes)

@@ -12,7 +12,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, resolved_of
 from cutile.lowering.analysis.ir import find, maker, within
 from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
-from cutile.lowering.analysis.shared_memory import place_scratch, spare_bytes, team_counts
+from cutile.lowering.analysis.shared_memory import deepened, place_scratch, spare_bytes, team_counts
 from cutile.lowering.analysis.teams import teams
 from cutile.lowering.diagnostics import note
 from cutile.lowering.positions import team_number
@@ -31,13 +31,8 @@ def allocate_shared(kernel: Op) -> Op:
             ring.attributes["least"] = 1
     if spare < 0:
         raise _too_large(kernel, end, -spare)
-    growing = [ring for ring in rings if "depth" not in ring.attributes]
-    for ring in growing:
-        ring.attributes["depth"] = ring["least"]
-    while growing := [ring for ring in growing if ring["depth"] < ring["most"] and slot_bytes(ring) <= spare]:
-        ring = min(growing, key=lambda ring: ring["depth"])
-        ring.attributes["depth"] += 1
-        spare -= slot_bytes(ring)
+    for ring, depth in deepened(kernel, spare)[0].items():
+        ring.attributes["depth"] = depth
     for ring in rings:
         note(kernel, f"the ring of {ring.result.name} has {ring['depth']} slots of {slot_bytes(ring):,} bytes")
     find(kernel, "stage.launch")[0].attributes["shared"] = end

@@ -67,7 +67,7 @@ class Fill:
 
     def _sharing(self, b: Rewriter, cluster: dict[str, int]) -> tuple[int, Index, Value]:
         """How many blocks share the source, this one's number among them, and a bit for the rank of each."""
-        shared = self.source.get("multicast", ())
+        shared = [axis for axis in self.source.get("multicast", ()) if axis in cluster]
         sharers, member, blocks = 1, b.index(0), 1
         first = b.position("block") if shared else b.index(0)
         for axis in shared:

@@ -317,19 +317,19 @@ class _Meetings:
         b.branch(fill.is_inside(b), inside, across)
 
     def put_boxes(self, b: Rewriter, ring: _Ring, fills: list[Fill], slot: Value) -> None:
-        """A box that overruns its limits lands on a barrier of the filler's, which then clears the excess."""
+        """A box that overruns its limits lands, unshared, on a barrier of the filler's, which clears the excess."""
         full, limited = ring.parts.get("full"), [fill for fill in fills if fill.access.counts]
         if not fills or full is None:
             return
 
-        def start(fills: list[Fill], barriers: Value, slot: Value) -> None:
+        def start(fills: list[Fill], barriers: Value, slot: Value, shares: bool = True) -> None:
             b.op("hopper.arrive", barriers, slot, by="warp", bytes=sum(fill.bytes for fill in fills) or None)
             for fill in fills:
-                fill.by_tma(b, dict(self.resolved.cluster), barriers, slot)
+                fill.by_tma(b, dict(self.resolved.cluster) if shares else {}, barriers, slot)
 
         def patch() -> None:
             own, parity = ring.advance(b, "patch")
-            start(limited, ring.parts["landed"], own)
+            start(limited, ring.parts["landed"], own, shares=False)
             b.op("hopper.wait", ring.parts["landed"], own, parity)
             for fill in limited:
                 for axis, count in fill.access.counts.items():

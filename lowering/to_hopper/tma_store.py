@@ -23,7 +23,7 @@ from cutile.grammar.types import BufferType
 from cutile.lowering import scratch
 from cutile.lowering.analysis.copy_engines import why_no_tma_store
 from cutile.lowering.analysis.ir import enclosing, find, is_movable, is_pointwise, is_tile
-from cutile.lowering.analysis.shared_memory import RING_ALIGNMENT, spare_bytes
+from cutile.lowering.analysis.shared_memory import RING_ALIGNMENT, deepened, spare_bytes
 from cutile.lowering.diagnostics import note
 from cutile.lowering.rewrite import Operand, Replacement, Rewriter, rewrite
 from cutile.lowering.target import WARP, footprint, rounded_up, swizzled
@@ -119,6 +119,8 @@ def _plans(
             if shared := next(filter(None, (_beside(store, *other) for other in plans.values())), None):
                 plans[store] = shared
             elif plan := _staging(store, room):
+                if len(groups) == 1 and resolved_of(kernel).persistent and not find(kernel, "stage.scratch"):
+                    plan.copies = _most_copies(kernel, plan, groups[0], spare, teams)
                 plans[store] = plan, b.value("stage.scratch", type=plan.buffer, copies=plan.copies, private=True)
                 plans[store][1].name = f"{name}_staging"
                 spare -= rounded_up(plan.bytes * teams, RING_ALIGNMENT)
@@ -129,9 +131,16 @@ def _plans(
     return plans
 
 
+def _most_copies(kernel: Op, plan: _Staging, stores: list[Op], spare: int, teams: int) -> int:
+    """Up to a buffer for each chunk, from memory that the rings cannot use. The next tile then starts sooner."""
+    left = deepened(kernel, spare - rounded_up(plan.bytes * teams, RING_ALIGNMENT))[1] - RING_ALIGNMENT
+    chunks = sum(store.operands[0].tile.count for store in stores) // math.prod(plan.buffer.dimensions)
+    return min(plan.copies + max(left, 0) // (footprint(plan.buffer) * teams), chunks)
+
+
 def _beside(store: Op, other: _Staging, buffers: Value) -> tuple[_Staging, Value] | None:
     """How a store can use another's buffers, if each warp would use the same bytes of them. It waits for its own."""
-    plan = _staging(store, other.bytes)
+    plan = _staging(store, footprint(other.buffer) * min(other.copies, 2))
     return (replace(plan, copies=other.copies), buffers) if plan and plan.form == other.form else None
 
 

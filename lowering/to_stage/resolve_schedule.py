@@ -230,7 +230,7 @@ def _choose_cluster(kernel: Op, grid: Grid) -> dict[str, int]:
     for axis, count in cluster.items():
         reason = grid.why_no_cluster(axis)
         if reason is None and not grid.shared_along(axis, cluster):
-            reason = f"no operand lacks {axis}, goes by TMA, divides among {count} and stops only at its array's edge"
+            reason = f"no operand lacks {axis}, goes by TMA and divides among {count}"
         if reason and is_hollow(kernel):
             return {}
         if reason:

@@ -55,16 +55,10 @@ def covering(clashing):
         yield dict(row)
 
 
-def steps_of(block, axis, size, stop, whole_steps, **options):
-    """A box that may overrun a stop cannot be multicast, so a cluster's walk is limited by its number of steps."""
-    limit = {"steps": (0, (stop + size - 1) // size)} if whole_steps else {"stop": stop}
-    return block.walk({axis: size}, **limit, **options)
-
-
-def matmul(a, b, stop, out, *, rows, size, whole_steps):
+def matmul(a, b, stop, out, *, rows, size):
     for block in ct.blocks({M: rows, N: 32}):
         acc = ct.zeros(block.shape(M, N))
-        for step in steps_of(block, K, size, stop, whole_steps):
+        for step in block.walk({K: size}, stop=stop):
             acc += ct.dot(a[step], b[step], over=K)
         out[block] = acc
 
@@ -75,10 +69,10 @@ def merged(a, b):
     return {"top": top, "total": a.total * x + b.total * y, "acc": a.acc * x + b.acc * y}
 
 
-def attention(q, k, v, stop, out, *, rows, size, whole_steps):
+def attention(q, k, v, stop, out, *, rows, size):
     for block in ct.blocks({Q: rows}):
         top, total, acc = ct.full(block.shape(Q), -1e30), ct.zeros(block.shape(Q)), ct.zeros(block.shape(Q, E))
-        for step in steps_of(block, S, size, stop, whole_steps, merge=merged):
+        for step in block.walk({S: size}, stop=stop, merge=merged):
             scores = ct.dot(q[step], k[step], over=D) * 0.25
             new_top = ct.maximum(top, scores.max(S))
             weights, decay = ct.exp(scores - new_top), ct.exp(top - new_top)
@@ -99,7 +93,7 @@ class Trial:
     def __init__(self, function, delivery=None, cluster=False, sequential=False, **fields):
         self.dtype, self.rows, self.size = (ct.float32, 64, 8) if delivery == "bulk" else (ct.float16, 128, 32)
         self.function, self.depth, self.blocks = function, fields.get("depth", 1), 2 if cluster else 1
-        self.keywords = {"rows": self.rows, "size": self.size, "whole_steps": cluster}
+        self.keywords = {"rows": self.rows, "size": self.size}
         operands = {"a": (M, K), "b": (K, N)} if function is matmul else {"q": (Q, D), "k": (S, D), "v": (S, E)}
         rows, columns = (M, N) if function is matmul else (Q, E)
         specs = {name: ct.read(*axes, delivery=delivery) for name, axes in operands.items()}
@@ -110,7 +104,7 @@ class Trial:
         """For each trip count, the arguments and the result. The last step is short, and NaN lies past the stop."""
         height, length = self.blocks * self.rows + 11, (2 * self.depth + 1) * self.size - self.size // 2
         for trips in range(2 * self.depth + 2):
-            stop = min(trips * self.size, length) if self.keywords["whole_steps"] else max(trips * self.size - 5, 0)
+            stop = max(trips * self.size - 5, 0)
             if self.function is matmul:
                 inputs = normal(height, length, dtype=self.dtype), normal(length, 24, dtype=self.dtype)
                 walked = inputs[0].T, inputs[1]
