@@ -20,6 +20,7 @@ from cutile.lowering.to_buffers.insert_syncs import insert_syncs
 from cutile.lowering.to_buffers.lower_unpack import lower_unpack
 from cutile.lowering.to_buffers.multibuffer import multibuffer
 from cutile.lowering.to_buffers.promote_to_shared import promote_to_shared
+from cutile.lowering.to_buffers.reread_operands import reread_operands
 from cutile.lowering.to_buffers.stage_halos import stage_halos
 from cutile.lowering.to_buffers.strip_mine_scales import strip_mine_scales
 from cutile.lowering.to_buffers.unroll_taps import unroll_taps
@@ -128,6 +129,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(unroll_taps, _TIDY, optional=True),
         Pass(unroll_topk, optional=True),
         Pass(strip_mine_scales, optional=True),
+        Pass(reread_operands, optional=True),
         Pass(promote_to_shared, _TIDY_LOOPS),
         Pass(multibuffer),
         Pass(lower_unpack),

@@ -27,7 +27,7 @@ def skip_idle_warpgroups(kernel: Op) -> Op:
     if not mmas or not resolved.producer or resolved.pingpong or resolved.warpgroups == 1:
         return kernel
     (roles,), rows = find(kernel, "stage.roles"), mmas[0]["rows"]
-    tiles = enclosing(roles)[mmas[0]][1]
+    _, tiles, *_ = *enclosing(roles)[mmas[0]], mmas[0]
     if not resolved.persistent or tiles.name != "stage.for" or tiles.results:
         return kernel
     work = together(tiles.body.ops)
