@@ -18,7 +18,7 @@ from cutile.grammar.schedule import ResolvedSchedule, Split, Spread
 from cutile.lowering.analysis.grid import Grid, fixed_blocks
 from cutile.lowering.analysis.ir import enclosing, find, find_with, inner_scope, is_hollow, made_by
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, held_across_reductions, largest_tile
-from cutile.lowering.analysis.products import only_accumulates
+from cutile.lowering.analysis.products import is_crowded, only_accumulates
 from cutile.lowering.analysis.rings import delivery_of, ring_of, sources_of
 from cutile.lowering.analysis.teams import SCOPE_THREADS, partition
 from cutile.lowering.analysis.uses import ancestry
@@ -225,7 +225,8 @@ def _choose_cluster(kernel: Op, grid: Grid) -> dict[str, int]:
             if axes_of(kernel)[axis].size == "large" and not fixed_blocks(kernel) and not grid.why_no_cluster(axis)
         }
         best = max(savings, key=savings.__getitem__, default=None)
-        asked = {best: 2} if best and savings[best] else {}
+        is_reused = any(map(is_crowded, grid.paths))  # many products of each tile leave the L2 little to do
+        asked = {best: 2} if best and savings[best] and not is_reused else {}
     cluster = {axis: count for axis, count in asked.items() if count > 1}
     for axis, count in cluster.items():
         reason = grid.why_no_cluster(axis)
