@@ -67,10 +67,7 @@ def project(hidden, tokens, slots, ends, down, results):
 def combine(results, shares, out):
     """Atomic additions could do this within `project`, but in an order that changes from run to run."""
     for block in ct.blocks({T: 1, K: 1024}):
-        total = ct.zeros(block.shape(K))
-        for choice in block.walk({J: 1}):
-            total += results[choice] * shares[choice]
-        out[block] = total
+        out[block] = (results[block] * shares[block]).sum(J)
 
 
 def layer(x, router, gate, up, down, top_k, empty):
