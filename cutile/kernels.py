@@ -409,8 +409,10 @@ def parse(text: str, file: str = "<string>") -> Module:
 
 
 @user_facing
-def load(folder: str | os.PathLike[str]) -> dict[str, BuiltKernel]:
+def load(folder: str | os.PathLike[str], *others: Any, **options: Any) -> dict[str, BuiltKernel]:
     """The kernels, by name, that `cutile build` wrote to a folder."""
     from cutile.runtime import ahead_of_time
 
+    if others or options or not isinstance(folder, str | os.PathLike):
+        raise TileError("ct.load takes the path of a built folder, and no more", "in a kernel, load with x[region]")
     return ahead_of_time.load(folder, _derive)

@@ -41,6 +41,8 @@ class Gradient:
     ) -> None:
         self.ir, self._module, self._derivation = ir, module, Derivation(ir, wrt)
         self.wrt, self.deterministic = tuple(x.name for x in self._derivation.sources), deterministic
+        for name in (name for name in of or () if name in self._derivation.refusals):
+            raise self._derivation.refusals[name]
         self.of = tuple(x.name for x in self._derivation.outputs if of is None or x.name in of)
         self._passes: dict[tuple[tuple[str, ...], bool], tuple[Backward, dict[str, Launcher]]] = {}
         self._fitted: dict[Launcher, Launcher] = {}
@@ -129,7 +131,7 @@ class Gradient:
         """`values` has what the forward pass took and saved, `infos` its operands, and `given` outputs' gradients."""
         sample, given = next(iter(given.values())), dict(given)
         if extra := given.keys() - {*self.of}:
-            raise TileError(
+            raise self._derivation.refusals.get(min(extra)) or TileError(
                 f"this gradient of {self.ir.symbol} takes none for {min(extra)}", "derive it with that in of="
             )
         if self.kernels != self._derived:
@@ -141,15 +143,15 @@ class Gradient:
             backward, kernels = self._pass(tuple(x for x in self.of if x in given), deterministic)
         space, names = backward.space, self._derivation.names
         arrays = {**values, **{names[name]: array for name, array in given.items()}}
-        extents = {**extents, **{axis: extent(extents) for axis, extent in space.extents.items()}}
+        sizes: dict[Any, Any] = {**extents, **{("scalar", name): x for name, x in values.items() if name not in infos}}
+        for axis, extent in space.extents.items():
+            sizes[axis] = extent(sizes)
 
         def array(name: str) -> Any:
             if name in backward.arrays and name not in arrays:
-                arrays[name] = _new(
-                    sample, backward.arrays[name], infos[backward.arrays[name].operand], arrays, extents
-                )
+                arrays[name] = _new(sample, backward.arrays[name], infos[backward.arrays[name].operand], arrays, sizes)
             elif name not in arrays:
-                arrays[name] = empty_like(sample, *_form(space, name, extents))
+                arrays[name] = empty_like(sample, *_form(space, name, sizes))
             return arrays[name]
 
         for ir in backward.kernels:
@@ -157,7 +159,7 @@ class Gradient:
             if ir.symbol in backward.flat:
                 args = [_flat(x, own.type) for x, own in zip(args, ir.body.arguments, strict=True)]
             kernel = kernels[str(ir.symbol)]
-            self._fitted.get(kernel, kernel)(*args, **{axis: extents[axis] for axis in free_axes(ir)})
+            self._fitted.get(kernel, kernel)(*args, **{axis: sizes[axis] for axis in free_axes(ir)})
         return {operand: array(name) for operand, name in backward.results.items()}
 
 

@@ -11,6 +11,7 @@ from cutile.gradients.flow import Stores, active_in, axis_of, is_float, is_scatt
 from cutile.gradients.preparing import prepared
 from cutile.gradients.reblocking import Sum, nests_of, without_sums
 from cutile.gradients.reverse import reverse
+from cutile.gradients.rules import refusal
 from cutile.gradients.running_maxima import freeze_maxima
 from cutile.gradients.space import Space
 from cutile.gradients.tapes import replay, saving_forward, taped, with_saves
@@ -67,7 +68,13 @@ class Derivation:
             )
         self.space = space = Space(kernel)
         self.sources = [x for x in space.access if x.name in wrt]
-        self.outputs = [x for x, access in space.access.items() if access != "read" and is_float(x)]
+        self.refusals = {  # for the outputs that take no gradient
+            tensor.name: refusal(op, f"an atomic {tensor.tensor.op}imum has no derivative")
+            for op in find(kernel, "tile.store", "tile.atomic")
+            if (tensor := op.operands[0]).tensor.op in ("max", "min")
+        }
+        written = [x for x, access in space.access.items() if access != "read" and is_float(x)]
+        self.outputs = [x for x in written if x.name not in self.refusals]
         self.names = {x.name: space.name(f"d_{x.name}") for x in space.access}
         nest = freeze_maxima(space, prepared(space), self.sources, self.outputs)
         self.nest, self.tapes = with_saves(space, nest)
@@ -131,7 +138,7 @@ class _Deriver:
                 stores.is_once(own[0]) or (is_scatter(own[0]) and len(stores.loops(own[0])) == 1)
             )
             if space.access[x] == "accumulate" or (space.access[x] == "write" and is_once and x not in self.sources):
-                yield x, Value(x.type, name)
+                yield x, Value(replace(x.tensor, access="read"), name)
             else:
                 space.mutable.add(left := Value(x.type, space.name(f"{name}_left")))
                 self.made.arrays[left.name] = Like(x.name, x.dtype, name if x in self.outputs else None)

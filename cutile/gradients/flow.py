@@ -32,8 +32,8 @@ def _edges(op: Op) -> Iterator[tuple[Value, Iterable[Value]]]:
         yield op.result, op.operands[2:]
     elif op.name == "math.bitcast":
         yield op.result, _floats_behind(op.operands[0])
-    elif op.name in ("tile.store", "tile.fetch_add"):
-        yield from ((x, [op.operands[0], op.operands[2]]) for x in (op.operands[0], *op.results))
+    elif op.name == "tile.store":
+        yield op.operands[0], op.operands[2:]
     else:
         yield from ((result, inputs(op)) for result in op.results)
 
@@ -44,7 +44,7 @@ def _floats_behind(bits: Value) -> list[Value]:
     def behind(x: Value) -> list[Value]:
         if not x.source or not isinstance(x.type, ValueType) or not x.dtype.is_integer:
             return []
-        return [y for y in inputs(x.source) if not is_float(y) or made_by(x, "math.bitcast")]
+        return [y for y in inputs(x.source) if not is_float(y) or made_by(x, "math.bitcast", "tile.inline_ptx")]
 
     return list(reachable([bits], behind))
 

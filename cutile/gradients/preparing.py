@@ -18,7 +18,7 @@ from cutile.lowering.analysis.ir import find
 from cutile.lowering.analysis.uses import ancestry, inputs
 from cutile.lowering.rewrite import Replacement
 
-_KNOWN = {f"tile.{name}" for name in ("level", "walk", "if", "yield", "store", "scan", "fold")}
+_KNOWN = {f"tile.{name}" for name in ("level", "walk", "if", "yield", "store", "atomic", "scan", "fold")}
 
 
 def prepared(space: Space) -> Op:
@@ -33,8 +33,9 @@ def prepared(space: Space) -> Op:
             return operands[: len(op.results)]
         if DECLARATIONS[op.name].effect in ("write", "body") and op.name not in _KNOWN:
             raise refusal(op, f"{op.name.partition('.')[2]} has no derivative")
-        if op.name == "tile.store" and getattr(op.operands[0].type, "op", "add") != "add":
-            raise refusal(op, "an atomic maximum or minimum has no derivative")
+        if op.name == "tile.atomic":
+            b.op("tile.store", *operands, adds=True)
+            return b.copy_op(op, copies, origins=(op.result,))
         if op.name == "math.fma":
             return b.math("add", b.math("mul", *operands[:2]), operands[2])
         if op.name == "tile.dot" and operands[2:]:

@@ -72,6 +72,8 @@ def _sums(space: Space, nest: Op, active: set[Value]) -> Iterator[Sum]:
     for walk in nest.body.ops:
         if walk.name != "tile.walk" or not find(walk, "tile.dot") or find(walk, "tile.store"):
             continue
+        if any(map(space.is_counter, walk["tiles"])):
+            continue
         steps = Steps(nest, walk, space.axes, active)
         terms = {place: each for place, each in (steps.terms() or {}).items() if each}
         every = [term for each in terms.values() for term in each]

@@ -51,6 +51,8 @@ def values_only(b: NestBuilder, op: Op, copies: Copies, rule: Rule | None = None
     """The rule that copies what a nest computes, without its stores and the marks that the derivation has made."""
     if op.name == "tile.store":
         return []
+    if op.name == "tile.atomic":  # whose result has been saved
+        return b.constant(0, op.result.tile)
     if "follows" in op.attributes:
         return copies[op.operands[1 if op["follows"] == "always" else 2]]
     return b.copy_op(op, copies, rule or functools.partial(values_only, b), **_HINTS)

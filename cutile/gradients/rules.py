@@ -74,8 +74,8 @@ def shares(site: Site, gradients: Sequence[Cotangent | None]) -> Shares:
     return ((place, g.times(site.b, factor)) for place, g in RULES.get(name, _by_table)(site, *floats))
 
 
-def refusal(op: Op, why: str) -> TileError:
-    fix = "give the kernel a backward pass with kernel.with_gradient(function), or pass .detach() of its operands"
+def refusal(op: Op, why: str, fix: str = "give the kernel a backward pass with kernel.with_gradient") -> TileError:
+    fix = f"{fix}; or, if none should pass, use ct.stop_gradient or .detach()"
     return TileError(f"a gradient would have to pass through this, and {why}", fix, op.location)
 
 
@@ -174,6 +174,16 @@ def _unchanged(site: Site, g: Cotangent) -> Shares:
 @rule("math.bitcast")
 def _bitcast(site: Site, g: Cotangent) -> Shares:
     raise refusal(site.op, "a float that is made from the bits of another has no derivative")
+
+
+@rule("tile.inline_ptx")
+def _inline(site: Site, g: Cotangent) -> Shares:
+    raise refusal(site.op, f"{site.op['name']} has no derivative", "give its ct.pointwise a derivative=")
+
+
+@rule("tile.atomic")
+def _atomic(site: Site, g: Cotangent) -> Shares:
+    raise refusal(site.op, "what an atomic fetches depends on the order in which blocks run")
 
 
 @rule("math.where")

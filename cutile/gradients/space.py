@@ -1,7 +1,7 @@
 """What the kernels of one derivation share: axes, tensors and names.
 
 Until it is made a kernel, a program is a *nest*: one `tile.level`, which uses the space's tensors directly. All of
-those may be loaded and stored, and a store that accumulates is marked `adds`. `kernel_of` works out the rest.
+those but the accumulated may be loaded, and a store that accumulates is marked `adds`. `kernel_of` works out the rest.
 """
 
 from __future__ import annotations
@@ -14,14 +14,15 @@ from dataclasses import replace
 from typing import Any
 
 from cutile.grammar.dtypes import DType
+from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
-from cutile.grammar.types import Access, Axis, TensorType, ValueType, binds
+from cutile.grammar.types import SIZE_CLASSES, Access, Axis, TensorType, ValueType, binds
 from cutile.grammar.verifier import verify
 from cutile.lowering.analysis.ir import find, within
 from cutile.lowering.analysis.uses import inputs
 from cutile.lowering.transforms.canonicalize import canonicalize
 
-Extent = Callable[[Mapping[str, Any]], Any]  # of a new axis, from those of a call, which may be symbolic
+Extent = Callable[[Mapping[Any, Any]], Any]  # of a new axis, from those of a call, which may be symbolic
 
 
 class Space:
@@ -35,6 +36,7 @@ class Space:
         self.mutable = {x for x, access in self.access.items() if access == "update"}  # whose loads stay in place
         self.positive = [self.shared[kernel.body.arguments[place]] for place in kernel.get("positive", ())]
         self.scratch: dict[str, Value] = {}  # new tensors, whose shapes are the extents of their axes
+        self.refusals: dict[str, TileError] = {}  # for the new axes whose extents cannot be known
         self._names = {x.name for x in self.shared} | set(self.axes) | set(_axes_in(within(kernel)))
         self._places: dict[tuple[str, int], str] = {}
 
@@ -62,6 +64,10 @@ class Space:
             name = self._places[axis, size] = self.axis(f"{axis}_{size}", lambda extents: size)
             self.axes[name] = Axis(size)
         return self._places[axis, size]
+
+    def is_counter(self, axis: str) -> bool:
+        """Whether it is the axis of a `ct.range`, which is as long as any can be."""
+        return self.axes[axis].extent == SIZE_CLASSES[self.axes[axis].size] >= SIZE_CLASSES["large"]
 
     def row_major(self, dtype: DType, dims: Sequence[str]) -> TensorType:
         row = self.axes[dims[-1]].extent or self.axes[dims[-1]].multiple if dims[1:] else 16
@@ -99,14 +105,18 @@ class Space:
 
     def axes_for(self, kernel: Op) -> dict[str, Axis]:
         used = set(_axes_in(within(kernel)))
+        if unknown := used & self.refusals.keys():
+            raise self.refusals[min(unknown)]
         used |= {part for axis in used & self.axes.keys() for part in self.axes[axis].fuses}
         return {name: replace(axis, most=None) for name, axis in self.axes.items() if name in used}
 
 
 def _open(type: Any) -> Any:
     """A backward pass tiles an operand in its own way, so keeps no promise or request that concerns the tiles."""
-    is_tensor = isinstance(type, TensorType)
-    return replace(type, access="update", delivery=None, staging=None, checked=True) if is_tensor else type
+    if not isinstance(type, TensorType):
+        return type
+    access: Access = "accumulate" if type.access == "accumulate" else "update"
+    return replace(type, access=access, delivery=None, staging=None, checked=True)
 
 
 def _closed(argument: Value, nest: Op) -> Any:

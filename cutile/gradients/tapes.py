@@ -1,8 +1,8 @@
 """Keeps in memory what a backward pass cannot compute again, or only dearly. A *tape* has a slot for each iteration.
 
-The forward pass *saves* what it loads from an `update` operand, and the results of its outermost walks. The state of a
-walk at each step is *replayed* instead: a kernel at the start of the backward pass walks again, and writes it down.
-Every such value gets a tape, and only those are written that the backward pass turns out to read.
+The forward pass *saves* what it loads from an `update` operand or fetches atomically, and the results of its outermost
+walks. The state of a walk at each step is *replayed* instead: a kernel at the start of the backward pass walks again,
+and writes it down. Every such value gets a tape, and only those are written that the backward pass turns out to read.
 """
 
 from __future__ import annotations
@@ -13,14 +13,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cutile.gradients.building import LOOPS, Copies, NestBuilder, cut_axes
+from cutile.gradients.counting import limit_of
 from cutile.gradients.reverse import values_only
 from cutile.gradients.space import Space
 from cutile.grammar.dtypes import DType
+from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import ValueType
 from cutile.grammar.verifier import verify
 from cutile.lowering.analysis.integers import affine_form
-from cutile.lowering.analysis.ir import enclosing, find, maker, together
+from cutile.lowering.analysis.ir import constant_of, enclosing, find, made_by, maker, together
 from cutile.lowering.analysis.uses import users
 from cutile.lowering.rewrite import Index, Replacement, Rewriter
 from cutile.lowering.transforms.dce import dce
@@ -29,26 +31,38 @@ _SMALL = 1024  # elements: a result of no more is saved even if it is cheap to c
 
 
 class _Digit(NamedTuple):
-    """One axis of one of the loops around a value. It takes at `most` so many tiles, if that is fixed."""
+    """One axis of one of the loops around a value. It takes at `most` so many tiles, or as many as cover `span`."""
 
     loop: int
     axis: str
     size: int
     most: int | None
+    span: str
     groups: str | None
 
     def count(self, extent: Any) -> Any:
         """`extent` gives an axis's, as a number or as an `Index`."""
-        tiles = self.most or (extent(self.axis) + (self.size - 1)) // self.size
+        tiles = self.most or (extent(self.span) + (self.size - 1)) // self.size
         return tiles + extent(self.groups) + 1 if self.groups else tiles
 
 
 class Slots:
-    """Numbers the iterations of some nested loops, along all their axes or `only` some."""
+    """Numbers the iterations of some nested loops, along all their axes or `only` some.
 
-    def __init__(self, space: Space, loops: Sequence[Op], only: Collection[str] | None = None) -> None:
-        self.digits = digits = [x for x in _digits(loops) if only is None or x.axis in only]
+    If they are for the forward pass, their number cannot depend on the call's scalars.
+    """
+
+    def __init__(
+        self, space: Space, loops: Sequence[Op], only: Collection[str] | None = None, is_forward: bool = False
+    ) -> None:
+        self.digits = digits = [x for x in _digits(space, loops, is_forward) if only is None or x.axis in only]
         self.axis = space.axis("slot", lambda extents: math.prod(x.count(extents.__getitem__) for x in digits))
+        for digit in (x for x in digits if x.most is None and space.is_counter(x.span)):
+            space.refusals[self.axis] = TileError(
+                "a gradient would have to keep a value for each step of this loop, and their number is not known",
+                "bound it by a constant, as in ct.range(ct.minimum(n, 100))",
+                loops[digit.loop].location,
+            )
 
     def number(self, b: Rewriter, loops: Sequence[Op]) -> Value:
         number = b.index(0)
@@ -66,12 +80,15 @@ def _start(b: Rewriter, region: Value, axis: str) -> Index:
     return b.index(b.start(region, axis) if isinstance(b, NestBuilder) else b.value("tile.start", region, axis=axis))
 
 
-def _digits(loops: Sequence[Op]) -> Iterator[_Digit]:
+def _digits(space: Space, loops: Sequence[Op], is_forward: bool) -> Iterator[_Digit]:
     for number, loop in enumerate(loops):
         for axis, size in loop["tiles"].items():
-            longest = _longest(loop.operands[0], axis) if number else None
+            longest, span = _longest(loop.operands[0], axis) if number else None, axis
             groups = next(iter(cut_axes(loop))) if axis == loop.get("runs") else None
-            yield _Digit(number, axis, size, longest and -(-longest // size), groups)
+            bounded = made_by(loop.operands[0], "tile.range") if number and space.is_counter(axis) else None
+            if bounded and not (longest or is_forward) and (limit := limit_of(space, bounded.operands[2])):
+                span = space.axis("steps", limit)
+            yield _Digit(number, axis, size, longest and -(-longest // size), span, groups)
 
 
 def _longest(region: Value, axis: str) -> int | None:
@@ -81,6 +98,8 @@ def _longest(region: Value, axis: str) -> int | None:
         if op.name == "tile.range" and op["axis"] == axis:
             length = affine_form(op.operands[2]).plus(affine_form(op.operands[1]), -1)
             lengths += [] if length.terms else [max(length.constant, 1)]
+            stop = made_by(op.operands[2], "math.min")
+            lengths += [max(int(n), 1) for n in map(constant_of, stop.operands if stop else ()) if n is not None]
         region = op.operands[0]
     return min(lengths, default=None)
 
@@ -88,8 +107,8 @@ def _longest(region: Value, axis: str) -> int | None:
 class Tape:
     """Memory for a tile in each iteration of some loops. It holds the overhang too."""
 
-    def __init__(self, space: Space, name: str, type: ValueType, loops: Sequence[Op]) -> None:
-        self.slots = Slots(space, loops)
+    def __init__(self, space: Space, name: str, type: ValueType, loops: Sequence[Op], is_forward: bool = False) -> None:
+        self.slots = Slots(space, loops, is_forward=is_forward)
         self.names = {axis: space.places(axis, type.sizes[axis]) for axis in space.in_memory_order(type.axes)}
         self.tensor = space.tensor(name, type.dtype, [self.slots.axis, *self.names.values()])
 
@@ -115,8 +134,8 @@ def with_saves(space: Space, nest: Op) -> tuple[Op, dict[Value, Tape]]:
         results = list(b.copy_op(op, copies, rule, origins=None))
         for place, origin in enumerate(op["origins"]):
             if not op.bodies or origin.tile.count <= _SMALL or find(op, "tile.dot"):
-                name = origin.name or (op.name == "tile.load" and op.operands[0].name) or "state"
-                tapes[origin] = tape = Tape(space, f"saved_{name}", origin.tile, b.loops)
+                name = origin.name or (not op.bodies and op.operands[0].name) or "state"
+                tapes[origin] = tape = Tape(space, f"saved_{name}", origin.tile, b.loops, is_forward=True)
                 results[place] = b.follow(tape.read(b, origin.dtype), results[place])
         return results
 

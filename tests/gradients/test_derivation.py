@@ -139,6 +139,68 @@ def test_an_op_with_no_derivative_is_refused_at_its_line_only_if_a_gradient_reac
         slopes(lambda x: ct.lgamma(x), 2)
 
 
+def test_an_op_of_the_user_s_own_has_the_derivative_that_it_is_given():
+    def declared(output=ct.float32, **options):
+        return ct.pointwise("mov.b32 $0, $1;", ct.float32, output, **options)(lambda x: x.view(output.numpy))
+
+    assert slopes(declared(derivative=lambda x, out: 3 * out), 2) == [6]
+    with pytest.raises(ct.TileError, match=r"(?s)test_derivation.py.*a derivative="):
+        slopes(declared(), 2)
+    bits = declared(ct.int32)
+    with pytest.raises(ct.TileError, match="bits of another"):
+        slopes(lambda x: bits(x).bitcast(ct.float32), 2)
+
+
+@ct.kernel(x=ct.read(M, N), w=ct.read(N, K), counts=ct.read(), y=ct.write(M, N))
+def iterate(x, w, counts, y, n, *, steps):
+    for block in ct.blocks({M: 4}):
+        state, total = x[block], ct.zeros(block.shape(M, N), ct.float64)
+        for i in steps(n, counts[...], lambda: abs(state).max((M, N)) < 0.6):  # noqa: B023
+            state = ct.sin(state) * 0.9 + i * 1e-3
+        for i in ct.range(counts[...]):
+            total += ct.dot(x[block], (w[block] * i).rename({K: J}), over=N).rename({J: N})
+        y[block] = state + total
+
+
+RANGES = {
+    "constant": lambda n, loaded, done: ct.range(2, 11, 3),
+    "scalars": lambda n, loaded, done: ct.range(ct.extent(M), 3 * n + 1, 2),
+    "until": lambda n, loaded, done: ct.range(n + 20, until=done),
+    "bounded": lambda n, loaded, done: ct.range(ct.minimum(loaded, 9)),
+}
+
+
+@pytest.mark.parametrize("name", RANGES)
+def test_counted_loops(name, backend):
+    args = normal(6, 5), normal(5, 5), np.array(3, np.int32), np.empty((6, 5)), 4
+    assert_matches_differences(iterate, *args, array=backend.array, steps=RANGES[name])
+
+
+def test_a_recurrence_whose_length_is_loaded_is_refused():
+    args = normal(6, 5), normal(5, 5), np.array(3, np.int32), np.empty((6, 5)), 4
+    with pytest.raises(ct.TileError, match=r"(?s)test_derivation.py.*number is not known"):
+        iterate.gradient(*args, steps=lambda n, loaded, done: ct.range(loaded))
+
+
+@ct.kernel(x=ct.read(M), count=ct.accumulate(), total=ct.accumulate(), top=ct.accumulate(op="max"), y=ct.write(X))
+def compact(x, count, total, top, y, *, fetched=0):
+    for block in ct.blocks({M: 1}):
+        top[block] = x[block]
+        before = total.fetch_add(block, x[block] ** 2)
+        y[block.at({X: count.fetch_add(block, 1)})] = ct.sin(x[block] + before if fetched else x[block])
+
+
+def test_a_gradient_goes_back_to_the_place_that_an_atomic_gave(backend):
+    x, d_y = normal(40), normal(40, seed=1)
+    args = [backend.array(a) for a in (x, np.array(0, np.int32), np.array(0.0), np.array(0.0), np.empty(40))]
+    found = compact.gradient(*args)(*args, backend.array(np.array(0.5)), backend.array(d_y))["x"]
+    places = abs(backend.numpy(args[4]) - np.sin(x)[:, None]).argmin(1)
+    np.testing.assert_allclose(backend.numpy(found), x + d_y[places] * np.cos(x))
+    for options, words in [({"of": ["top"]}, "atomic maximum has no"), ({"fetched": 1}, "order in which blocks run")]:
+        with pytest.raises(ct.TileError, match=rf"(?s)test_derivation.py.*{words}"):
+            compact.gradient(*args, **options)
+
+
 @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), bias=ct.read(N), c=ct.write(M, N))
 def matmul(a, b, bias, c, *, activation=None):
     for block in ct.blocks({M: 32, N: 32}):
