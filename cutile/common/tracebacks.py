@@ -15,8 +15,13 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("cutile", "contextlib")
+def _is_ours(frame: FrameType, *others: str) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("cutile", "contextlib", *others)
+
+
+def callers_frame() -> FrameType | None:
+    """The user's, which may have come here by way of PyTorch."""
+    return next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _is_ours(frame, "torch")), None)
 
 
 def present(error: TileError) -> None:
@@ -24,7 +29,7 @@ def present(error: TileError) -> None:
 
     Python 3.10 keeps the traceback apart from the error and re-raises with that, so there cutile's frames remain.
     """
-    caller = next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _is_ours(frame)), None)
+    caller = callers_frame()
     if caller is not None and caller.f_globals.get("__package__") != "click":  # a command has no line to show
         error.at(Location(caller.f_code.co_filename, caller.f_lineno))
     entries, entry = [], error.__traceback__

@@ -277,6 +277,25 @@ def test_a_derived_gradient_may_be_edited_and_handed_back():
     assert_same(found, random(8, 32) / 2)
 
 
+@pytest.mark.parametrize("way", [WAYS["eager"], compiled, compiled])  # the last has a closure like the one before
+def test_a_backward_pass_keeps_to_the_python_state_that_its_call_read(way):
+    def times(value):
+        return value * state["factor"]
+
+    run, x, state, results = way(lambda x: scaled(x, then=times)), random(8, 32).requires_grad_(), {}, []
+    for state["factor"] in (3.0, 5.0):
+        results.append(run(x).sum())
+    assert [torch.autograd.grad(result, x)[0][0, 0] for result in results] == [6, 10]
+
+
+def test_a_numpy_operand_may_change_before_the_backward_pass():
+    q, k = random(1, 1, 16, 8).requires_grad_(), random(2, 1, 16, 8)[:1].numpy()
+    attention(q, k, k, out := torch.empty_like(q), 0.3, bq=16, bs=16)
+    before = torch.autograd.grad(out.sum(), q, retain_graph=True)
+    k *= 2
+    assert_same(torch.autograd.grad(out.sum(), q), before)
+
+
 def halved_bits(x):
     return (x.bitcast(ct.int32) >> 1).bitcast(ct.float32)
 

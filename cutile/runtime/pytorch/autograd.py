@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
+from cutile.common.tracebacks import callers_frame
 from cutile.grammar.errors import Location, TileError
 from cutile.runtime.watchers import TORCH_TYPES
 
@@ -54,6 +53,8 @@ class _Job:
     location: Location | None
     arguments: Sequence[Any]
     result: Any = None
+    traced: Sequence[Any] = ()  # what is kept, if it is only being traced, and the versions that the call left that at
+    versions: Sequence[int] = ()
 
 
 class Call(torch.autograd.Function):  # type: ignore[misc]
@@ -66,7 +67,7 @@ class Call(torch.autograd.Function):  # type: ignore[misc]
         context.layouts = [(x.shape, x.stride(), x.dtype) for x in tensors]
         context.set_materialize_grads(False)
         context.save_for_backward(anchor, *kept)
-        context.traced = [(x, x._version) for x in kept if type(x) not in TORCH_TYPES and is_fake(x)]
+        job.traced = [x for x in kept if type(x) not in TORCH_TYPES and is_fake(x)]
         if job.owners:
             context.mark_dirty(*tensors[: job.owners])
         return *tensors[: job.owners], *as_list(job.result), anchor
@@ -76,7 +77,7 @@ class Call(torch.autograd.Function):  # type: ignore[misc]
         job: _Job = context.job
         if all(gradient is None for gradient in gradients):
             return (None,) * len(context.needs_input_grad)
-        if any(x._version != version for x, version in context.traced):
+        if [x._version for x in job.traced] != job.versions:
             # torch.compile traces the backward pass of what may only ever run forward, so this fails only if it runs.
             failed = torch.ops.cutile.overwritten(job.name, [x for x in gradients if x is not None])
             forms = zip(context.layouts, context.needs_input_grad[1:], strict=True)
@@ -163,10 +164,8 @@ def unrecorded(run: Callable[[], Any]) -> Any:
 
 
 def _callers_line() -> Location | None:
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("cutile", "torch"):
-            return Location(frame.f_code.co_filename, line)
-    return None
+    frame = callers_frame()
+    return frame and Location(frame.f_code.co_filename, frame.f_lineno)
 
 
 def record(name: str, rule: Rule, arguments: Sequence[Any], places: Sequence[int] = ()) -> Any:
@@ -185,7 +184,7 @@ def record(name: str, rule: Rule, arguments: Sequence[Any], places: Sequence[int
     reads = [place for place, needed in enumerate(needs) if needed and place not in places]
     job = _Job(name, rule, needs, written, reads, len(owners), _callers_line(), arguments)
     Call.apply(job, *owners.values(), *[arguments[place] for place in reads])
-    result, job.result = job.result, None
+    result, job.result, job.versions = job.result, None, [x._version for x in job.traced]
     return result
 
 

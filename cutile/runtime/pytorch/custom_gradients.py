@@ -49,7 +49,7 @@ class Differentiable(NamedTuple):
     plan: Callable[[dict[str, Any], Sequence[Any], Sequence[bool]], Launch]  # and then flat, with which need a gradient
     guess: Callable[[dict[str, Any], Sequence[bool]], Guess]
     gradient: Callable[[], OpGradient] = OpGradient
-    find: Callable[..., Any] | None = None  # for `Derived.prepare`, after those and whether the pass is the forward one
+    find: Callable[..., Any] | None = None  # for `Derived.prepare`, given those, whether it runs forward, the buffer
 
 
 DIFFERENTIABLE: dict[str, Differentiable] = {}
@@ -107,10 +107,10 @@ def _decoded(call: str, tensors: Iterator[Any], numbers: Sequence[Any]) -> tuple
 
 
 def _prepared(
-    op: Differentiable, named: dict[str, Any], needs: Sequence[bool], is_forward: bool
+    op: Differentiable, named: dict[str, Any], needs: Sequence[bool], is_forward: bool, buffer: Any
 ) -> tuple[Derived, Launch]:
     rule = Derived(functools.partial(op.plan, named))
-    return rule, rule.prepare(flat(named), needs, op.find and functools.partial(op.find, named, is_forward))
+    return rule, rule.prepare(flat(named), needs, op.find and functools.partial(op.find, named, is_forward, buffer))
 
 
 def _use_results(launch: Launch, results: Sequence[Any]) -> None:
@@ -122,7 +122,8 @@ def _use_results(launch: Launch, results: Sequence[Any]) -> None:
 def _saving(call: str, reads: list[Any], writes: list[Any], numbers: list[Any], needs: list[bool]) -> None:
     """The tensors that a call writes are its last. They are followed by its results, and by the buffer."""
     op, named = _decoded(call, rest := iter([*reads, *writes]), numbers)
-    (*results, buffer), (rule, launch) = rest, _prepared(op, named, needs, True)
+    *results, buffer = rest
+    rule, launch = _prepared(op, named, needs, True, buffer)
     _use_results(launch, results)
     rule.run(launch, rule.saved(buffer, buffer))
 
@@ -146,7 +147,7 @@ def _gradients(
         kept = [x for x in results if x is not None]
         found = Written(op.gradient(), [*named], lambda _: None).differentiate(arguments, wanted, kept, given)
     else:
-        rule, launch = _prepared(op, named, needs, False)
+        rule, launch = _prepared(op, named, needs, False, buffer)
         _use_results(launch, results)
         found = rule.differentiate(_values(rule, launch, held, buffer) if rule.gradient else {}, given)
     sources = [x for x, needed in zip(flat(named), needs, strict=True) if needed]

@@ -155,15 +155,17 @@ def _plan(named: dict[str, Any], *others: Any) -> Launch:
     return Launch(launcher, args, keywords, sources, [i for i, role in enumerate(roles) if role == _WRITTEN])
 
 
-def _find(named: dict[str, Any], is_forward: bool, launch: Launch) -> Any:
-    """The backward pass takes the trace that the forward pass took, whose tiles its saved arrays are laid out by."""
+def _find(named: dict[str, Any], is_forward: bool, buffer: Any, launch: Launch) -> Any:
+    """The backward pass takes the trace that its forward pass took, or the site's last if the buffer has been moved."""
     forms = [(x.shape, x.dtype) if torch.is_tensor(x) else x is None or scalar("", x)[0] for x in launch.args]
     key = (site := named["site"]), *forms, *[launch.keywords[name] for name in _sites[site].extents]
     if is_forward:
         _watch(site, launch.launcher, launch.args, launch.keywords)
     if key not in _latest or (is_forward and not _latest[key][0].holds()):
         _latest[key] = launch.launcher.resolved(launch.args, launch.keywords)
-    return _latest[key]
+    traces = vars(buffer.untyped_storage()).setdefault("traces", {})
+    traces |= {key: _latest[key]} if is_forward else {}
+    return traces.get(key, _latest[key])
 
 
 def _guess(named: dict[str, Any], needs: Sequence[bool]) -> Guess:
@@ -182,7 +184,8 @@ def _guess(named: dict[str, Any], needs: Sequence[bool]) -> Guess:
         extents |= {dim: size for dim, size in zip(type.dims, given[place].shape, strict=True) if isinstance(dim, str)}
     written = [name for name, role in zip(launcher.parameters, roles, strict=False) if role == _WRITTEN]
     kept, updated = ([i for i, name in enumerate(written) if name in x] for x in (gradient.reads, gradient.updated))
-    return Guess(sum(room_for(gradient, all_extents(variant.ir, extents))), kept, updated)
+    room = sum(room_for(gradient, all_extents(variant.ir, extents))) + 1  # as a graph would not keep an empty buffer
+    return Guess(room, kept, updated)
 
 
 def _example(value: Any) -> Any:
@@ -215,8 +218,11 @@ def _register(pin: Pin, extents: tuple[str, ...], kinds: tuple[str | None, ...],
     roles = "".join(role.get(kind or "", _SCALAR) for role, kind in zip(by_kind, kinds, strict=True))
     stays_here = by_dynamo and not torch.compiler.is_exporting()
     delayed = replays.DELAYED[0] if stays_here else frozenset()
-    key = launcher, constant_key(sorted(constants.items())), extents, kinds, stays_here, delayed
-    name = _names.setdefault(key, f"{launcher.name}#{len(_names) if stays_here else os.urandom(8).hex()}")
+    values = constant_key(sorted(constants.items()))  # objects that are alike now may not stay so
+    key = launcher, values, pin if by_dynamo else None, extents, kinds, stays_here, delayed
+    if key in _names and constant_key(sorted(_sites[_names[key]].constants.items())) != values:
+        del _names[key]
+    name = _names.setdefault(key, f"{launcher.name}#{len(_sites) if stays_here else os.urandom(8).hex()}")
     types = tuple(None if kind in ("tensor", "absent") else kind for kind in kinds)
     _sites.setdefault(name, _Site(launcher, constants, extents, roles, types))
     if delayed:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from cutile.grammar.errors import TileError
@@ -154,10 +155,14 @@ class Derived:
         written = [tensors[name] for name in self.outputs if name in tensors]
         later = [name for name in self.outputs if name in reads and name not in self.gradient.updated]
         kept = {name: before_writes(x, written) for name, x in tensors.items() if name in reads and name not in later}
+        others = {name: _as_it_is(x) for name, x in values.items() if name not in tensors and name in reads}
         self.run(launch, saved := self.saved(next(iter(tensors.values()))) or {})
-        for name in (name for name in later if name in tensors):
-            kept[name] = tensors[name].detach() if name in self.results else after_write(tensors[name])
-        self.others, self.kept = {name: x for name, x in values.items() if name not in tensors}, [*kept, *saved]
+        for name in later:
+            if name not in tensors:
+                others[name] = _as_it_is(values[name])
+            else:
+                kept[name] = tensors[name].detach() if name in self.results else after_write(tensors[name])
+        self.others, self.kept = others, [*kept, *saved]
         return launch.result, [*kept.values(), *saved.values()]
 
     def backward(self, kept: Sequence[Any], given: Sequence[Any]) -> dict[int, Any]:
@@ -210,6 +215,11 @@ def _as_given(gradient: Any, seen: ArrayInfo, given: ArrayInfo) -> Any:
     return gradient.as_strided(given.shape, compact_strides(given.shape, given.strides))
 
 
+def _as_it_is(value: Any) -> Any:
+    """A NumPy array has no version by which a later change would be noticed."""
+    return value.copy("K") if isinstance(value, np.ndarray) else value
+
+
 def before_writes(tensor: Any, written: Sequence[Any]) -> Any:
     return tensor.clone() if any(torch._C._is_alias_of(tensor, x) for x in written) else tensor
 
@@ -229,7 +239,7 @@ class Written:
 
     def forward(self, arguments: Sequence[Any], needs: Sequence[bool]) -> tuple[Any, list[Any]]:
         result, self.needs = self.run(arguments), needs
-        self.others = {place: x for place, x in enumerate(arguments) if not isinstance(x, torch.Tensor)}
+        self.others = {place: _as_it_is(x) for place, x in enumerate(arguments) if not isinstance(x, torch.Tensor)}
         results = [x.detach() for x in as_list(result)[:1] if self.gradient.reads_result]
         return result, [*(x for place, x in enumerate(arguments) if place not in self.others), *results]
 
