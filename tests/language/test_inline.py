@@ -116,3 +116,10 @@ def test_bad_declarations(arguments, message):
 def test_bad_uses(function, message):
     with pytest.raises(ct.TileError, match=message):
         applying(function)(np.ones(5, np.float32))
+
+
+@pytest.mark.gpu
+def test_what_ptxas_rejects_is_reported(emulator):
+    misspelt = ct.pointwise("tanh.aprox.f32 $0, $1;", ct.float32, ct.float32)(np.tanh)
+    with pytest.raises(ct.TileError, match=r"Unknown modifier '\.aprox'"):
+        applying(misspelt)(ct.to_device(np.ones(5, np.float32)))

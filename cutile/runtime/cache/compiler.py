@@ -94,6 +94,12 @@ def _export(path: Path, unlinked: str, options: str) -> None:
         compiled = cute.compile(module.launch, *module.arguments(), options=options)
         name = "launch_split" if "workspace" in inspect.signature(module.launch).parameters else "launch"
         compiled.export_to_c(unlinked, name, export_only_tvm_ffi_symbols=True, host_cpu=_PORTABLE_CPU)
+    except Exception as error:
+        complaints = dict.fromkeys(re.findall(r"line \d+; (?:error|fatal) *: (.*)", str(error)))
+        if not complaints or "users_ptx" not in vars(module):
+            raise
+        message = f"ptxas rejects a kernel that has the PTX of a ct.pointwise: {'; '.join(complaints)}"
+        raise TileError(message, "correct that PTX, or the types of its inputs and outputs") from None
     finally:
         del sys.modules[module.__name__]
 
