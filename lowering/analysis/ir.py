@@ -17,7 +17,7 @@ def together(ops: Iterable[Op]) -> Op:
 
 def within(op: Op) -> Iterator[Op]:
     """An op and all those inside it."""
-    return Block(ops=[op]).walk()
+    return Block(ops=[op]).walk() if op.bodies else iter((op,))
 
 
 def find(root: Op, *names: str) -> list[Op]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from cutile.grammar.nodes import Op, Value, resolved_of
 from cutile.lowering.analysis.ir import enclosing, find, has_trait, inner_scope, is_pointwise, is_tile
@@ -16,9 +16,11 @@ class Liveness:
     """Numbers the ops within one in program order, and gives each value the numbers at which it is live.
 
     A value is live from its definition to its last use. One that a loop uses from outside is live all through it.
+    It is quicker to follow `only` some values.
     """
 
-    def __init__(self, root: Op) -> None:
+    def __init__(self, root: Op, only: Set[Value] | None = None) -> None:
+        self._only = only
         self.times: dict[Op, int] = {}
         self.lives: dict[Value, range] = {}
         self._depths: dict[Value, int] = {}
@@ -28,15 +30,18 @@ class Liveness:
         """`around` has, for each enclosing op, the values from outside that it uses."""
         self.times[op] = len(self.times)
         for value in op.operands:
-            self._use(value, around)
-        around.append([])
-        for body in op.bodies:
-            self._define(body.arguments, len(around))
-            for inner in body.ops:
-                self._visit(inner, around)
-        for value in around.pop():
-            self._use(value, around)
-        self._define(op.results, len(around))
+            if self._only is None or value in self._only:
+                self._use(value, around)
+        if op.bodies:
+            around.append([])
+            for body in op.bodies:
+                self._define(body.arguments, len(around))
+                for inner in body.ops:
+                    self._visit(inner, around)
+            for value in dict.fromkeys(around.pop()):
+                self._use(value, around)
+        if self._only is None or not self._only.isdisjoint(op.results):
+            self._define(op.results, len(around))
 
     def _define(self, values: list[Value], depth: int) -> None:
         for value in values:

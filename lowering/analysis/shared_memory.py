@@ -21,12 +21,17 @@ class _Place(NamedTuple):
     life: range
     teams: Hashable  # if several teams have a copy each, what must be the same for their copies to line up
 
+    def is_live_with(self, other: _Place) -> bool:
+        return max(self.life.start, other.life.start) < min(self.life.stop, other.life.stop)
+
+    def may_clash(self, other: _Place) -> bool:
+        return bool(self.teams or other.teams) or self.is_live_with(other)
+
     def clashes(self, other: _Place) -> bool:
         """Teams that run side by side are out of step, so they can reuse only their own copies."""
         lined_up = self.teams == other.teams and (self.teams is None or self.start == other.start)
-        at_once = max(self.life.start, other.life.start) < min(self.life.stop, other.life.stop)
         overlap = self.start < other.start + other.size and other.start < self.start + self.size
-        return overlap and (at_once or not lined_up)
+        return overlap and (not lined_up or self.is_live_with(other))
 
 
 def spare_bytes(kernel: Op) -> int:
@@ -51,14 +56,15 @@ def place_scratch(kernel: Op) -> tuple[dict[Op, int], int]:
     if not buffers:
         return {}, 0
     paths, sizes = enclosing(kernel), teams(kernel)
-    lives = {} if all(buffer.get("private") for buffer in buffers) else Liveness(kernel).lives
+    reused = {buffer.result for buffer in buffers if not buffer.get("private")}
+    lives = Liveness(kernel, reused).lives if reused else {}
     counts, placed = team_counts(kernel, sizes, buffers), dict[Op, _Place]()
     for buffer in buffers:
         count, team = counts[buffer], [op for op in paths[buffer] if op.name == "stage.team"]
         size = footprint(buffer.result.buffer) * buffer.get("copies", 1) * count
         life = range(len(paths)) if buffer.get("private") else lives[buffer.result]
         new = _Place(0, size, life, (*team, sizes[buffer], size) if count > 1 or team else None)
-        for old in sorted(placed.values(), key=lambda place: place.start):
+        for old in sorted(filter(new.may_clash, placed.values()), key=lambda place: place.start):
             if new.clashes(old):
                 new = new._replace(start=rounded_up(old.start + old.size, alignment(buffer.result.buffer)))
         placed[buffer] = new

@@ -41,7 +41,7 @@ def inputs(op: Op) -> list[Value]:
 
 def ancestry(values: Iterable[Value], back_to: str = "") -> set[Value]:
     """The given values and all that they come from, as far back as blocks' arguments, or the ops of one name."""
-    return reachable(values, lambda x: inputs(x.source) if x.source and x.source.name != back_to else ())
+    return reachable(values, lambda x: inputs(op) if (op := x.source) and op.name != back_to else ())
 
 
 def leading_to(values: Iterable[Value], ops: Iterable[Op]) -> list[Op]:

@@ -77,6 +77,7 @@ class Graph:
     def __init__(self, ops: list[Op], live: set[Value], outlive: set[Value]) -> None:
         self.ops, self.live, self.outlive = ops, live, outlive
         self.waits = {mma: wait_for(mma, ops) for mma in products(ops)}
+        self.loads = {op for op in ops if find(op, "stage.load") and is_plain(op)}
         self.users: defaultdict[Value, list[Op]] = defaultdict(list)
         self.before: dict[Op, set[Op]] = {}
         self.chained: dict[Op, Op] = {}
@@ -101,12 +102,11 @@ class Graph:
 def schedule(graph: Graph, budget: int) -> list[Op]:
     """An order of the ops, which is a frugal one if the results of early products would leave too few registers."""
     eager = ListScheduler(graph, budget)
-    eager.finish()
-    if eager.peak <= budget + SPARE_REGISTERS // 2:
+    if eager.stays_within(budget + SPARE_REGISTERS // 2):
         return eager.order
     frugal = ListScheduler(graph, budget - SPARE_REGISTERS, frugal=True)
     frugal.finish()
-    return _anchored(frugal) if frugal.peak < eager.peak else eager.order
+    return eager.order if eager.stays_within(frugal.peak) else _anchored(frugal)
 
 
 def _anchored(scheduler: ListScheduler) -> list[Op]:
@@ -142,14 +142,28 @@ class ListScheduler:
 
     def finish(self, trailing: Collection[Op] = ()) -> list[Op]:
         """The order of all the ops, but for the waits for `trailing` products where nothing needs them."""
-        while pending := products(self.unplaced):
-            ready = (mma for mma in pending if self.needs[mma].isdisjoint(pending))
-            self.reach(max(ready, key=self.urgency) if self.frugal else min(ready, key=self.priority))
+        while self.issue():
+            pass
         late = {self.waits[mma] for mma in trailing}
         for op in [*self.due, *self.unplaced]:
             if op not in late:
                 self.reach(op)
         return self.order
+
+    def stays_within(self, most: int) -> bool:
+        """Goes on to the end, unless it takes more than so many registers."""
+        while self.peak <= most and self.issue():
+            pass
+        if self.peak <= most:
+            self.finish()
+        return self.peak <= most
+
+    def issue(self) -> bool:
+        """Places the next product, if there is one."""
+        pending = products(self.unplaced)
+        if ready := [mma for mma in pending if self.needs[mma].isdisjoint(pending)]:
+            self.reach(max(ready, key=self.urgency) if self.frugal else min(ready, key=self.priority))
+        return bool(ready)
 
     def priority(self, mma: Op) -> tuple[int, bool]:
         """First the product that can start soonest, and of those one whose result leaves work to do under the rest."""
@@ -163,7 +177,7 @@ class ListScheduler:
     def makes_room(self, mma: Op) -> bool:
         """Whether a product and the work on its result are the last to need as many registers as that result takes."""
         others = set(products(self.unplaced)) - {mma}
-        ops = {op for op in self.unplaced if mma in self.needs[op] and others.isdisjoint([op, *self.needs[op]])}
+        ops = {op for op in self.unplaced if mma in self.needs[op] and others.isdisjoint(self.needs[op])} - others
         left = {x: self.unplaced.keys() & self.users[x] for x in self.live - self.graph.outlive}
         return sum(self.registers[x] for x in left if left[x] <= ops | {mma}) >= self.registers[mma.result]
 
@@ -180,22 +194,22 @@ class ListScheduler:
             self.place(op)
 
     def next_toward(self, goal: Op) -> Op:
-        needed = (op for op in self.unplaced if op in self.needs[goal])
+        needed = filter(self.needs[goal].__contains__, self.unplaced)
         if self.frugal:
             goal = next((op for op in needed if op.name not in _FETCHES), goal)
-            needed = (op for op in self.unplaced if op in self.needs[goal])
+            needed = filter(self.needs[goal].__contains__, self.unplaced)
         return next(needed, goal)
 
     def free_of(self, held: set[Op]) -> list[Op]:
         """The unplaced ops that need no further product or wait, nor any of some others."""
-        blocked = held | {op for op in self.unplaced if op.name in ("stage.mma", "stage.wait")}
+        blocked = held | self.unplaced.keys() & (*self.waits, *self.waits.values(), *self.due)
         return [op for op in self.unplaced if op not in blocked and blocked.isdisjoint(self.needs[op])]
 
     def spare_work(self, held: Op) -> Op | None:
         """A release of a slot that nothing reads, or else the next op toward a load or a use of a finished product."""
         free = self.free_of({held})
         releases = (op for op in free if op.name == "stage.release" and self.unplaced.keys().isdisjoint(self.needs[op]))
-        loads = (op for op in free if is_plain(op) and find(op, "stage.load") and not self.is_too_large(op))
+        loads = (op for op in free if op in self.graph.loads and not self.is_too_large(op))
         uses = (op for op in free if not self.needs[op].isdisjoint(self.waits.values()))
         goal = next(itertools.chain(releases, loads, uses), None)
         return goal and self.next_toward(goal)
@@ -224,8 +238,8 @@ class ListScheduler:
         del self.unplaced[op]
         self.order.append(op)
         self.live |= self.registers.keys() & op.results
-        waiting = self.unplaced.keys()
-        self.live = {x for x in self.live if x in self.graph.outlive or not waiting.isdisjoint(self.users[x])}
+        waiting, outlive = self.unplaced.keys(), self.graph.outlive
+        self.live = {x for x in self.live if x in outlive or not waiting.isdisjoint(self.users[x])}
         if op.name == "stage.mma":
             self.due[self.waits[op]] = [op]
         elif op.name == "stage.wait":
