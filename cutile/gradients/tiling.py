@@ -13,7 +13,6 @@ from cutile.grammar.types import RegionType, Shape, ValueType
 from cutile.lowering.analysis.ir import find, within
 from cutile.lowering.cost.search import fastest, schedules
 from cutile.runtime.arrays import describe
-from cutile.runtime.arrays.memory import HOST
 from cutile.runtime.launch.occupancy import processors
 
 _SHAPES = [*((128, columns) for columns in range(256, 32, -32)), (64, 128), (64, 64)]
@@ -61,7 +60,7 @@ class Fitted:
 
     def _choose(self, args: Any, extents: Mapping[str, int]) -> Any:
         arrays = [describe(x) for x in args if hasattr(x, "__dlpack__")]
-        if arrays[0].device == HOST or any(info.is_empty for info in arrays):
+        if any(info.is_empty for info in arrays):
             return self.module
         variant, call = self.module._resolve(args, extents)
         work, options = variant.work(call), []

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import cutile as ct
+from benchmarks.gradient_cases import MODELLED, Backward, binaries
 from cutile import ops, simulator
 
 torch = pytest.importorskip("torch")
@@ -254,6 +255,15 @@ def test_under_torch_compile(name):
     op, _, arguments, options = CASES[name]
     found, expected = (gradients(x, arguments, options, torch.bfloat16) for x in (compiled(op), op))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "name", [x if x.startswith(("alibi", "layer")) else pytest.param(x, marks=pytest.mark.exhaustive) for x in MODELLED]
+)
+def test_nothing_spills(name):
+    function, case = MODELLED[name]
+    used = [binary.resources for binary in binaries(Backward(function), case)]
+    assert used and not any(x.spills or x.serialised_wgmma for x in used)
 
 
 def test_a_row_whose_every_score_is_masked_by_a_large_number():
