@@ -12,14 +12,11 @@ import numpy as np
 import cutile as ct
 from benchmarks import calls, gradient_cases, kernels, model_cases, user_cases
 from benchmarks.case import COPIES, Case, Group, Operand, heads, op, product
+from benchmarks.gradient_cases import alibi
 
 
 def bias_gelu(a, b, bias):
     return ct.ops.matmul(a, b, bias=bias, activation="gelu")
-
-
-def alibi(scores, head, query, key, math):
-    return scores + (key - query) * math.exp2((head + 1) * -0.5)
 
 
 def soft_cap(scores, head, query, key, math):
@@ -174,6 +171,7 @@ GROUPS = [
     Group("conv2d", op("conv2d"), "conv2d", ("eager",), (), 0.8, 1.1, RESNET),
     *model_cases.GROUPS,
     *user_cases.GROUPS,
+    *gradient_cases.GROUPS,
     Group("schedules", calls.matmul, "matmul", ("cublas",), (), None, None, SCHEDULES),
     Group("overlap", calls.attention, "attention", ("cudnn",), (), None, None, OVERLAPS),
     Group("tile_file", calls.matmul, "matmul", ("cublas",), (), None, None, FILES),

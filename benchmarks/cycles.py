@@ -67,7 +67,7 @@ def modelled():
             yield lambda: [json.loads(line) for line in lines.read().splitlines()]
 
 
-def _figures(launches):
+def figures_of(launches):
     """The kilocycles of some launches together, and how busy they keep the tensor cores and DRAM."""
     total = sum(counts["model_cycles"] for counts in launches)
     busy = [sum(x["busy"][unit] * x["model_cycles"] for x in launches) / total for unit in ("tensor", "dram")]
@@ -90,7 +90,7 @@ def main(words, others):
             found = {} if others else ratios(calls[name], launches[-1])
             beyond = [what for what, ratio in found.items() if not LIMITS[what][0] <= ratio <= LIMITS[what][1]]
             figures = [f"{found[what]:.2f}" if found else "" for what in LIMITS]
-            rows.append([name, *_figures(launches), *figures, ", ".join(beyond)])
+            rows.append([name, *figures_of(launches), *figures, ", ".join(beyond)])
     click.echo("\n".join(report.table(rows)))
     raise SystemExit(any(row[-1] for row in rows[1:]))
 

@@ -19,7 +19,7 @@ import click
 import pytest
 
 import cutile as ct
-from benchmarks import test_host
+from benchmarks import gradient_cases, test_host
 from benchmarks.cases import GROUPS, REHEARSAL_EXTENT
 from benchmarks.library import blank_inputs
 from benchmarks.sweep import SWEEPS
@@ -41,6 +41,9 @@ def compile_group(index):
     group, failures = GROUPS[index], []
     for case in [*group.cases, group.cases[0].shrunk(REHEARSAL_EXTENT)]:
         try:
+            if isinstance(group.ours, gradient_cases.Backward):
+                gradient_cases.binaries(group.ours, case)
+                continue
             inputs = blank_inputs(case)
             case.run(group.ours, *inputs)
             for weight in (x for x in inputs if isinstance(x, ct.ops.QuantizedWeight)):

@@ -8,17 +8,22 @@ import itertools
 import math
 
 import torch
+from torch._functorch import config as functorch
 from torch._inductor import config as inductor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
+
+from benchmarks.gradient_cases import Backward
 
 aten = torch.ops.aten
 
 MOST_CALLS = 256
 # The peers that take seconds to compile, and keep the result on disk.
 COMPILING = ("compiled", "flex", "sparse_flex", "triton", "gathering_mm", "associative_scan", "fla")
+COMPILING += ("compiled_autograd", "flex_autograd", "fla_autograd")
 
 torch.backends.cudnn.benchmark = True  # cuDNN times its algorithms at a first call
+functorch.donated_buffer = False  # or a backward pass could run only once
 inductor.autotune_local_cache = False  # or a choice that was timed while other processes used the GPU would stand
 
 
@@ -193,3 +198,11 @@ def gathering_mm(reference, x, tokens, ends, *others):
         return torch._grouped_mm(d_out.T, x[tokens], ends)
 
     return compiled(gated) if len(others) == 2 else gradient
+
+
+def _autograd(peer):
+    return lambda reference, *inputs, **options: Backward(peer(reference.function, *inputs[:-1], **options))
+
+
+eager_autograd, compiled_autograd, flex_autograd, fla_autograd = map(_autograd, (eager, compiled, flex, fla))
+cudnn_autograd, flash_autograd, flash_4_autograd = map(_autograd, (cudnn, flash, flash_4))

@@ -6,6 +6,8 @@ import math
 import torch
 from torch.nn import functional
 
+from benchmarks.gradient_cases import Backward
+
 
 def _attention(q, k, v, causal, modify=None):
     """A head at a time, so that the scores fit. The last query stands at the last key."""
@@ -65,9 +67,9 @@ def _block_sparse(q, k, v, chosen):
 def _linear_attention(q, k, v, g, beta=None):
     out, state = torch.empty_like(v), q.new_zeros(q.shape[0], *q.shape[2:], v.shape[-1])
     for t in range(q.shape[1]):
-        state *= g[:, t, :, None, None].exp()
+        state = state * g[:, t, :, None, None].exp()
         key, value = k[:, t, :, None], v[:, t, :, None]
-        state += key.mT * (value if beta is None else beta[:, t, :, None, None] * (value - key @ state))
+        state = state + key.mT * (value if beta is None else beta[:, t, :, None, None] * (value - key @ state))
         out[:, t] = (q[:, t, :, None] @ state)[:, :, 0]
     return out * q.shape[-1] ** -0.5, state
 
@@ -151,3 +153,4 @@ REFERENCES = {
     "dropout": functional.dropout,
     "sort": lambda x: x.sort(stable=True).values,
 }
+REFERENCES |= {f"{name}_gradients": Backward(function) for name, function in REFERENCES.items()}

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import cutile as ct
 from benchmarks import peers
+from benchmarks.gradient_cases import Backward
 from benchmarks.references import REFERENCES
 from benchmarks.report import Result
 
@@ -81,6 +82,8 @@ class Race:
     def enter(self, name, function, sets):
         if (result := function(*sets[0])) is not None:  # a copy has none
             self.check(name, result)
+        for inputs in sets[1:] if isinstance(self.reference, Backward) else ():
+            function(*inputs)  # which makes its forward pass
         once = _seconds(lambda: function(*sets[0]))
         calls = len(sets) * math.ceil(min(_SECONDS_A_GRAPH / once, peers.MOST_CALLS) / len(sets))
         graph, outputs = torch.cuda.CUDAGraph(), {}
