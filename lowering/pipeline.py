@@ -46,6 +46,7 @@ from cutile.lowering.to_layout.lower_random import lower_random
 from cutile.lowering.to_layout.lower_scan import lower_scan
 from cutile.lowering.to_layout.lower_take import lower_take
 from cutile.lowering.to_layout.lower_topk import lower_topk
+from cutile.lowering.to_layout.privatize_atomics import privatize_atomics
 from cutile.lowering.to_layout.share_operands import share_operands
 from cutile.lowering.to_layout.sink_reductions import sink_reductions
 from cutile.lowering.to_loops.coarsen_tiles import coarsen_tiles
@@ -152,6 +153,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(warp_specialize, _TIDY),
     ],
     "layout": [
+        Pass(privatize_atomics, optional=True),
         Pass(lower_topk),
         Pass(infer_layouts),
         Pass(share_operands, optional=True),

@@ -60,7 +60,7 @@ _COUNTERPARTS = {
     "xor_sum reduce_or": "use ct.reduce(operator.xor, x, axis) or operator.or_",
     "amax amin": "use x.max(axis) or x.min(axis)",
     "argsort bitonic_merge": "use x.sort(axis), which gives the values and their indices",
-    "histogram bincount": "use (x == ct.arange(B, bins)).sum(N), or add 1 to a ct.accumulate operand at the indices",
+    "histogram bincount": "declare counts with ct.accumulate(B), and write counts[block.at({B: x})] += 1",
     "clamp": "use ct.clip(x, low, high)",
     "add sub mul div fdiv div_rn neg power": "use Python's operator",
     "logical_and logical_or logical_not": "use &, | or ~",

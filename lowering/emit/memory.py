@@ -110,6 +110,19 @@ def _shared_access(w: Writer, op: Op) -> None:
             w.line(f'store(units({registers}, {r}, {vector}), "shared", {address}, {first})')
 
 
+@translates("stage.combine")
+def _combine(w: Writer, op: Op) -> None:
+    (value, buffer, places), by = op.operands, op["by"]
+    how = f"{by}.{'b' if by in ('and', 'or', 'xor') else 's' if value.dtype.kind == 'int' else 'u'}32"
+    layout, old = w.layout_of(value), w.allocate(op.result) if op.results else ""
+    with w.each_register(layout) as r:
+        place, ((axis, size),) = w.element(places), buffer.buffer.shape
+        enabled = " & ".join([f"below({place}, {size})", *w.is_first_replica(layout)])
+        arguments = f"{w.element(value)}, {shared_address(w, buffer, {axis: place})}, {enabled}"
+        call = f'atomic("{how}", {arguments}, fetches={bool(old)}, space="cta.shared")'
+        w.line(f"{old}[{r}] = {call}" if old else call)
+
+
 @translates("hopper.stmatrix")
 def _stmatrix(w: Writer, op: Op) -> None:
     _matrices(w, f"store_matrices({w[op.operands[0]]}", op.operands[1], layout_of(op.operands[0]))

@@ -131,6 +131,9 @@ class _Inference:
             )
         elif op.name == "stage.scatter":
             self.cover(op.operands[0], op.operands[-1])
+        elif op.name == "stage.combine":
+            for part in (op.operands[0], *op.results):
+                self.cover(op.operands[-1], part)
         elif op.name in ("stage.read", "stage.write", "stage.computed"):
             buffer = op.get("buffer") or op.operands[op.name == "stage.write"].buffer
             tile = op.result if op.name == "stage.read" else op.operands[0]
@@ -320,6 +323,8 @@ class _Assignment:
             adapt(op.operands, [op.get("layout")] * len(op.operands))
         elif op.name == "stage.scatter":
             adapt(op.operands, [self.natural(op.operands[0])] * len(op.operands))
+        elif op.name == "stage.combine":
+            adapt(op.operands, [next(iter(results), None) or self.natural(op.operands[-1])] * len(op.operands))
         elif op.name == "stage.wait":
             adapt(op.operands, results)
         elif op.name == "stage.mma":

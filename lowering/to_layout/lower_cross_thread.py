@@ -45,7 +45,7 @@ def lower_cross_thread(kernel: Op) -> Op:
         nonlocal all_started
         if op.name in ("stage.convert", "stage.window"):
             return _moved(b, op, kernel)
-        if op.name == "stage.atomic":
+        if op.name in ("stage.atomic", "stage.combine") and op.results:
             return _for_all_replicas(b, op, team_of[op])
         if op.name != "tile.reduce":
             return None

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cutile as ct
+from cutile.lowering.pipeline import lower
 from tests.support.running import results
 
 G, J, M, N, P = ct.axes("G J M N P")
@@ -48,7 +49,11 @@ def test_stores_combine(backend, op, dtype):
     assert_array_equal(groups, expected)
 
 
-@pytest.mark.parametrize("tile", [(3, 2), pytest.param((1, 1), marks=exhaustive), (256, 4)], ids=str)
+@pytest.mark.parametrize(
+    "tile",
+    [(3, 2), pytest.param((1, 1), marks=exhaustive), pytest.param((100, 3), marks=exhaustive), (256, 4)],
+    ids=str,
+)
 def test_a_counting_sort(backend, tile):
     @ct.kernel(which=ct.read(M, J), counts=ct.accumulate(G), ranks=ct.write(M, J))
     def kernel(which, counts, ranks):
@@ -60,6 +65,32 @@ def test_a_counting_sort(backend, tile):
     for group in range(7):
         assert sorted(ranks[which == group]) == list(range(5, counts[group]))
     assert not ranks[(which < 0) | (which == 7)].any()
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "bins"),
+    [
+        ("add", np.int32, 200),
+        pytest.param("min", np.int32, 7, marks=exhaustive),
+        pytest.param("xor", np.uint32, 30, marks=exhaustive),
+        ("max", np.uint32, 1000),
+    ],
+)
+def test_a_histogram_is_combined_in_shared_memory(backend, op, dtype, bins):
+    @ct.kernel(which=ct.read(M, N), x=ct.read(M, N), out=ct.accumulate(G, op=op))
+    def kernel(which, x, out):
+        for block in ct.blocks({M: 3}):
+            for step in block.walk({N: 500}):
+                if op == "add":
+                    out[step.at({G: which[step]})] += x[step]
+                else:
+                    out[step.at({G: which[step]})] = x[step]
+
+    which, x, before = numbers((5, 1100), np.int64, -2, bins + 9), numbers((5, 1100), dtype)[::-1], numbers(bins, dtype)
+    expected, inside = before.copy(), (which >= 0) & (which < bins)
+    UFUNCS[op].at(expected, which[inside], x[inside])
+    assert any("in shared memory first" in note for note in lower(kernel.trace(which, x, before).ir)["notes"])
+    assert_array_equal(results(backend, kernel, [which, x], [before])[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -264,8 +264,8 @@ class Region:
             yield Region(self.windows | dict(zip(tiles, windows, strict=True)), self.routes)
 
 
-_COMBINING = {"max": maximum, "min": minimum, "and": Tile.__and__, "or": Tile.__or__, "xor": Tile.__xor__}
-_COMBINING["add"] = lambda old, new: new  # which += has added already
+_UFUNCS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+_UFUNCS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
 
 class Operand:
@@ -291,13 +291,18 @@ class Operand:
         return Tile(values, starts)
 
     def __setitem__(self, region, tile):
+        """Under addition, `+=` has added already."""
+        if self.op != "add":
+            self.fetch_add(region, tile)
+            return
         starts, inside, indices = self._places(region)
-        tile = _COMBINING[self.op](self[region], tile)
         self.array[indices] = np.broadcast_to(tile.along(starts), inside.shape)[inside]
 
     def fetch_add(self, region, tile):
-        old = self[region]
-        self[region] = old + tile if self.op == "add" else tile
+        """The old values are right only where no index repeats."""
+        old, whole, (starts, inside, indices) = self[region], self.array.astype(np.int64), self._places(region)
+        _UFUNCS[self.op].at(whole, indices, np.broadcast_to(tile.along(starts), inside.shape)[inside].astype(np.int64))
+        self.array[...] = whole
         return old
 
     fetch_max = fetch_min = fetch_and = fetch_or = fetch_xor = fetch_add

@@ -25,6 +25,7 @@ RULES = {
     "gather": 1,
     "walk": 4,
     "when": 1,
+    "count_in_bins": 0.6,
     **dict.fromkeys(["fold", "sort", "take", "flip", "regroup", "solve", "noise", "function", "fetch", "repeat"], 0.8),
 }
 

@@ -137,6 +137,15 @@ class MoreRules(Writer):
         operand.op = self.accumulation(dtype)
         return self.let(f"{operand.name}.fetch_{operand.op}({self.region}, {x.text})", axes, dtype, 3)
 
+    def count_in_bins(self, axes, depth):
+        """Leaves the tile as it is."""
+        bins, x = self.name("V"), self.cast(self.tile(axes, depth), "int32", 15)
+        self.extents[bins] = self.pick(1, 12, 300)
+        operand = self.operand("accumulate", (bins,), "int32")
+        operand.op = self.accumulation("int32")
+        self.line(f"{operand.name}.fetch_{operand.op}({self.region}.at({{{bins}: {x.text} + 2}}), {x.text} * 3)")
+        return x
+
     def until(self, carried, axes):
         test = f"({carried} > {self.pick(0, 2, 9)})"
         return f", until=lambda: {test}.any({listed(axes)})" if axes else f", until=lambda: {test}"

@@ -19,10 +19,10 @@ from cutile.simulator.faults import Fault, cited
 POISON = 0xFF  # a NaN in every float type
 RING_SUFFIX = "_slots"  # of the names that lowering gives a ring's buffers
 
-Means = Literal["threads", "cp.async", "TMA", "wgmma", "mbarrier"]
-_GENERIC_PROXY = ("threads", "cp.async")
+Means = Literal["threads", "atomics", "cp.async", "TMA", "wgmma", "mbarrier"]
+_GENERIC_PROXY = ("threads", "atomics", "cp.async")
 _AWAITED_BY = {
-    "threads": "have the two meet, at a barrier or an mbarrier, in between",
+    **dict.fromkeys(("threads", "atomics"), "have the two meet, at a barrier or an mbarrier, in between"),
     "cp.async": "wait for an mbarrier that the copies arrive on in between",
     "TMA": "wait for the copy in between: a load on its mbarrier, a store by store_commit, store_wait and a warp sync",
     "wgmma": "let a wgmma_wait cover the product, then signal, and wait for that signal in between",
@@ -99,9 +99,9 @@ class Memory:
             if first < end and start < last:
                 mask = new.mask << start - first if start >= first else new.mask >> first - start
                 for old in touches:
-                    if (new.writes or old.writes) and old.mask & mask:
+                    if (new.writes or old.writes) and old.mask & mask and not old.means == new.means == "atomics":
                         _require_order(old, new, known)
-                        if new.writes:
+                        if new.writes and new.means != "atomics":
                             old.mask &= ~mask
         earlier = self.touches.get(span, ())
         self.touches[span] = [old for old in earlier if old.mask and not _absorbs(new, old)] + [new]

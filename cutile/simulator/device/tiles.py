@@ -11,7 +11,7 @@ from cutile.grammar.dialects.shapes import aligned
 from cutile.grammar.dialects.stage import Access, view_offset
 from cutile.grammar.dtypes import Array
 from cutile.grammar.nodes import Op, Value
-from cutile.grammar.types import Shape, ValueType
+from cutile.grammar.types import Shape, TensorType, ValueType
 from cutile.lowering.analysis.uses import inputs
 from cutile.lowering.target import alignment, footprint
 from cutile.lowering.to_layout.algebra import by_warp, layout_of
@@ -128,13 +128,23 @@ def _store(warp: Warp, op: Op, value: Array, *operands: Any) -> Results:
 
 @on_device("stage.atomic")
 def _atomic(warp: Warp, op: Op, value: Array, *operands: Any) -> Results:
+    return [_fetched(warp, op.result.tile, value, reach(warp, op, operands, op.result.tile.shape))]
+
+
+@on_device("stage.combine")
+def _combine(warp: Warp, op: Op, value: Array, buffer: Buffer, at: Array) -> Results:
+    tile, type = op.operands[0].tile, TensorType(buffer.type.dtype, ("bin",), "accumulate", op=op["by"])
+    warp.touch(buffer, places.whole(buffer.type), writes=True, means="atomics")
+    bins = Tensor(warp.block.memory(buffer).elements(buffer), type, changes=True)
+    return [_fetched(warp, tile, value, Reach(bins, [at], [None], {}, tile.shape))][: len(op.results)]
+
+
+def _fetched(warp: Warp, tile: ValueType, value: Array, found: Reach) -> Array:
     """Until a tile has a layout, the first warp to come makes the access for its team."""
-    tile = op.result.tile
-    found = reach(warp, op, operands, tile.shape)
     warp.note("work")
     if tile.layout is None:
-        return [warp.once([], lambda: found.fetch(np.asarray(value)))]
-    return [found.fetch(np.asarray(value), places.held(tile, warp.in_team, warp.team_size, True))]
+        return warp.once([], lambda: found.fetch(np.asarray(value)))
+    return found.fetch(np.asarray(value), places.held(tile, warp.in_team, warp.team_size, True))
 
 
 @on_device("stage.scratch")

@@ -104,15 +104,17 @@ def add_atomically(held: cute.Tensor, kind: str, place: Numeric, enabled: Boolea
     execute(f"red.relaxed.gpu.global.add.{form} [{{$r0}}], {values};", [place, *(held[i] for i in range(n))], enabled)
 
 
-def atomic(how: str, value: Numeric, place: Numeric, enabled: Boolean | bool, fetches: bool = True) -> Numeric:
+def atomic(
+    how: str, value: Numeric, place: Numeric, enabled: Boolean | bool, fetches: bool = True, space: str = "gpu.global"
+) -> Numeric:
     """Combines a value into memory. It gives what was there if it `fetches` and is enabled, and else zero."""
     bits = {16: Uint16, 32: Uint32, 64: Uint64}[value.width]
     if not fetches:
-        execute(f"red.relaxed.gpu.global.{how} [{{$r0}}], {{$r1}};", [place, value.bitcast(bits)], enabled)
+        execute(f"red.relaxed.{space}.{how} [{{$r0}}], {{$r1}};", [place, value.bitcast(bits)], enabled)
         return type(value)(0)
     code = (
         f"{{ .reg .pred p; .reg .b{bits.width} old; setp.ne.u32 p, {{$r2}}, 0; mov.b{bits.width} old, 0;"
-        f" @p atom.relaxed.gpu.global.{how} old, [{{$r0}}], {{$r1}}; mov.b{bits.width} {{$w0}}, old; }}"
+        f" @p atom.relaxed.{space}.{how} old, [{{$r0}}], {{$r1}}; mov.b{bits.width} {{$w0}}, old; }}"
     )
     arguments = [place, value.bitcast(bits), Uint32(enabled)]
     return cute.arch.inline_ptx(code, write_only_types=[bits], read_only_args=arguments).bitcast(type(value))
