@@ -49,7 +49,8 @@ def tiles(dtype: ct.DType, width: int, keys: int, causal: bool) -> list[tuple[in
         return [(32, 32)]
     if width > 128:
         return [(64, 64), (128, 80 if keys > FEW_KEYS else 64)]
-    return [(64, 128), (128, 128), *[(192, 128 if causal else 160)] * (width <= 64)]
+    narrow = [(192, 128)] if causal else [(192, 160), (128, 208)]
+    return [(64, 128), (128, 128), *narrow * (width <= 64)]
 
 
 def packed(rows: int, keys: int, heads: int, group: int, queries: int) -> Tiling:
@@ -70,7 +71,8 @@ def choose(
     if splits:  # few rows merge sooner
         rows = 16 if q.shape[2] <= 16 and q.dtype.size == 2 else shapes[0][0]
         options.append(((rows, shapes[0][1]), ct.Schedule(cluster={}, split="fill")))
-    shape, schedule = fastest([(x, work.retiled({Q: x[0]}), each) for x, each in options], processors(q.device))
+    works = [((rows, keys), work.retiled({Q: rows, S: keys}), each) for (rows, keys), each in options]
+    shape, schedule = fastest(works, processors(q.device))
     return Tiling(1, *shape), ct.Schedule(split=schedule.split)
 
 
