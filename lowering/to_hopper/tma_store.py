@@ -42,6 +42,7 @@ class _Staging:
     buffer: BufferType
     copies: int
     parts: int  # of the columns, each with warpgroups of its own
+    holds_all: bool = False  # a buffer for each chunk of a tile, so that no wait counts the chunks
 
     @property
     def width(self) -> int:
@@ -120,7 +121,7 @@ def _plans(
                 plans[store] = shared
             elif plan := _staging(store, room):
                 if len(groups) == 1 and resolved_of(kernel).persistent and not find(kernel, "stage.scratch"):
-                    plan.copies = _most_copies(kernel, plan, groups[0], spare, teams)
+                    _add_copies(kernel, plan, groups[0], spare, teams)
                 plans[store] = plan, b.value("stage.scratch", type=plan.buffer, copies=plan.copies, private=True)
                 plans[store][1].name = f"{name}_staging"
                 spare -= rounded_up(plan.bytes * teams, RING_ALIGNMENT)
@@ -131,17 +132,20 @@ def _plans(
     return plans
 
 
-def _most_copies(kernel: Op, plan: _Staging, stores: list[Op], spare: int, teams: int) -> int:
+def _add_copies(kernel: Op, plan: _Staging, stores: list[Op], spare: int, teams: int) -> None:
     """Up to a buffer for each chunk, from memory that the rings cannot use. The next tile then starts sooner."""
     left = deepened(kernel, spare - rounded_up(plan.bytes * teams, RING_ALIGNMENT))[1] - RING_ALIGNMENT
     chunks = sum(store.operands[0].tile.count for store in stores) // math.prod(plan.buffer.dimensions)
-    return min(plan.copies + max(left, 0) // (footprint(plan.buffer) * teams), chunks)
+    plan.copies = min(plan.copies + max(left, 0) // (footprint(plan.buffer) * teams), chunks)
+    plan.holds_all = plan.copies == chunks
 
 
 def _beside(store: Op, other: _Staging, buffers: Value) -> tuple[_Staging, Value] | None:
     """How a store can use another's buffers, if each warp would use the same bytes of them. It waits for its own."""
     plan = _staging(store, footprint(other.buffer) * min(other.copies, 2))
-    return (replace(plan, copies=other.copies), buffers) if plan and plan.form == other.form else None
+    if plan is None or plan.form != other.form:
+        return None
+    return replace(plan, copies=other.copies, holds_all=other.holds_all), buffers
 
 
 def _is_rare(store: Op, path: tuple[Op, ...]) -> bool:
@@ -212,6 +216,8 @@ def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging, buffers: Value, fir
                 b.op("hopper.store_wait", pending=plan.copies - 1 if number else 0)
                 b.op("hopper.sync", of="warp")
             _send(b, chunk, b.value("stage.slot", buffers, b.index(number % plan.copies).value), map, part, plan)
+            if not plan.holds_all or (number - first + 1) * width == value.tile.sizes[plan.columns]:
+                b.op("hopper.store_commit")
 
         def directly(chunk: Value = chunk, part: Access = part) -> None:
             b.op("stage.store", chunk, *part.operands, **part.attributes)
@@ -235,7 +241,6 @@ def _send(b: Rewriter, chunk: Value, buffer: Value, map: Value, access: Access, 
         corner = _shifted(b, _shifted(b, access, plan.rows, row), plan.columns, column).indices
         offsets = scratch.offsets(b, buffer, {plan.rows: row, plan.columns: column})
         b.op("hopper.tma_store", map, buffer, *corner, *offsets)
-    b.op("hopper.store_commit")
 
 
 def _shifted(b: Rewriter, access: Access, axis: str, by: Operand) -> Access:
