@@ -46,12 +46,12 @@ def train(model, loss_of, ids, steps, dtype, rate):
 
 
 def compare(original, ids, steps, dtype, rate):
-    """The losses through cutile, and PyTorch's in float32. They may differ three times as much as its own do."""
+    """The losses through cutile, through PyTorch, and through that in float32. Ours may err three times as much."""
     own = train(swap(copy.deepcopy(original)), own_loss, ids, steps, dtype, rate)
     exact, usual = (train(copy.deepcopy(original), usual_loss, ids, steps, x, rate) for x in (torch.float32, dtype))
     error, allowed = (own - exact).abs().max(), 3 * (usual - exact).abs().max() + 1e-4 * exact.max()
     assert error <= allowed, f"the losses are off by {error:.2g}, and {allowed:.2g} is allowed"
-    return own, exact
+    return own, usual, exact
 
 
 @click.command()
@@ -67,9 +67,9 @@ def main(text, name, steps, rate, dtype, gpu):
     if ids.shape[1] < 2:
         raise click.BadParameter("give a text of two tokens or more")
     original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    own, exact = compare(original, ids, steps, getattr(torch, dtype), rate)
-    for step, (ours, theirs) in enumerate(zip(own, exact, strict=True), 1):
-        print(f"step {step}: loss {ours:.3f}, and PyTorch's in float32 {theirs:.3f}")
+    losses = compare(original, ids, steps, getattr(torch, dtype), rate)
+    for step, (own, usual, exact) in enumerate(zip(*losses, strict=True), 1):
+        print(f"step {step}: loss {own:.3f}; PyTorch's {usual:.3f}, or in float32 {exact:.3f}")
     print("losses: ok")
 
 

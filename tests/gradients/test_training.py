@@ -17,7 +17,7 @@ pytestmark = pytest.mark.torch
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_losses_follow_pytorch_s(dtype):
-    own, _ = fine_tune.compare(tiny()[0], torch.arange(3, 43).view(2, 20), 3, dtype, rate=0.05)
+    own, *_ = fine_tune.compare(tiny()[0], torch.arange(3, 43).view(2, 20), 3, dtype, rate=0.05)
     assert own[-1] < 0.8 * own[0]
 
 
