@@ -15,6 +15,7 @@ from cutile.gradients.rules import refusal
 from cutile.gradients.running_maxima import freeze_maxima
 from cutile.gradients.space import Space
 from cutile.gradients.tapes import replay, saving_forward, taped, with_saves
+from cutile.gradients.thinning import thinned
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
@@ -122,6 +123,7 @@ class _Deriver:
         tapes = (
             {op.operands[0] for op in find(rest, "tile.store")} & {*space.scratch.values()} & {*inputs(first)} - read
         )
+        first = thinned(space, first) if later else first
         self.nests = {"replay": replay(space, rest, tapes), "seeds" if later else "backward": first, **later}
         self.nests = {name: nest for name, nest in self.nests.items() if find(nest, "tile.store")}
         self.finish(gradients)

@@ -68,8 +68,8 @@ class Slots:
         number = b.index(0)
         for digit in self.digits:
             loop, region = loops[digit.loop], loops[digit.loop].body.arguments[0]
-            first = _start(b, loop.operands[0], digit.axis) if digit.loop else 0
-            place = (_start(b, region, digit.axis) - first) // digit.size
+            start = _start(b, region, digit.axis)
+            place = (start - _start(b, loop.operands[0], digit.axis) if digit.loop else start) // digit.size
             number = number * digit.count(b.extent) + (
                 place + _start(b, region, digit.groups) if digit.groups else place
             )

@@ -226,6 +226,30 @@ def test_an_epilogue_s_gradient_is_taken_once(deterministic):
     assert sum(len(find(module.ir, "tile.dot")) for module in gradient) == 2
 
 
+@deterministic
+@pytest.mark.parametrize(
+    ("epilogue", "rows"),
+    [
+        (lambda x, block: ct.gelu(x) * x.max(N), 8),
+        (lambda x, block: ct.gelu(x) * x.sum(M), 64),
+        (lambda x, block: ct.gelu(x) * (block.start(M) + 1), 64),
+        (lambda x, block: ct.gelu(x) * ct.arange(M, 64), 64),
+    ],
+)
+def test_an_epilogue_s_gradient_takes_fewer_rows_if_they_are_independent(epilogue, rows, deterministic):
+    @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), bias=ct.read(N), c=ct.write(M, N))
+    def wide(a, b, bias, c):
+        for block in ct.blocks({M: 64, N: 256}):
+            acc = ct.zeros(block.shape(M, N), ct.float64)
+            for step in block.walk({K: 16}):
+                acc += ct.dot(a[step], b[step], over=K)
+            c[block] = epilogue(acc + bias[block], block)
+
+    args = normal(150, 20) / 4, normal(20, 300), normal(300), np.empty((150, 300))
+    gradient = assert_matches_differences(wide, *args, deterministic=deterministic)
+    assert find(gradient.kernels["wide_seeds"].ir, "tile.level")[0]["tiles"]["M"] == rows
+
+
 def softmax(scores, values, state, exp=ct.exp):
     top, total, acc = state
     new = ct.maximum(top, scores.max(S))

@@ -1,0 +1,68 @@
+"""Gives the blocks of an epilogue's gradient fewer rows, as several tiles of a product's size would spill.
+
+for block in blocks(M: 128, N: 256): d_acc[block] = f(saved[slot], d_c[block])
+->  for block in blocks(M: 8, N: 256): d_acc[block] = f(saved[slot, start % 128 + iota], d_c[block])
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from cutile.gradients.building import Copies, NestBuilder
+from cutile.gradients.flow import own_axes
+from cutile.gradients.shifts import named_axes
+from cutile.gradients.space import Space
+from cutile.grammar.dialects import DECLARATIONS
+from cutile.grammar.nodes import Op, Value
+from cutile.grammar.types import ValueType
+from cutile.lowering.analysis.ir import constant_of, is_tile, made_by, maker
+from cutile.lowering.analysis.uses import users
+from cutile.lowering.rewrite import Replacement
+
+_MOST_ELEMENTS, _LEAST_ROWS = 2048, 8
+
+
+def thinned(space: Space, nest: Op) -> Op:
+    tiles = {axis: size for axis, size in nest["tiles"].items() if size > 1}
+    if len(tiles) != 2 or "runs" in nest.attributes or any(op.bodies for op in nest.body.ops):
+        return nest
+    axis, columns = space.in_memory_order(tiles)
+    size, uses, b = tiles[axis], users(nest), NestBuilder(space)
+    rows = max(1 << (_MOST_ELEMENTS // tiles[columns]).bit_length() >> 1, _LEAST_ROWS)
+    places = space.places(axis, size)
+    if size % rows or size == rows or not all(_is_by_rows(op, axis, size, places, uses) for op in nest.body.ops):
+        return nest
+
+    def rule(op: Op, copies: Copies) -> Replacement:
+        if op.name == "tile.load" and places in op.result.tile.axes:
+            own = b.index(b.start(b.root, axis)) % size + b.iota(places, rows)
+            return b.value("tile.load", op.operands[0], b.routed(copies[op.operands[1]], {places: own.value}))
+        if DECLARATIONS[op.name].typed:
+            sizes = {x: rows if x == axis else n for x, n in op.result.tile.shape}
+            return b.value(op.name, *copies.of(op.operands), type=ValueType.of(op.result.dtype, sizes), **op.attributes)
+        return None
+
+    thin = nest.attributes | {"tiles": nest["tiles"] | {axis: rows}}
+    return b.copy_nest(Op(nest.name, nest.operands, thin, bodies=nest.bodies, location=nest.location), rule)
+
+
+def _is_by_rows(op: Op, axis: str, size: int, places: str, uses: Mapping[Value, list[Op]]) -> bool:
+    """Whether an op does the same if the rows along `axis` are taken fewer at a time. `places` are a tape's rows."""
+    if op.name == "tile.store":
+        total = made_by(op.operands[2], "tile.reduce")
+        return axis in own_axes(op) or bool(op.get("adds") and total and total["over"] == axis)
+    if op.name == "tile.iota" or (op.name == "tile.load" and places not in op.result.tile.axes):
+        return op.name == "tile.load" or axis not in op.result.tile.axes
+    if any(is_tile(x.type) and places in x.tile.axes for x in op.results):
+        return op.name == "tile.load" and all(x.get("axes", {}).get(places) == axis for x in uses[op.result])
+    if axis not in named_axes(op) or op.name == "tile.extent":
+        return True
+    if op.name == "tile.start":
+        return all(x.name == "math.quot" and constant_of(x.operands[1]) == size for x in uses[op.result])
+    if op.name == "tile.reduce":
+        return op["by"] == "add" and all(x.name == "tile.store" and axis not in own_axes(x) for x in uses[op.result])
+    if op.name == "tile.valid":
+        return all(x.name == "tile.mask" and x["axis"] == axis for x in uses[op.result])
+    if op.name == "tile.mask":
+        return made_by(op.operands[1], "tile.valid") is not None and maker(op.operands[1])["axis"] == axis
+    return op.name == "tile.rename" and op["axes"].get(places) == axis
