@@ -43,6 +43,10 @@ class Guard:
             return (b.iota(self.axis, self.size) < self.test).value
         return self.test if self.outcome else b.math("not", self.test)
 
+    def anywhere(self, b: NestBuilder, axes: Iterable[str]) -> Guard:
+        """The places at which it holds somewhere along some axes."""
+        return Guard(b.math("lt", 0, b.reduced(b.cast(self.holds(b), F32), axes, "max")), lasting=True)
+
     def applied(self, b: NestBuilder, value: Value) -> Value:
         if self.axis:
             return b.value("tile.mask", b.spread(value, {self.axis: self.size}), self.test, axis=self.axis)
@@ -120,9 +124,8 @@ class Cotangent:
     def across(self, b: NestBuilder, axes: Collection[str]) -> Cotangent:
         """Ready to be summed along some axes, with the guards that the sum will have."""
         kept = [x for x in self.guards if x.lasting and x.touches(axes) and not set(x.axes) <= set(axes)]
-        anywhere = [b.math("lt", 0, b.reduced(b.cast(guard.holds(b), F32), axes, "max")) for guard in kept]
         ready = self.without(b, lambda guard: guard.touches(axes))
-        return replace(ready, guards=(*ready.guards, *(Guard(test, lasting=True) for test in anywhere)))
+        return replace(ready, guards=(*ready.guards, *(guard.anywhere(b, axes) for guard in kept)))
 
     def summed(self, b: NestBuilder, sizes: Mapping[str, int]) -> Cotangent:
         """The sum along some axes, which is the transpose of a broadcast."""

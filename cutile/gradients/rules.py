@@ -260,8 +260,10 @@ def _dot(site: Site, g: Cotangent) -> Shares:
             yield place, ready.becoming(b.math("mul", b.widened(ready.value), b.widened(other)))
             continue
         other = b.cast(other, dtype)
-        for guard in (x for x in g.guards if x.touches(over) and set(x.axes) <= set(other.tile.axes)):
-            other = guard.applied(b, other)
+        for guard in (x for x in g.guards if x.touches(over)):
+            extra = [axis for axis in guard.axes if axis not in other.tile.axes]
+            if guard.lasting or not extra:
+                other = (guard.anywhere(b, extra) if extra else guard).applied(b, other)
         factors = (b.spread(b.cast(ready.value, dtype), site.out.tile.sizes), other)[:: 1 - 2 * place]
         precision = site.op.get("precision") if dtype is F32 else None
         yield place, ready.becoming(b.value("tile.dot", *factors, over=over, precision=precision))
