@@ -95,7 +95,7 @@ class _Inference:
             x: self.teams[op] for op in find(kernel, "stage.for") for x in op.body.arguments if op in self.teams
         }
         self.units: dict[Value, str] = {}  # the contiguous axis of the buffer that a tile is read from or written to
-        self.scanned: defaultdict[Value, set[str]] = defaultdict(set)  # the axes along which order matters
+        self.scanned: defaultdict[Value, set[str]] = defaultdict(set)  # the axes along which neighbours are combined
         self.combined: defaultdict[Value, set[str]] = defaultdict(set)  # those that are reduced or scanned
         self.chosen: dict[Value, Layout] = {}
         self.cheap: set[Value] = set()
@@ -103,6 +103,8 @@ class _Inference:
         self.accesses: defaultdict[Value, list[Op]] = defaultdict(list)
         for op in self.ops:
             self.connect(op)
+        for op in reversed(self.ops):
+            self.look_ahead(op)
 
     def tie(self, rank: int, a: Value, b: Value, forth: Derive = lambda x: x, back: Derive = lambda x: x) -> None:
         if is_tile(a.type) and is_tile(b.type):
@@ -171,6 +173,19 @@ class _Inference:
         self.combined[first].update(op.get("axes") or [op["over"]])
         if op.name not in ("tile.reduce", "tile.take") and not op.get("any_order"):
             self.scanned[first if op.name == "tile.fold" else op.result].add(op["over"])
+
+    def look_ahead(self, op: Op) -> None:
+        """Tells an operand which of its axes are combined later on, or are cut into parts of which the finest is."""
+        if op.name not in ("tile.regroup", "tile.reduce", "math.cast") or op.result not in self.combined:
+            return
+        x, pairs = op.operands[0], list(zip(*regrouping(op), strict=True)) if op.name == "tile.regroup" else []
+        kept = set(x.tile.axes).difference(old.axis for old, _ in pairs)
+        self.combined[x] |= self.combined[op.result] & kept
+        finest = {
+            old.axis for old, new in pairs if old.axis and old.stride == 1 and new.axis in self.combined[op.result]
+        }
+        if axes := finest | self.scanned.get(op.result, set()) & kept:
+            self.scanned[x] |= axes
 
     def solve(self) -> None:
         mmas = [(op, mma_layouts(op, self.teams[op])) for op in self.ops if op.name == "stage.mma"]
