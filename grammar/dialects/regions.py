@@ -292,18 +292,6 @@ def store(op: Op, axes: Axes) -> None:
         )
 
 
-@declare("tile.atomic", "tensor region value", effect="write", traits="observable", until="loops")
-def atomic(op: Op, axes: Axes) -> list[Type]:
-    """A `tile.store` into an `accumulate` tensor. It gives what each element held before, or zero where it skips."""
-    tensor, region, _ = op.operands
-    if tensor.tensor.access != "accumulate":
-        raise TileError(
-            f"{tensor.name} is a {tensor.tensor.access} operand, so it has no atomics", "declare it ct.accumulate"
-        )
-    store.rule(op, axes)
-    return [accessed_type(tensor, region, axes)]
-
-
 @declare("tile.print", "value", {"label": str, "sizes?": dict[str, int]}, effect="write", traits="observable")
 def print_(op: Op, axes: Axes) -> None:
     """Prints each element of a value on a line of its own, as `label[M=0, N=1] = 2.5`, in no fixed order.

@@ -10,12 +10,12 @@ import numpy as np
 from cutile.grammar.declare import Axes, declare
 from cutile.grammar.dialects.regions import WALK_FIELDS, require_yields
 from cutile.grammar.dialects.shapes import aligned, require_integer_scalar
-from cutile.grammar.dtypes import BOOL, I32, I64, U32, Array
+from cutile.grammar.dtypes import BOOL, I32, I64, Array
 from cutile.grammar.errors import TileError
 from cutile.grammar.layout import Layout
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.schedule import Scope, Spread
-from cutile.grammar.types import Accumulation, BufferType, Delivery, HandleType, Type, ValueType
+from cutile.grammar.types import BufferType, Delivery, HandleType, Type, ValueType
 
 INDEX = ValueType(I32)
 ACCESS_ATTRIBUTES = {
@@ -248,17 +248,6 @@ def store(op: Op, axes: Axes) -> list[Type]:
     return access_result(op, axes)
 
 
-@declare("stage.atomic", "value tensor indices*", ACCESS_ATTRIBUTES, effect="write", traits="observable")
-def atomic(op: Op, axes: Axes) -> list[Type]:
-    """A `stage.store` into an `accumulate` tensor. It gives what each element held before, or zero where it skips.
-
-    Once tiles have layouts, only the first of the threads that hold an element makes the access and gets the result.
-    """
-    if Access.of(op).tensor.tensor.access != "accumulate":
-        raise TileError("stage.atomic needs an accumulate tensor", "check the operands")
-    return [op.operands[0].tile]
-
-
 @declare(
     "stage.window", "x", {"axis": str, "offset": int}, typed=True, traits="crosses_threads may_alias", until="layout"
 )
@@ -474,20 +463,6 @@ def lookup(op: Op, axes: Axes) -> list[Type]:
     if op.get("vector", 1) > 1 and looks_up_singly(op):
         raise TileError("stage.lookup reads vectors, but its offsets vary within them", "give it vector: 1")
     return [op.result.type]
-
-
-@declare("stage.combine", "value buffer places", {"by": Accumulation, "fetches?": bool}, effect="write", since="layout")
-def combine(op: Op, axes: Axes) -> list[Type]:
-    """Combines integers atomically into a buffer of one axis, skipping places outside it.
-
-    If it `fetches`, it gives the old values as a `stage.atomic` does.
-    """
-    value, buffer, places = op.operands[0].tile, op.operands[1].buffer, op.operands[2].tile
-    is_plain = len(buffer.shape) == 1 and not buffer.swizzle and buffer.dtype is value.dtype in (I32, U32)
-    if not is_plain or places.dtype is not I32 or places.shape != value.shape:
-        fix = "give it integers of 32 bits, an unswizzled vector of those, and i32 places of their shape"
-        raise TileError(f"stage.combine cannot combine {value} at {places}", fix)
-    return [value] if op.get("fetches") else []
 
 
 def looks_up_singly(lookup: Op) -> bool:
