@@ -66,7 +66,7 @@ def _if(interpreter: Interpreter, op: Op, condition: Array) -> Running:
     return interpreter.run(op.bodies[0 if condition else 1])
 
 
-@handles("tile.yield", "stage.anchor", "hopper.prefetch")
+@handles("tile.yield", "stage.anchor", "hopper.prefetch", "hopper.refresh")
 def _nothing(interpreter: Interpreter, op: Op, *operands: object) -> Results:
     return ()
 

@@ -210,6 +210,11 @@ def stmatrix(op: Op, axes: Axes) -> None:
         raise TileError(f"cannot write {op.operands[0].tile} to a buffer of {op.operands[1].dtype}", "cast it first")
 
 
+@declare("hopper.refresh", effect="write")
+def refresh(op: Op, axes: Axes) -> None:
+    """Has the ops that follow work out their threads' addresses again, and not keep earlier ones in registers."""
+
+
 _WGMMA_ATTRIBUTES = {**stage.MMA_ATTRIBUTES, "afresh?": int, "overwrites?": bool}
 
 

@@ -90,7 +90,7 @@ def _for_arguments(op: Op, axes: Axes) -> list[Type]:
     return [op.operands[0].tile, *(value.tile for value in op.operands[2:])]
 
 
-_FOR_ATTRIBUTES: dict[str, Any] = {"unroll?": int, "edge?": bool, "even?": bool, "until?": bool, "afresh?": bool}
+_FOR_ATTRIBUTES: dict[str, Any] = {"unroll?": int, "edge?": bool, "even?": bool, "until?": bool}
 _FOR_ATTRIBUTES |= {f"{name}?": object for name in WALK_FIELDS}
 
 
@@ -100,7 +100,7 @@ def for_(op: Op, axes: Axes) -> list[Type]:
 
     An `edge` loop has the steps that were split off another because they need its masks. An `even` one has
     about as many steps wherever it runs, whatever its bounds depend on. With `until`, it ends once its first carried
-    value is true. Each step of one that is `afresh` works out its threads' addresses again, which saves registers.
+    value is true.
     """
     for bound in op.operands[:2]:
         require_integer_scalar(bound, "a loop's bound")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from cutile.grammar.nodes import Op, Value
+from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering.analysis.ir import find, made_by
 from cutile.lowering.analysis.rings import ring_of, unviewed
@@ -29,9 +29,9 @@ def is_straight(loop: Op) -> bool:
     return waits_for_each(ops) and products(ops) == find(loop, "stage.mma")
 
 
-def is_crowded(loop: Op) -> bool:
-    """Whether an op is a loop of so many products that their tiles leave few registers for anything else."""
-    return loop.name == "stage.for" and len(products(loop.body.ops)) > 3
+def is_crowded(step: Block) -> bool:
+    """Whether a step has so many products that their tiles leave few registers for anything else."""
+    return len(products(step.ops)) > 3
 
 
 def ends_with_none_in_flight(ops: list[Op]) -> bool:

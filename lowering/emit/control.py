@@ -37,8 +37,6 @@ def _for(w: Writer, op: Op) -> None:
         return _while(w, op)
     bounds = ", ".join(w.number(bound) if counter.dtype.size == 4 else w[bound] for bound in op.operands[:2])
     with w.indented(f"for {w[counter]} in cutlass.range({bounds}, unroll={op.get('unroll', 1)}):"):
-        if op.get("afresh"):
-            w.line("thread = thread_afresh()")
         w.block(op.body)
         _update(w, carried, op.body.yielded)
 
@@ -94,6 +92,11 @@ def _team(w: Writer, op: Op) -> None:
 def _position(w: Writer, op: Op) -> None:
     position = _POSITIONS[op["of"]] if op.name == "stage.position" else "processors"
     w.names[op.result] = position if position.isidentifier() else w.assign(op["of"], f"Int32({position})")
+
+
+@translates("hopper.refresh")
+def _refresh(w: Writer, op: Op) -> None:
+    w.line("thread = thread_afresh()")
 
 
 @translates("stage.dimension")

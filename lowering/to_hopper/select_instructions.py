@@ -37,8 +37,7 @@ def select_instructions(kernel: Op) -> Op:
 
     for block in (body for op in within(launch) for body in op.bodies):
         _refresh_descriptors(products(block.ops))
-    for loop in filter(is_crowded, within(launch)):
-        loop.attributes["afresh"] = True
+        _refresh_addresses(block)
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name in ("stage.load", "stage.store"):
@@ -77,6 +76,14 @@ def select_instructions(kernel: Op) -> Op:
                 host.op("hopper.prefetch", map)
         launch.body.ops[:0] = first.ops
     return kernel
+
+
+def _refresh_addresses(block: Block) -> None:
+    """In a step of many products, addresses are worked out again after each wait, which saves their registers."""
+    if is_crowded(block):
+        ops, block.ops = block.ops, [Op("hopper.refresh", location=block.ops[0].location)]
+        for op in ops:
+            block.ops += [op, Op("hopper.refresh", location=op.location)] if op.name == "stage.wait" else [op]
 
 
 def _refresh_descriptors(mmas: list[Op]) -> None:

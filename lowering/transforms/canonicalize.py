@@ -69,6 +69,8 @@ def _simplified(b: Rewriter, op: Op) -> list[Value] | None:
             return op.operands[2:]
         if start is not None and stop == start + 1 and op.attributes.keys() <= {"unroll", "edge", "even"}:
             return _inlined(b, op.body, [op.operands[0], *op.operands[2:]])
+    if op.name == "tile.mask" and _is_masked(op.operands[0], op):
+        return op.operands[:1]
     if op.name.startswith("math."):
         value = _pointwise(b, op)
     elif op.name == "tile.broadcast" and (number := constant_of(op.operands[0])) is not None:
@@ -78,6 +80,14 @@ def _simplified(b: Rewriter, op: Op) -> list[Value] | None:
     else:
         return None
     return None if value is None else [b.broadcast(value, op.result.tile)]
+
+
+def _is_masked(x: Value, mask: Op) -> bool:
+    """Whether a tile already has a mask's fill in all the places that the mask covers."""
+    inner = made_by(x, "tile.mask")
+    if inner is None or repr(inner.get("fill")) != repr(mask.get("fill")) or x.type != mask.result.type:
+        return False
+    return (inner["axis"], inner.operands[1]) == (mask["axis"], mask.operands[1]) or _is_masked(inner.operands[0], mask)
 
 
 def _inlined(b: Rewriter, body: Block, arguments: list[Value]) -> list[Value]:

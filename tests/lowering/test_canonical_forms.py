@@ -142,3 +142,22 @@ def test_row_scales_that_are_loaded_a_step_early(backend, depth):
     scales = small_integers(-(-depth // 64), 150)
     expected = (wide(a) * scales.T.repeat(64, 1)[:, :depth]) @ wide(b).T
     assert_array_equal(run(backend, scaled, a, b, scales, np.zeros((150, 70), np.float32)), expected)
+
+
+def test_a_tile_that_is_masked_twice_is_still_staged():
+    M, N, K = ct.axes("M N K")
+
+    @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.write(M, N))
+    def product(a, b, c, stop):
+        for block in ct.blocks({M: 64, N: 64}):
+            acc = ct.zeros(block.shape(M, N))
+            for step in block.walk({K: 64}, stop=stop):
+                acc += ct.dot(a[step], b[step], over=K)
+            c[block] = acc
+
+    ir = product.bind(*np.zeros((3, 64, 64), np.float16), 50)[0].clone()
+    (walk,) = find(ir, "tile.walk")
+    for mask in find(walk, "tile.mask"):
+        walk.body.ops.insert(walk.body.ops.index(mask), inner := mask.clone())
+        mask.operands[0] = inner.result
+    assert [source["delivery"] for source in find(lower(ir, "buffers"), "stage.source")] == ["tma", "tma"]
