@@ -24,6 +24,7 @@ from cutile.lowering.target import HOPPER, WARP
 from cutile.lowering.to_layout.algebra import column_parts, fragment_axes, layout_of
 
 _MANY_PRODUCTS = 5
+_REFRESHES = 6  # a step has fewer, as each repeats some arithmetic
 _RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
 
 
@@ -79,11 +80,12 @@ def select_instructions(kernel: Op) -> Op:
 
 
 def _refresh_addresses(block: Block) -> None:
-    """In a step of many products, addresses are worked out again after each wait, which saves their registers."""
+    """A step of many products works out its addresses again at its start and after a few waits, to save registers."""
     if is_crowded(block):
-        ops, block.ops = block.ops, [Op("hopper.refresh", location=block.ops[0].location)]
-        for op in ops:
-            block.ops += [op, Op("hopper.refresh", location=op.location)] if op.name == "stage.wait" else [op]
+        waits = [op for op in block.ops if op.name == "stage.wait"]
+        gap = len(waits) // _REFRESHES + 1
+        for place in (*(block.ops.index(wait) + 1 for wait in waits[gap - 1 :: gap][::-1]), 0):
+            block.ops.insert(place, Op("hopper.refresh", location=block.ops[max(place - 1, 0)].location))
 
 
 def _refresh_descriptors(mmas: list[Op]) -> None:
