@@ -24,6 +24,8 @@ _WRITTEN: dict[Callable[..., None], list[str]] = {
     replay: ["states", "solvers", "residuals"],
     unwind: ["d_first", "d_q", "d_k", "d_v", "d_g", "d_beta"],
 }
+# Deeper rings would leave no room to store by TMA, and a loop over tiles would take registers that `replay` needs.
+_SCHEDULES = {replay: ct.Schedule(depth=2, persistent=False), unwind: ct.Schedule(depth=1)}
 
 
 def _launch(
@@ -33,8 +35,7 @@ def _launch(
     names = function.__code__.co_varnames[: function.__code__.co_argcount - len(scalars)]
     written = _WRITTEN[function]
     specs = {x: None if arrays.get(x) is None else (ct.write if x in written else ct.read)(*dims[x]) for x in names}
-    schedule = ct.Schedule(depth=1) if function is unwind else None  # which leaves room for it to store by TMA
-    specialise(function, specs, schedule, **constants)(*map(arrays.get, names), *scalars)
+    specialise(function, specs, _SCHEDULES.get(function), **constants)(*map(arrays.get, names), *scalars)
 
 
 def _dims(is_ragged: bool, group: int, is_cut: bool) -> dict[str, Any]:
