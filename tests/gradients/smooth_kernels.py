@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tests.support.random_cases import Case
-from tests.support.random_kernels import ODD_TILES, Generator, Value, listed
+from tests.support.random_kernels import Generator
+from tests.support.random_writer import ODD_TILES, Value, listed
 
 RULES = {"leaf": 2, "unary": 3, "binary": 4, "where": 3, "reduce": 3, "cumsum": 3, "dot": 4, "gather": 1, "walk": 5}
 RULES |= {"when": 1, "softmax": 3, "ranked": 1}

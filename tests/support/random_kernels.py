@@ -9,7 +9,6 @@ import math
 from tests.support.random_cases import Case, random_schedule
 from tests.support.random_rules import MoreRules
 from tests.support.random_writer import DOT_TYPES, EXACT, TYPES, WIDEST, Value, arithmetic, listed
-from tests.support.random_writer import ODD_TILES as ODD_TILES
 
 PLANS = [["walk", "dot"], ["walk", "dot"], ["binary", "walk", "dot"], ["walk", "dot", "dot"], ["dot"], ["dot", "dot"]]
 PLANS += [["walk", "dot", "where", "dot"], ["walk", "dot", "unary", "dot"]]
