@@ -30,9 +30,10 @@ _MODEST = 1e4
 
 def freeze_maxima(space: Space, nest: Op, sources: Collection[Value], results: Collection[Value]) -> Op:
     active, idle = active_in(nest, sources, results), dict[Value, Response | None]()
+    totals = [x for online in _online_sums(nest, active) for x in online.totals]
     for op in reversed(find(nest, "math.max", "tile.reduce")):
         if op.get("by", "max") == "max" and op.result in active:
-            shifted = Responses(nest.body.ops, idle | {op.result: SHIFT}, op.result.tile.axes)
+            shifted = Responses(nest.body.ops, idle | {op.result: SHIFT}, op.result.tile.axes, totals)
             idle |= {op.result: None} if active.isdisjoint(shifted.escaping) else {}
     b = NestBuilder(space)
     nest = b.copy_nest(

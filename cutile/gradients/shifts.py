@@ -16,7 +16,9 @@ from cutile.grammar.nodes import Op, Value
 from cutile.lowering.analysis.ir import constant_of, made_by
 
 _LEAST = -1e30  # and below, a maximum is that of nothing
+_TINY = 1e-4  # beside a softmax's total, which is at least 1 unless it is empty
 _LOGARITHMS = {"math.exp": 1.0, "math.exp2": math.log(2), "math.log": 1.0, "math.log2": 1 / math.log(2)}
+_EXPONENTIALS = ("math.exp", "math.exp2")
 _LINEAR = ("math.cast", "tile.broadcast", "tile.slice", "tile.concat", "tile.rename")
 
 
@@ -152,17 +154,25 @@ class Responses(dict[Value, Response]):
         number, own = constant_of(y), self[x]
         if own.is_like(self.get(y)) or (number is not None and _is_unmoved(number, own)):
             return own
-        most = {"math.max": 0.5, "math.add": float(np.finfo(x.dtype.arithmetic.numpy).eps) / 2}.get(op.name, -1)
-        return own if number is not None and 0 <= number <= most and self._is_total(x) else OTHER
+        most = {"math.max": _TINY, "math.add": float(np.finfo(x.dtype.arithmetic.numpy).eps) / 2}.get(op.name, -1)
+        return own if number is not None and 0 <= number <= most and own.kind == "scale" and x in self.totals else OTHER
 
-    def _is_total(self, value: Value) -> bool:
-        return self[value].kind == "scale" and bool(self.totals) and is_nonnegative(value, self.totals)
+    def _has_total(self, value: Value) -> bool:
+        """Whether it is zero only if a softmax is empty, as a total is once it has decayed and a sink has joined it."""
+        op = made_by(value, "math.add", "math.mul")
+        for x, other in (op.operands, op.operands[::-1]) if op else ():
+            keeps = (
+                is_nonnegative(other, self.totals) if op and op.name == "math.add" else made_by(other, *_EXPONENTIALS)
+            )
+            if keeps and self._has_total(x):
+                return True
+        return value in self.totals
 
     def _tested(self, op: Op) -> Response:
         is_first = op.operands[0] in self
         x, number = op.operands[not is_first], constant_of(op.operands[is_first])
         is_least = number is not None and (
-            number <= _LEAST if self[x].kind == "shift" else number == 0 and self._is_total(x)
+            number <= _LEAST if self[x].kind == "shift" else number == 0 and self._has_total(x)
         )
         if not is_least or (op.name in ("math.lt", "math.le") and is_first != (op.name == "math.le")):
             return OTHER

@@ -287,6 +287,12 @@ def chosen_blocks(block):
         yield block, {"start": choice.start(Q), "stop": choice.start(Q) + 16}
 
 
+def with_sink(top, total, acc):
+    decay = ct.exp(top - (new := ct.maximum(top, 7.0)))
+    total = total * decay + ct.exp(7.0 - new)
+    return acc * decay / ct.where(total == 0, 1, total)
+
+
 # For each: its constants, and the axes of the blocks that give the keys' gradient.
 VARIANTS = {
     "dense": ({"steps": lambda block: [(block, {})]}, "H_sharedS"),
@@ -312,6 +318,11 @@ VARIANTS = {
         "HQ",
     ),
     "nested walks": ({"steps": chosen_blocks}, "HQ"),
+    "a sink": ({"steps": lambda block: [(block, {})], "ending": with_sink}, "H_sharedS"),
+    "a guard that counts": (
+        {"steps": lambda block: [(block, {})], "ending": lambda top, total, acc: acc / ct.maximum(total * 1e-5, 1e-4)},
+        "HQ",
+    ),
     "a maximum that counts": (
         {"steps": lambda block: [(block, {})], "ending": lambda top, total, acc: acc * top},
         "HQ",
