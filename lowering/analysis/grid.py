@@ -77,9 +77,16 @@ class Grid:
             if source.get("delivery") == "tma"
             and len(buffer.shape) == 2
             and "piece" not in source.attributes
-            and axis not in self.varying_in_cluster(source.operands)
+            and axis not in self.varying_in_cluster([*source.operands, *self._overrun_tests(source)])
             and buffer.shape[0][1] % (8 * math.prod(cluster[x] for x in {axis, *source.get("multicast", ())})) == 0
         ]
+
+    def _overrun_tests(self, source: Op) -> list[Value]:
+        """What decides whether a source is loaded unshared, as all a slot's limited boxes are if one overruns."""
+        mates = [x for take in self.takes if source in sources_of(take) for x in sources_of(take)]
+        limited = [Access.of(x) for x in mates if x.get("delivery") == "tma" and Access.of(source).counts]
+        starts = [i for x in limited for i, axis in zip(x.indices, x.axes, strict=True) if axis in x.counts]
+        return [*starts, *(count for x in limited for count in x.counts.values())]
 
     def why_no_cluster(self, axis: str) -> str | None:
         if axis not in self.axes:

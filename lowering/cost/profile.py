@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from cutile.grammar.declare import PHASES
 from cutile.grammar.dialects.stage import Access
+from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value, resolved_of, schedule_of
 from cutile.grammar.phases import phase_of
 from cutile.grammar.types import Projection, TensorType
 from cutile.lowering.analysis.grid import Grid
 from cutile.lowering.analysis.ir import find, made_by, within
 from cutile.lowering.analysis.products import only_accumulates
+from cutile.lowering.analysis.rings import slot_bytes
 from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.cost.demands import demands_of
 from cutile.lowering.cost.scalars import Numbers, Scalars
@@ -30,6 +33,15 @@ _STEPS_UNTIL = 16  # a guess, for a loop that moves no tiles and ends on a condi
 
 def can_profile(kernel: Op) -> bool:
     return PHASES.index(phase_of(kernel)) <= PHASES.index("buffers") and "resolved" not in kernel.attributes
+
+
+def largest_rings_depth(kernel: Op) -> int:
+    """The slots that the ring of most bytes gets in the end, or 0 if lowering refuses the kernel."""
+    rings: list[Op] = []
+    with suppress(TileError):
+        lower(kernel, after=lambda name, ir: rings.extend(find(ir, "stage.ring") if name == "allocate_shared" else ()))
+        return max([(ring["depth"] * slot_bytes(ring), ring["depth"]) for ring in rings], default=(0, 0))[1]
+    return 0
 
 
 @dataclass

@@ -20,7 +20,7 @@ from cutile.lowering.target import swizzled
 from cutile.lowering.to_layout.algebra import layout_of
 from cutile.lowering.transforms.dce import dce
 
-_FIRST_COPY_ONLY = ("stage.write", "stage.store")  # so they need nothing from the others
+_WRITES = ("stage.write", "stage.store")  # of a repeated tile, only the first copy is written
 
 
 def elect_warpgroup(kernel: Op) -> Op:
@@ -72,7 +72,7 @@ class _Election:
             self.branch(b, pending, leading_to([*inputs(op), *products], pending) if pending else [])
             for body in op.bodies:
                 self.rewrite(body)
-            passes_on = op.bodies or op.name in ("tile.yield", *_FIRST_COPY_ONLY)
+            passes_on = op.bodies or op.name == "tile.yield" or (op.name in _WRITES and _is_repeated(op.operands[0]))
             for i, x in enumerate(op.operands):
                 op.operands[i], key = self.renamed.get(x, x), (x, op.name == "stage.mma" and i == 0)
                 if x in self.elected and not passes_on:

@@ -57,3 +57,9 @@ def test_the_tiles_share_a_load():
 def test_refusals(schedule, why):
     with pytest.raises(ct.TileError, match=f"coarsen.*{why}"):
         matmul_with(**schedule).check(*operands(), np.zeros((130, 328), np.float16))
+
+
+@pytest.mark.parametrize(("step", "tiles"), [(64, {"M": 2}), (256, None), (384, None)])
+def test_a_call_takes_a_pair_only_if_its_ring_is_still_deep(step, tiles):
+    ir = matmul_with().bind(*np.empty((3, 4096, 4096), np.float16), bn=128, bk=step)[0]
+    assert lower(ir).get("coarsen") == tiles

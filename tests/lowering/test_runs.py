@@ -83,3 +83,16 @@ def test_a_gather_is_whole_if_rows_are_mixed():
     inputs, outputs = arguments_for(COUNTS)
     assert not any(op.get("unread") for op in find(lower(centred.bind(*inputs, *outputs)[0], "stage"), "stage.source"))
     assert centred.check(*inputs, *outputs).errors["y"] == 0
+
+
+def test_a_box_is_not_multicast_if_another_in_its_slot_overruns_in_one_block_alone():
+    @ct.kernel(a=ct.read(M, K), b=ct.read(N, K), ends=ct.read(G), d_a=ct.accumulate(M, K), d_b=ct.accumulate(N, K))
+    def both(a, b, ends, d_a, d_b, stop):
+        for block in ct.blocks({M: 128}, runs={M: ends}):
+            for step in block.walk({N: 64, K: 64}, stop={N: stop}):
+                weights = ct.dot(a[step], b[step], over=K).astype(ct.float16)
+                d_a[step] += ct.dot(weights, b[step], over=N)
+                d_b[step] += ct.dot(weights, a[step], over=M)
+
+    a, b = small_integers(4096, 256, dtype=np.float16), small_integers(128, 256, dtype=np.float16)
+    assert not any(both.check(a, b, np.int32([200, 330]), np.float32(a), np.float32(b), 100).errors.values())

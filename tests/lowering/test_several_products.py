@@ -237,3 +237,20 @@ def test_values_that_are_some_of_the_columns_of_the_keys(backend, first):
     (out,) = results(backend, latent, [q, cache], [out])
     q, cache = exact(q, cache)
     assert_near(out, q @ cache.T @ cache[:, first : first + 128])
+
+
+def test_a_wide_sum_is_scattered_by_indices_that_one_warpgroup_has(backend):
+    @ct.kernel(q=ct.read(M, K), cache=ct.read(N, K), out=ct.write(M, E, K))
+    def latent(q, cache, out):
+        for block in ct.blocks({M: 64}):
+            total, acc = ct.zeros(block.shape(M)), ct.zeros(block.shape(M, K))
+            for step in block.walk({N: 64}):
+                scores = ct.dot(q[step], cache[step], over=K)
+                total += scores.sum(N)
+                acc += ct.dot(scores.astype(cache.dtype), cache[step], over=N)
+            out[block.at({E: (total > 0).astype(ct.int32)})] = acc
+
+    q, cache = (np.float16(np.sign(normal(rows, 512))) for rows in (64, 100))
+    (out,) = results(backend, latent, [q, cache], [np.zeros((64, 2, 512), np.float32)])
+    scores = np.float32(q) @ cache.T
+    np.testing.assert_array_equal(out[np.arange(64), np.int32(scores.sum(1) > 0)], scores @ cache)

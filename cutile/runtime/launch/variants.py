@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from cutile.common.shelter import imported
+from cutile.grammar.dialects.regions import WALK_FIELDS
 from cutile.grammar.dtypes import U64
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, axes_of
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 Function = Callable[..., None]
 
 _SMALL_TILE = 128 * 128
+_LEAST_DEPTH = 3  # of the ring that a pair of tiles shares
 
 
 def _always() -> bool:
@@ -82,14 +84,21 @@ class Variant:
         coarse = self._with("coarsen", tiles, "this call's tiles are coarsened, to take some load off the L2")
         try:
             coarse = coarse._clustered(call, level, {axis: -(-n // tiles.get(axis, 1)) for axis, n in counts.items()})
-            return coarse if search.is_clearly_faster(coarse.work(call), own.work(call), room) else own
+            is_faster = search.is_clearly_faster(coarse.work(call), own.work(call), room)
         except TileError:  # the pair does not suit the kernel
             return own
+        return coarse if is_faster and coarse._depth >= _LEAST_DEPTH else own
+
+    @functools.cached_property
+    def _depth(self) -> int:
+        return int(imported("cutile.lowering.cost.profile").largest_rings_depth(self.ir))
 
     def _may_coarsen(self, level: Op) -> bool:
         """That takes products, small matrices for tiles, and a free schedule. This rules most calls out unlowered."""
         sides = [size for size in level["tiles"].values() if size > 1]
-        if len(sides) != 2 or math.prod(sides) > _SMALL_TILE or not self.ir.attributes.keys().isdisjoint(FIELDS):
+        scheduled = [self.ir, *(op for op in level.body.walk() if op.name == "tile.walk")]
+        asked = {name for op in scheduled for name in op.attributes if op is self.ir or name in WALK_FIELDS}
+        if len(sides) != 2 or math.prod(sides) > _SMALL_TILE or not asked.isdisjoint(FIELDS):
             return False
         return any(op.name == "tile.dot" for op in level.body.walk())
 
