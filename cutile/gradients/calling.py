@@ -64,10 +64,7 @@ class Gradient:
 
     def serving(self, ir: Op, wrt: Collection[str]) -> Gradient:
         """Itself, if it is the gradient that a call needs."""
-        ours, theirs = (
-            [(op.name, repr(op.attributes), [x.type for x in op.results]) for op in x.body.walk()]
-            for x in (self.ir, ir)
-        )
+        ours, theirs = _structure(self.ir), _structure(ir)
         if ours != theirs or not {*wrt} <= {*self.wrt}:
             problem = "other constants, types or fixed extents" if ours != theirs else f"only {', '.join(self.wrt)}"
             raise TileError(
@@ -181,6 +178,18 @@ def gradient_of(
         raise TileError(f"{ir.symbol} has no output of floats, so has no gradient", "", ir.location)
     loaded = [name for name, access in floats.items() if access in ("read", "update")]
     return Gradient(ir, module, loaded if wrt is None else wrt, of, deterministic)
+
+
+def _structure(kernel: Op) -> list[Any]:
+    """What a kernel computes, without the facts of its arguments."""
+    ops = list(kernel.body.walk())
+    made = [x for op in (kernel, *ops) for x in (*op.results, *(y for body in op.bodies for y in body.arguments))]
+    places = {x: place for place, x in enumerate(made)}
+    dims = [x.type.dims for x in kernel.body.arguments if isinstance(x.type, TensorType)]
+    steps = [
+        (op.name, repr(op.attributes), [*map(places.get, op.operands)], [x.type for x in op.results]) for op in ops
+    ]
+    return [dims, *steps]
 
 
 def _form(space: Space, name: str, extents: Extents) -> tuple[tuple[int, ...], DType]:

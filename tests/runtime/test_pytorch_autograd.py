@@ -269,6 +269,13 @@ def test_a_wrong_gradient_of_the_user_s_own_is_refused(backward, words):
         gradients(functools.partial(scaled, kernel=scale.with_gradient(backward)), random(8, 32))
 
 
+def test_a_gradient_that_was_derived_for_the_same_ops_in_another_order_is_refused():
+    x = random(8, 32)
+    kernel = scale.with_gradient(scale.gradient(x, x.clone(), then=lambda value: ct.sin(value) - value))
+    with pytest.raises(ct.TileError, match="derived for other constants"):
+        gradients(functools.partial(scaled, kernel=kernel, then=lambda value: value - ct.sin(value)), x)
+
+
 def test_a_derived_gradient_may_be_edited_and_handed_back():
     gradient = scale.gradient(x := random(8, 32), x.clone())
     ((name, module),) = gradient.kernels.items()

@@ -210,8 +210,9 @@ def _as_given(gradient: Any, seen: ArrayInfo, given: ArrayInfo) -> Any:
         shape = tuple(1 if dim in repeats else n for dim, n in enumerate(seen.shape))
         total = gradient.new_empty_strided(shape, compact_strides(shape, seen.strides))
         gradient = torch.sum(gradient, repeats, keepdim=True, out=total)
-    if gradient.numel() != math.prod(given.shape):
-        return gradient.new_zeros(given.shape)  # as the launch is empty
+    if not gradient.numel():
+        return gradient.new_zeros(given.shape)
+    assert gradient.numel() == math.prod(given.shape), "an op launches on a view of all of an argument"
     return gradient.as_strided(given.shape, compact_strides(given.shape, given.strides))
 
 
