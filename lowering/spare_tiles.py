@@ -10,10 +10,15 @@ from cutile.lowering.rewrite import Index, Replacement, Rewriter, check_bounds, 
 
 
 def silence(kernel: Op, block: Block, exists: Callable[[Rewriter], Index], harmless: Collection[Op]) -> None:
-    """Has all accesses test their bounds, and all effects but the `harmless` ones test whether the tile `exists`."""
+    """Has all accesses test their bounds, and all effects but the `harmless` ones test whether the tile `exists`.
+
+    A loop that runs until a condition holds takes no steps otherwise, as a spare tile's zeros might never meet it.
+    """
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         check_bounds(op)
+        if op.name == "stage.for" and op.get("until"):
+            op.operands[1] = exists(b).where(op.operands[1], op.operands[0]).value
         parks = op.name == "stage.store" and made_by(op.operands[1], "stage.workspace")
         if not has_trait(op, "observable") or parks or op in harmless:
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from cutile.grammar.nodes import Block, Op, Value
+from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
 from cutile.lowering.analysis.ir import find, made_by
 from cutile.lowering.analysis.rings import ring_of, unviewed
@@ -29,9 +29,9 @@ def is_straight(loop: Op) -> bool:
     return waits_for_each(ops) and products(ops) == find(loop, "stage.mma")
 
 
-def is_crowded(step: Block) -> bool:
+def is_crowded(step: Iterable[Op]) -> bool:
     """Whether a step has so many products that their tiles leave few registers for anything else."""
-    return len(products(step.ops)) > 3
+    return sum(op.name in ("tile.dot", "stage.mma") for op in step) > 3
 
 
 def ends_with_none_in_flight(ops: list[Op]) -> bool:

@@ -40,10 +40,12 @@ class _Election:
     def __init__(self, kernel: Op) -> None:
         self.kernel, self.elected, self.ops = kernel, set[Value](), set[Op]()
         self.renamed: dict[Value, Value] = {}
-        count = -1
-        while count < (count := len(self.elected)):
+        while True:  # until nothing more is carried round a loop
+            count = len(self.elected)
             for op in within(kernel):
                 self.spread(op)
+            if len(self.elected) == count:
+                break
 
     def spread(self, op: Op) -> None:
         if op.bodies:
@@ -74,10 +76,12 @@ class _Election:
                 self.rewrite(body)
             passes_on = op.bodies or op.name == "tile.yield" or (op.name in _WRITES and _is_repeated(op.operands[0]))
             for i, x in enumerate(op.operands):
-                op.operands[i], key = self.renamed.get(x, x), (x, op.name == "stage.mma" and i == 0)
+                op.operands[i], as_buffer = self.renamed.get(x, x), op.name == "stage.mma" and i == 0
                 if x in self.elected and not passes_on:
                     b.location = op.location
-                    shared[key] = op.operands[i] = shared.get(key) or _shared(b, op.operands[i], op if key[1] else None)
+                    if (x, as_buffer) not in shared:
+                        shared[x, as_buffer] = _shared(b, op.operands[i], op if as_buffer else None)
+                    op.operands[i] = shared[x, as_buffer]
             block.ops.append(op)
 
     def branch(self, b: Rewriter, pending: list[Op], ops: list[Op]) -> None:

@@ -317,7 +317,10 @@ class _Meetings:
         b.branch(fill.is_inside(b), inside, across)
 
     def put_boxes(self, b: Rewriter, ring: _Ring, fills: list[Fill], slot: Value) -> None:
-        """A box that overruns its limits lands, unshared, on a barrier of the filler's, which clears the excess."""
+        """A box that overruns its limits lands, unshared, on a barrier of the filler's, which clears the excess.
+
+        A cluster's blocks must agree on that if they share such a box, which `Grid.shared_along` sees to.
+        """
         full, limited = ring.parts.get("full"), [fill for fill in fills if fill.access.counts]
         if not fills or full is None:
             return

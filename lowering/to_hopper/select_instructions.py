@@ -81,7 +81,7 @@ def select_instructions(kernel: Op) -> Op:
 
 def _refresh_addresses(block: Block) -> None:
     """A step of many products works out its addresses again at its start and after a few waits, to save registers."""
-    if is_crowded(block):
+    if is_crowded(block.ops):
         waits = [op for op in block.ops if op.name == "stage.wait"]
         gap = len(waits) // _REFRESHES + 1
         for place in (*(block.ops.index(wait) + 1 for wait in waits[gap - 1 :: gap][::-1]), 0):

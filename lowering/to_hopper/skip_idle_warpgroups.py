@@ -1,4 +1,4 @@
-"""Has a warpgroup whose rows all lie past a run's end pass over the tile, and leave the tensor cores to the others.
+"""Has a warpgroup whose rows all lie past a limit, such as a run's end, pass over the tile.
 
     for tiles: acc = for i: { acquire; mma; release }; store (acc) [limits: [M]]
     ->  for tiles: if the warpgroup has a row within the limit: the same; else: for i: { acquire; release }
@@ -11,7 +11,7 @@ from __future__ import annotations
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.nodes import Block, Op, Value, resolved_of
-from cutile.lowering.analysis.ir import enclosing, find, find_with, is_tile, together
+from cutile.lowering.analysis.ir import find, find_with, is_tile, together
 from cutile.lowering.analysis.uses import leading_to
 from cutile.lowering.diagnostics import note
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
@@ -27,8 +27,8 @@ def skip_idle_warpgroups(kernel: Op) -> Op:
     if not mmas or not resolved.producer or resolved.pingpong or resolved.warpgroups == 1:
         return kernel
     (roles,), rows = find(kernel, "stage.roles"), mmas[0]["rows"]
-    _, tiles, *_ = *enclosing(roles)[mmas[0]], mmas[0]
-    if not resolved.persistent or tiles.name != "stage.for" or tiles.results:
+    tiles = next((op for op in roles.bodies[0].ops if op.name == "stage.for" and find(op, "stage.mma")), None)
+    if not resolved.persistent or tiles is None or tiles.results:
         return kernel
     work = together(tiles.body.ops)
     limits = {_limit(op, rows, resolved.warpgroups) for op in find_with(work, "observable")}
@@ -46,7 +46,7 @@ def skip_idle_warpgroups(kernel: Op) -> Op:
     has_rows = (b.position("warpgroup") * HOPPER.mma_rows < limit).named("has_rows")
     b.op("tile.if", has_rows.value, bodies=[own, _idle(kernel, own)])
     tiles.body.ops = both + b.block.ops
-    note(kernel, f"a warpgroup passes over a tile in which none of its places along {rows} lies in the run")
+    note(kernel, f"a warpgroup passes over a tile in which none of its places along {rows} is stored")
     return dce(kernel)
 
 

@@ -6,6 +6,9 @@
 Each warp stores its own 16 rows, so it waits for no other. The stores drain while the next chunk is computed, and then
 under the next tile's products, or the next step's. Into an `accumulate` operand, TMA adds. A tile whose columns are
 dealt to several warpgroups is one chunk. Stores share their buffers where they can.
+
+Chunk n uses buffer n % copies, and is a commit group of its own, so it waits until only copies - 1 groups are left. The
+first chunk waits for all.
 """
 
 from __future__ import annotations

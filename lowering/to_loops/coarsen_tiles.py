@@ -53,7 +53,7 @@ def _coarsen(kernel: Op, level: Op, axis: str, count: int) -> None:
     stores = find(level, "stage.store")
     for store in stores:
         if accesses[store.operands[1]] == 1 and not store.get("again"):
-            store.attributes["alone"] = True
+            store.attributes["alone"] = True  # its copies write different tiles, so need not keep their order
     silence(kernel, level.body, lambda b: b.index(position) < tiles, [x for x in stores if grid.falls_outside(x, axis)])
     with b.inside(Block()) as body:
         copies = [{position: (b.index(position) * count + i).value} for i in range(count)]

@@ -25,7 +25,7 @@ def peel_masked_steps(kernel: Op) -> Op:
             return None
         if "unroll" in loop.attributes or loop.get("until"):
             return None
-        if is_crowded(loop.body) and resolved_of(kernel).producer and masks_share_a_branch(loop):
+        if is_crowded(loop.body.ops) and resolved_of(kernel).producer and masks_share_a_branch(loop):
             return None
         start, stop, *carried = loop.operands
         steady = steady_range(b, loop, b.index(stop))

@@ -225,7 +225,7 @@ def _choose_cluster(kernel: Op, grid: Grid) -> dict[str, int]:
             if axes_of(kernel)[axis].size == "large" and not fixed_blocks(kernel) and not grid.why_no_cluster(axis)
         }
         best = max(savings, key=savings.__getitem__, default=None)
-        is_reused = any(is_crowded(loop.body) for loop in find(kernel, "stage.for"))  # so the L2 has little to do
+        is_reused = any(is_crowded(loop.body.ops) for loop in find(kernel, "stage.for"))  # so the L2 has little to do
         asked = {best: 2} if best and savings[best] and not is_reused else {}
     cluster = {axis: count for axis, count in asked.items() if count > 1}
     for axis, count in cluster.items():

@@ -113,7 +113,11 @@ class Packing:
         return Stretch(group, start, end, is_light.where(1, count), number)
 
     def deal(self, me: Index, clusters: Index, run: Callable[[Stretch], None]) -> None:
-        """Runs a cluster's full tiles, and then its light ones. Those with a full one fewer first take two of these."""
+        """Runs a cluster's full tiles, and then its light ones. Those with a full one fewer first take two of these.
+
+        With 5 full tiles and 6 light ones for 3 clusters, clusters 0 and 1 take an `extra` full tile. Cluster 2 is
+        `spare`, and takes light tiles 0 and 1 `early`. Light tiles 2 to 5 then go round them all `late`.
+        """
         waves = (self.fulls // clusters).named("waves")
         extra = self.fulls - waves * clusters
         own, spare, place = waves + (me < extra).where(1, 0), (extra > 0).where(clusters - extra, 0), me - extra

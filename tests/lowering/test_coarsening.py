@@ -63,3 +63,20 @@ def test_refusals(schedule, why):
 def test_a_call_takes_a_pair_only_if_its_ring_is_still_deep(step, tiles):
     ir = matmul_with().bind(*np.empty((3, 4096, 4096), np.float16), bn=128, bk=step)[0]
     assert lower(ir).get("coarsen") == tiles
+
+
+@pytest.mark.parametrize("schedule", [{"coarsen": {N: 2}}, {"cluster": {N: 2}}], ids=["a pair", "a cluster"])
+def test_a_spare_tile_does_not_wait_for_a_condition_that_its_zeros_never_meet(backend, schedule):
+    @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), c=ct.write(M, N))
+    def doubled(a, b, c):
+        for block in ct.blocks({M: 64, N: 64}):
+            acc = ct.zeros(block.shape(M, N))
+            for step in block.walk({K: 64}):
+                acc += ct.dot(a[step], b[step], over=K)
+            top = acc.max((M, N))
+            for _ in ct.range(2**30, until=lambda: top >= 1000):  # noqa: B023
+                top *= 2
+            c[block] = top
+
+    a, c = np.ones((64, 64), np.float16), np.zeros((64, 64), np.float32)
+    assert (results(backend, doubled.with_schedule(ct.Schedule(**schedule)), [a, a], [c])[0] == 1024).all()
