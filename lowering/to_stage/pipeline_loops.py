@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from cutile.grammar.nodes import Op, Value, resolved_of, schedule_of
-from cutile.lowering.analysis.ir import find, is_hollow, is_plain, is_tile
+from cutile.lowering.analysis.ir import find, is_hollow, is_plain, is_tile, made_by
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, consumer_registers, registers_of
 from cutile.lowering.analysis.products import is_straight, products, rings_read, running_sums, slot_of
 from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
@@ -129,7 +129,7 @@ def _fits(kernel: Op, stages: _Stages) -> bool:
     if any(least_depth(ring) < 2 for ring in rings_read(products(loop.body.ops), loop) + shared):
         return False
     taken = sum(max(least_depth(ring), 3 * (ring in shared)) * slot_bytes(ring) for ring in find(kernel, "stage.ring"))
-    taken += sum(footprint(scratch.result.buffer) for scratch in find(loop, "stage.scratch"))
+    taken += sum(map(footprint, (x.buffer for x in users(loop) if made_by(x, "stage.scratch"))))
     if shared and (taken > HOPPER.shared_bytes or any(ring["most"] < 3 for ring in shared)):
         note(kernel, f"{walk_name(loop)} is not overlapped: that would take three slots of {shared[0].result.name}")
         return False

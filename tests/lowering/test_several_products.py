@@ -254,3 +254,16 @@ def test_a_wide_sum_is_scattered_by_indices_that_one_warpgroup_has(backend):
     (out,) = results(backend, latent, [q, cache], [np.zeros((64, 2, 512), np.float32)])
     scores = np.float32(q) @ cache.T
     np.testing.assert_array_equal(out[np.arange(64), np.int32(scores.sum(1) > 0)], scores @ cache)
+
+
+def test_a_deep_operand_that_is_computed_once_is_kept_in_shared_memory(backend):
+    @ct.kernel(q=ct.read(M, K), k=ct.read(N, K), out=ct.write(M, N))
+    def scores(q, k, out):
+        for block in ct.blocks({M: 64}):
+            for step in block.walk({N: 64}):
+                out[step] = ct.dot((q[block] * 2).astype(k.dtype), k[step], over=K)
+
+    q, k, out = normal(70, 320), normal(150, 320), np.zeros((70, 150), np.float32)
+    (mma,) = find(lower(scores.bind(q, k, out)[0], "buffers"), "stage.mma")
+    assert all(x.buffer.sizes["K"] >= 320 for x in mma.operands)
+    assert_near(results(backend, scores, [q, k], [out])[0], 2 * np.float64(q) @ np.float64(k).T)
