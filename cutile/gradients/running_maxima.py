@@ -11,16 +11,19 @@ output's own, and that of the divisor is `-Σ gradient × output`, for which no 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from cutile.gradients.building import Copies, NestBuilder
 from cutile.gradients.flow import Stores, active_in
-from cutile.gradients.shifts import SHIFT, Response, Responses, addends, is_nonnegative
+from cutile.gradients.shifts import LEAST, SHIFT, TINY, Response, Responses, addends, is_nonnegative
 from cutile.gradients.space import Space
 from cutile.grammar.nodes import Block, Op, Value
-from cutile.lowering.analysis.ir import constant_of, enclosing, find, made_by, maker, together, within
+from cutile.lowering.analysis.ir import constant_of, enclosing, find, is_tile, made_by, maker, together, within
 from cutile.lowering.analysis.uses import ancestry, inputs, leading_to, reachable, users
 from cutile.lowering.rewrite import Replacement
 
@@ -30,7 +33,7 @@ _MODEST = 1e4
 
 def freeze_maxima(space: Space, nest: Op, sources: Collection[Value], results: Collection[Value]) -> Op:
     active, idle = active_in(nest, sources, results), dict[Value, Response | None]()
-    totals = [x for online in _online_sums(nest, active) for x in online.totals]
+    totals = {x: most for online in _online_sums(nest, active) for x, most in online.totals.items()}
     for op in reversed(find(nest, "math.max", "tile.reduce")):
         if op.get("by", "max") == "max" and op.result in active:
             shifted = Responses(nest.body.ops, idle | {op.result: SHIFT}, op.result.tile.axes, totals)
@@ -63,18 +66,54 @@ class _OnlineSum:
         terms = ancestry(term for *_, each in self.sums.values() for term in each)
         return [op for op in find(self.walk, *_EXPONENTIALS) if op.result in terms and op.result in self.responses]
 
+    @functools.cached_property
+    def totals(self) -> dict[Value, float]:
+        """The results that add up the bare weights, and are zero only if all the sums are.
+
+        Each comes with the most that can be added to it to no effect, which is 0 unless it is otherwise at least 1.
+        """
+        found = {}
+        firsts = {place: constant_of(self.walk.operands[1 + place]) for place in (*self.sums, self.top)}
+        for place, (*_, terms) in self.sums.items():
+            weights, first = _bare(terms[0]) if len(terms) == 1 else None, firsts[place]
+            if weights is None or first is None or not (first >= 1 or all(firsts[i] == 0 for i in self.sums)):
+                continue
+            others = {x for *_, each in self.sums.values() for term in each for x in _between(term, [weights])}
+            if all(op.result is weights or op.result not in others for op in self.weights):
+                is_whole = self._reaches_one(weights) and (first >= 1 or (firsts[self.top] or 0) <= LEAST)
+                exact = float(np.finfo(weights.dtype.arithmetic.numpy).eps) / 2
+                found[self.walk.results[place]] = is_whole * (TINY if self.precision <= 2 else exact)
+        return found
+
     @property
-    def totals(self) -> list[Value]:
-        """The results that are sums of the bare weights."""
-        is_bare = {place: all(map(_is_bare, terms)) for place, (*_, terms) in self.sums.items()}
-        return [self.walk.results[place] for place in self.sums if is_bare[place]]
+    def precision(self) -> int:
+        """The bytes in an operand of the walk's products."""
+        return max((op.operands[0].dtype.size for op in find(self.walk, "tile.dot")), default=self.new.dtype.size)
+
+    def _reaches_one(self, weights: Value) -> bool:
+        """Whether they are the exponentials of the very scores whose maximum is taken, with no mask after that."""
+        maxima = [x.source for x in _between(self.new, [self.old]) if made_by(x, "tile.reduce")]
+        scores = [op.operands[0] for op in maxima if op and op["by"] == "max"]
+        scores = [maker(x).operands[0] if made_by(x, "tile.mask") else x for x in scores]
+        between = _between(weights, [self.new, *scores]) - {self.new, *scores}
+        is_pointwise = all(not is_tile(x.type) or (x.source and x.source.name.startswith("math.")) for x in between)
+        return len(scores) == 1 and is_pointwise and made_by(weights, *_EXPONENTIALS) is not None
 
 
-def _is_bare(term: Value) -> bool:
+def _bare(term: Value) -> Value | None:
+    """The weights, which may be masked, that a term only adds up."""
     op = made_by(term, "tile.reduce", "tile.mask", "math.cast", "math.where", *_EXPONENTIALS)
     if op and op.name == "math.where":
-        return constant_of(op.operands[2]) == 0 and made_by(op.operands[1], *_EXPONENTIALS) is not None
-    return op is not None and (op.name in _EXPONENTIALS or _is_bare(op.operands[0]))
+        return term if constant_of(op.operands[2]) == 0 and made_by(op.operands[1], *_EXPONENTIALS) else None
+    return None if op is None else term if op.name in _EXPONENTIALS else _bare(op.operands[0])
+
+
+def _is_positive(value: Value, known: Collection[Value]) -> bool:
+    """Whether it is made of positive numbers and `known` values alone."""
+    op = made_by(value, "math.add", "math.mul", "math.div", "math.max", "math.where", "math.cast", "tile.broadcast")
+    if value in known or op is None:
+        return value in known or (constant_of(value) or 0) > 0
+    return all(_is_positive(x, known) for x in op.operands if x.dtype.is_float)
 
 
 def _online_sums(nest: Op, active: set[Value]) -> Iterator[_OnlineSum]:
@@ -169,8 +208,17 @@ class _Freezer:
         found = {place: chain for place in online.sums if self.is_idle and (chain := self.scaling(place))}
         first = next(iter(found.values()), [])
         self.quotients = {place: chain for place, chain in found.items() if _factors(chain) == _factors(first)}
+        if not all(_is_positive(x, [*online.totals, *space.positive]) for _, x in _factors(first)) and self.is_shared():
+            self.quotients = {}  # as in a row whose factor is 0, the other sums could not be divided by it again
         self.surrogates: dict[Value, Value] = {}
         self.alive: Value | None = None
+
+    def is_shared(self) -> bool:
+        """Whether the sums have some use other than in the quotients."""
+        ends = {chain[-1][0] for chain in self.quotients.values()}
+        sums = [self.walk.results[place] for place in self.online.sums]
+        derived = reachable(sums, lambda x: [y for op in self.uses[x] if op not in ends for y in op.results])
+        return any(op.bodies or not op.results for x in derived for op in self.uses[x])
 
     def scaling(self, place: int) -> list[tuple[Op, int]]:
         """The ops that scale a sum by factors for each row, with its position in each, up to the one that divides."""
@@ -226,7 +274,7 @@ class _Freezer:
             plain = Copies(copies | dict(zip(walk.results, map(b.frozen, results), strict=True)))
             factor = b.frozen(self.factor(plain))
             is_finite = b.math("and", b.math("lt", 0, factor), b.math("lt", factor, math.inf))
-            self.alive = b.math("and", is_finite, b.math("ne", plain[online.totals[0]], 0))
+            self.alive = b.math("and", is_finite, b.math("ne", plain[next(iter(online.totals))], 0))
         firsts = [b.constant(0, x.tile) if i in online.sums else copies[x] for i, x in enumerate(walk.operands[1:])]
         second = b.begin(walk.name, copies[walk.operands[0]], *firsts, **walk.attributes | {"origins": None})
         b.copy_bodies(walk, second, Copies(copies), lambda op, inner: self.step(op, inner, last, factor))
@@ -299,13 +347,7 @@ class _Freezer:
         walked = {axis for op in find(self.walk, "tile.walk") for axis in op["tiles"]}
         loaded = [x for x in behind if made_by(x, "tile.load") and x.dtype.is_float and walked & set(x.tile.axes)]
         numbers = [abs(constant_of(x) or 0) for x in behind if made_by(x, "tile.full") and x.dtype.is_float]
-        return self.precision() <= 2 and not loaded and all(number <= _MODEST for number in numbers)
-
-    def precision(self) -> int:
-        """The bytes in an operand of the walk's products."""
-        return max(
-            (op.operands[0].dtype.size for op in find(self.walk, "tile.dot")), default=self.online.new.dtype.size
-        )
+        return self.online.precision <= 2 and not loaded and all(number <= _MODEST for number in numbers)
 
     def quotient(self, place: int, copies: Copies) -> Value:
         b, op = self.b, self.quotients[place][-1][0]
@@ -324,7 +366,7 @@ class _Freezer:
             is_whole = (
                 region is self.nest.body.arguments[0] and stores.of[tensor.name] == [store] and stores.is_once(store)
             )
-            is_fine = all(x.dtype.is_float and x.dtype.size >= max(self.precision(), 2) for x in (tensor, stored))
+            is_fine = all(x.dtype.is_float and x.dtype.size >= max(self.online.precision, 2) for x in (tensor, stored))
             if is_whole and is_fine and b.space.access[tensor] == "write":
                 loaded = b.value("tile.load", tensor, b.root)
                 return b.cast(loaded, value.dtype) if loaded.tile.shape == value.tile.shape else None

@@ -10,13 +10,11 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.analysis.ir import constant_of, made_by
 
-_LEAST = -1e30  # and below, a maximum is that of nothing
-_TINY = 1e-4  # beside a softmax's total, which is at least 1 unless it is empty
+LEAST = -1e30  # and below, a maximum is that of nothing
+TINY = 1e-4  # beside a softmax's total, which is at least 1 unless it is empty
 _LOGARITHMS = {"math.exp": 1.0, "math.exp2": math.log(2), "math.log": 1.0, "math.log2": 1 / math.log(2)}
 _EXPONENTIALS = ("math.exp", "math.exp2")
 _LINEAR = ("math.cast", "tile.broadcast", "tile.slice", "tile.concat", "tile.rename")
@@ -77,8 +75,9 @@ def named_axes(op: Op) -> set[str]:
 class Responses(dict[Value, Response]):
     """Those of the values that some ops make, given those of the `seeds`. A value that is missing does not change.
 
-    δ varies along `axes`. `totals` are sums of a softmax's weights, which are zero only if it is empty. Unless
-    they must be `exact`, responses are those that gradients see, to which a frozen value is a constant.
+    δ varies along `axes`. `totals` are sums of a softmax's weights, which are zero only if it is empty, each with
+    the most that can be added to it to no effect. Unless they must be `exact`, responses are those that gradients see,
+    to which a frozen value is a constant.
     """
 
     def __init__(
@@ -86,11 +85,11 @@ class Responses(dict[Value, Response]):
         ops: Iterable[Op],
         seeds: Mapping[Value, Response | None],
         axes: Collection[str],
-        totals: Collection[Value] = (),
+        totals: Mapping[Value, float] | None = None,
         exact: bool = False,
     ) -> None:
         super().__init__({value: response for value, response in seeds.items() if response})
-        self.seeds, self.axes, self.totals, self.exact = seeds, axes, totals, exact
+        self.seeds, self.axes, self.totals, self.exact = seeds, axes, totals or {}, exact
         self.escaping: list[Value] = []  # those that change, and are stored, yielded or carried
         self._visit(ops)
 
@@ -154,8 +153,9 @@ class Responses(dict[Value, Response]):
         number, own = constant_of(y), self[x]
         if own.is_like(self.get(y)) or (number is not None and _is_unmoved(number, own)):
             return own
-        most = {"math.max": _TINY, "math.add": float(np.finfo(x.dtype.arithmetic.numpy).eps) / 2}.get(op.name, -1)
-        return own if number is not None and 0 <= number <= most and own.kind == "scale" and x in self.totals else OTHER
+        added = self.totals.get(x, 0)
+        most = {"math.max": TINY if added else 0, "math.add": added}.get(op.name, -1)
+        return own if number is not None and 0 <= number <= most and own.kind == "scale" else OTHER
 
     def _has_total(self, value: Value) -> bool:
         """Whether it is zero only if a softmax is empty, as a total is once it has decayed and a sink has joined it."""
@@ -172,7 +172,7 @@ class Responses(dict[Value, Response]):
         is_first = op.operands[0] in self
         x, number = op.operands[not is_first], constant_of(op.operands[is_first])
         is_least = number is not None and (
-            number <= _LEAST if self[x].kind == "shift" else number == 0 and self._has_total(x)
+            number <= LEAST if self[x].kind == "shift" else number == 0 and self._has_total(x)
         )
         if not is_least or (op.name in ("math.lt", "math.le") and is_first != (op.name == "math.le")):
             return OTHER
@@ -189,7 +189,7 @@ class Responses(dict[Value, Response]):
 def _is_unmoved(number: float, response: Response | None) -> bool:
     """Whether a constant would be the same, or as good as, if it responded so."""
     kind = response and response.kind
-    return number == 0 if kind == "scale" else kind == "shift" and abs(number) >= -_LEAST
+    return number == 0 if kind == "scale" else kind == "shift" and abs(number) >= -LEAST
 
 
 def addends(value: Value) -> list[Value]:

@@ -340,6 +340,34 @@ def test_softmax_walks(name, deterministic):
     assert not {"each_acc", "each_state_2"} & gradient.reads, "the sums need no tape"
 
 
+def pooled(x, first, *, masked=False, part=False, resumed=False, gate=1.0, floor=0.0):
+    """An online softmax of values `sin(x)`, in spellings whose total or divisor is not what it may seem."""
+
+    @ct.kernel(x=ct.read(Q, S), first=ct.read(Q), out=ct.write(Q), other=ct.write(Q))
+    def pool(x, first, out, other):
+        for block in ct.blocks({Q: 8}):
+            some = total = acc = ct.zeros(block.shape(Q), ct.float64)
+            top, acc = (first[block], first[block]) if resumed else (acc - 1e300, acc)
+            for step in block.walk({S: 2}, stop=0 if resumed else None):
+                new = ct.maximum(top, x[step].max(S))
+                weights, decay, top = ct.exp(x[step] - new), ct.exp(top - new), new
+                weights = ct.where(step.index(S) > 0, weights, 0) if masked else weights
+                some = some * decay + ct.where(step.index(S) < step.index(Q), weights, 0).sum(S) if part else some
+                total, acc = total * decay + weights.sum(S), acc * decay + (weights * ct.sin(x[step])).sum(S)
+            divisor = ct.maximum(total, floor) if floor else ct.where(total == 0, 1, total)
+            out[block] = acc * ct.where(block.index(Q) > 0, 1.0, gate) / divisor
+            other[block] = some / divisor if gate else top + ct.log(total)
+
+    return assert_matches_differences(pool, x, first, np.empty(3), np.empty(3))
+
+
+@pytest.mark.parametrize(
+    "options", [{"part": True}, {"gate": 0.0}, {"masked": True, "floor": 1e-6}, {"resumed": True}], ids=str
+)
+def test_totals_and_divisors_that_may_be_small_in_a_row_that_counts(options):
+    pooled(normal(3, 5) + np.eye(1, 5) * 17 * ("floor" in options), normal(3), **options)
+
+
 def test_attention_s_backward_pass_is_five_products_that_skip_what_is_masked():
     q = np.zeros((1, 2, 300, 64), ml_dtypes.bfloat16)
     gradient = attention.gradient(q, q, q, q.copy(), 0.1)

@@ -116,6 +116,14 @@ def test_several_outputs_that_are_views_of_one_tensor(way):
     assert_like(way(model), reference, random(16, 32))
 
 
+@pytest.mark.parametrize("way", [WAYS["eager"], compiled])
+def test_a_product_that_overwrites_its_bias(way):
+    def model(a, c):
+        return ops.matmul(a, a, bias=(c := c * 1), out=c, activation="silu")
+
+    assert_like(way(model), lambda a, c: torch.nn.functional.silu(a @ a + c), *random(2, 8, 8) / 4)
+
+
 @ways
 def test_a_call_in_place(way):
     def model(a):

@@ -188,9 +188,14 @@ def record(name: str, rule: Rule, arguments: Sequence[Any], places: Sequence[int
     return result
 
 
+def before_writes(tensor: Any, written: Sequence[Any]) -> Any:
+    return tensor.clone() if any(torch._C._is_alias_of(tensor, x) for x in written) else tensor
+
+
 def record_into(name: str, out: Any, run: Callable[..., Any], named: dict[str, Any]) -> None:
     """An op's call with `out=`, as one that makes a new tensor, which is then copied."""
     _owner(name, out)
+    named = {key: before_writes(x, [out]) if torch.is_tensor(x) else x for key, x in named.items()}
     made = run(**named | {"out_dtype": named["out_dtype"] or out.dtype})
     if (made.shape, made.dtype) != (out.shape, out.dtype):
         found, wanted = (f"{x.dtype} of shape {tuple(x.shape)}" for x in (out, made))

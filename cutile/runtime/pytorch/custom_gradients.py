@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cutile.runtime.pytorch.autograd import as_list
+from cutile.runtime.pytorch.autograd import as_list, before_writes
 from cutile.runtime.pytorch.rules import (
     OP_GRADIENTS,
     Derived,
@@ -23,7 +23,6 @@ from cutile.runtime.pytorch.rules import (
     OpGradient,
     Written,
     after_write,
-    before_writes,
     launch_of_op,
 )
 

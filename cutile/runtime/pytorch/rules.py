@@ -15,7 +15,7 @@ from cutile.grammar.errors import TileError
 from cutile.runtime.arrays import describe, is_array, torch_dtype
 from cutile.runtime.arrays.memory import ArrayInfo, compact_strides
 from cutile.runtime.binding.specialization import describe_operand
-from cutile.runtime.pytorch.autograd import as_list, is_recorded, record, unrecorded
+from cutile.runtime.pytorch.autograd import as_list, before_writes, is_recorded, record, unrecorded
 from cutile.runtime.watchers import PLANNED
 
 _ALIGNMENT = 256
@@ -219,10 +219,6 @@ def _as_given(gradient: Any, seen: ArrayInfo, given: ArrayInfo) -> Any:
 def _as_it_is(value: Any) -> Any:
     """A NumPy array has no version by which a later change would be noticed."""
     return value.copy("K") if isinstance(value, np.ndarray) else value
-
-
-def before_writes(tensor: Any, written: Sequence[Any]) -> Any:
-    return tensor.clone() if any(torch._C._is_alias_of(tensor, x) for x in written) else tensor
 
 
 def after_write(tensor: Any) -> Any:
