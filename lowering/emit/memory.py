@@ -217,9 +217,11 @@ def start_copy(w: Writer, op: Op, at: Mapping[str, str], to: str, source: str, e
     unit = access.unit_axis or ""
     dim = access.axes.index(unit)
     index, wide = access.indices[dim], kind(access.indices[dim].dtype)
-    valid = f"Int32(minimum({wide}({vector}), {wide}({_extent(w, access.tensor, dim)}) - ({w[index]} + {at[unit]})))"
+    valid = (
+        f"Int32(minimum({wide}({vector}), {wide}({_extent(w, access.tensor, dim)}) - ({total(w[index], at[unit])})))"
+    )
     if unit in access.counts:
-        valid = f"minimum({valid}, {w[access.counts[unit]]} - {at[unit]})"
+        valid = f"minimum({valid}, {grouped(w[access.counts[unit]])} - {at[unit]})"
     valid = w.assign("valid", f"where({enabled}, {valid} * {size}, Int32(0))")
     w.line(f"copy_async({to}, {source}, {vector * size}, {valid})")
 

@@ -51,16 +51,24 @@ def literal(number: Number, dtype: DType) -> str:
     return f"{kind(dtype)}({text if math.isfinite(float(value)) else f'float({text!r})'})"
 
 
-def grouped(expression: str) -> str:
-    """An expression that can stand as an operand."""
+def _outermost(expression: str) -> str:
+    """An expression without what it has in brackets."""
     flat, before = expression, ""
     while flat != before:
         flat, before = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", "", flat), flat
+    return flat
+
+
+def grouped(expression: str) -> str:
+    """An expression that can stand as an operand."""
+    flat = _outermost(expression)
     return f"({expression})" if " " in flat or flat.startswith("-") else expression
 
 
 def total(*terms: str) -> str:
-    return " + ".join(term for term in terms if term not in ("", "0")) or "0"
+    """A term is bracketed if it has an operator that binds less tightly than `+`."""
+    kept = [term for term in terms if term not in ("", "0")]
+    return " + ".join(f"({x})" if kept[1:] and re.search(r"[&|^<>=]", _outermost(x)) else x for x in kept) or "0"
 
 
 def times(expression: str, factor: int) -> str:

@@ -250,6 +250,19 @@ def test_an_epilogue_s_gradient_takes_fewer_rows_if_they_are_independent(epilogu
     assert find(gradient.kernels["wide_seeds"].ir, "tile.level")[0]["tiles"]["M"] == rows
 
 
+@pytest.mark.gpu
+def test_a_tile_that_starts_at_a_masked_index():
+    """As the rows of a saved sum do. The `&` binds less tightly than the `+` that a thread's own place is added by."""
+
+    @ct.kernel(x=ct.read(K, N), y=ct.write(M, N))
+    def wrapped(x, y):
+        for block in ct.blocks({M: 16}):
+            y[block] = x[block.at({K: (block.start(M) & 31) + ct.arange(M, 16)})]
+
+    wrapped(ct.to_device(x := normal(32, 64, dtype=np.float32)), y := ct.to_device(np.empty((64, 64), np.float32)))
+    assert (y.numpy() == np.tile(x, (2, 1))).all()
+
+
 def softmax(scores, values, state, exp=ct.exp):
     top, total, acc = state
     new = ct.maximum(top, scores.max(S))
