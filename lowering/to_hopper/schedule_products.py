@@ -24,8 +24,6 @@ from cutile.lowering.analysis.products import is_straight, products, rings_read,
 from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
 from cutile.lowering.analysis.shared_memory import spare_bytes
 from cutile.lowering.analysis.uses import following_from, inputs, wait_for
-from cutile.lowering.cost.demands import demands_of
-from cutile.lowering.cost.estimator import unit_costs
 from cutile.lowering.diagnostics import note, walk_name
 from cutile.lowering.rewrite import Rewriter
 from cutile.lowering.to_hopper.list_scheduler import Graph, ListScheduler, aliases, resources, schedule
@@ -220,15 +218,12 @@ class _Scheduler:
         """Has warpgroups issue a burst of so many products in turn, so that one's work runs under the next's burst.
 
         They then stay out of step until they meet. So it is once a step, or else after each meeting, unless they meet
-        again before the next product. Those that never meet, and mostly compute, would only lose time waiting.
+        again before the next product.
         """
         resolved = resolved_of(self.kernel)
         if not resolved.producer or resolved.warpgroups == 1 or resolved.pingpong:
             return ops
         meetings = [op for op in ops if find(op, "stage.sync", "stage.arrive")]
-        multiplying, computing = unit_costs(demand for op in ops for demand in demands_of(op))
-        if least > 1 and not meetings and computing.cycles > multiplying.cycles:
-            return ops
         events = [op for op in ops if op.name == "stage.mma" or op in meetings]
         runs = itertools.groupby(ops, lambda op: op in meetings or bool(find(op, "stage.wait")))
         bursts = [burst for _, run in runs if len(burst := products(run)) >= least]
