@@ -14,7 +14,7 @@ Choice = TypeVar("Choice")
 
 SPLITS: tuple[Split | None, ...] = (None, "fill", "stream")
 
-_TIE, _CLEAR = 1.001, 1.05
+_TIE, _CLEAR = 1.0005, 1.05
 _COARSENED_STATE = 64 * 1024  # bytes. Two warpgroups have registers for two such sums and a product.
 
 

@@ -99,14 +99,14 @@ class Graph:
                 self.before[later[0]] = self.before[later[0]] - {wait} | {mma}
 
 
-def schedule(graph: Graph, budget: int) -> list[Op]:
-    """An order of the ops, which is a frugal one if the results of early products would leave too few registers."""
+def schedule(graph: Graph, budget: int) -> tuple[list[Op], int]:
+    """An order of the ops and its peak of registers. It is a frugal one if early products would leave too few."""
     eager = ListScheduler(graph, budget)
     if eager.stays_within(budget + SPARE_REGISTERS // 2):
-        return eager.order
+        return eager.order, eager.peak
     frugal = ListScheduler(graph, budget - SPARE_REGISTERS, frugal=True)
     frugal.finish()
-    return eager.order if eager.stays_within(frugal.peak) else _anchored(frugal)
+    return (eager.order, eager.peak) if eager.stays_within(frugal.peak) else (_anchored(frugal), frugal.peak)
 
 
 def _anchored(scheduler: ListScheduler) -> list[Op]:

@@ -20,7 +20,15 @@ from cutile.grammar.dtypes import F32
 from cutile.grammar.nodes import Block, Op, Value, resolved_of, schedule_of
 from cutile.lowering.analysis.ir import enclosing, find, is_plain, is_tile, maker, together, within
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, consumer_registers
-from cutile.lowering.analysis.products import is_straight, products, rings_read, running_sums, slot_of, waits_for_each
+from cutile.lowering.analysis.products import (
+    is_crowded,
+    is_straight,
+    products,
+    rings_read,
+    running_sums,
+    slot_of,
+    waits_for_each,
+)
 from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
 from cutile.lowering.analysis.shared_memory import spare_bytes
 from cutile.lowering.analysis.uses import following_from, inputs, wait_for
@@ -125,8 +133,9 @@ class _Scheduler:
         stretches, block.ops = [list(ops) for _, ops in itertools.groupby(block.ops, _is_fixed)], []
         for ops in stretches:
             if len(products(ops)) > 1:
-                graph = Graph(ops, *self.lives(ops))
-                ops = self.with_waits(owner, graph, schedule(graph, self.budget))
+                order, peak = schedule(graph := Graph(ops, *self.lives(ops)), self.budget)
+                ops = self.with_waits(owner, graph, order)
+                ops = _refreshing(ops, peak + SPARE_REGISTERS // 2 > self.budget) if is_crowded(ops) else ops
             block.ops += ops
         if is_lone and not owner.get("edge") and _has_much_work(products(block.ops)[0].results, block.ops):
             block.ops = self.with_turns(block.ops, 1)
@@ -234,6 +243,14 @@ class _Scheduler:
         for burst in bursts if meetings else bursts[:1]:
             _in_turn(ops, burst)
         return ops
+
+
+def _refreshing(ops: list[Op], often: bool) -> list[Op]:
+    """Saves the registers of addresses by working them out again at the start, and perhaps after each wait."""
+    found = [Op("hopper.refresh", location=ops[0].location)]
+    for op in ops:
+        found += [op, Op("hopper.refresh", location=op.location)] if often and op.name == "stage.wait" else [op]
+    return found
 
 
 def _in_turn(ops: list[Op], burst: list[Op]) -> None:

@@ -16,7 +16,7 @@ from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.lowering.analysis.copy_engines import aligned_elements, edge_multiple
 from cutile.lowering.analysis.integers import multiple_of
 from cutile.lowering.analysis.ir import constant_of, find, made_by, within
-from cutile.lowering.analysis.products import is_crowded, products
+from cutile.lowering.analysis.products import products
 from cutile.lowering.analysis.rings import unviewed
 from cutile.lowering.analysis.uses import users
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
@@ -24,7 +24,6 @@ from cutile.lowering.target import HOPPER, WARP
 from cutile.lowering.to_layout.algebra import column_parts, fragment_axes, layout_of
 
 _MANY_PRODUCTS = 5
-_REFRESHES = 6  # a step has fewer, as each repeats some arithmetic
 _RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
 
 
@@ -38,7 +37,6 @@ def select_instructions(kernel: Op) -> Op:
 
     for block in (body for op in within(launch) for body in op.bodies):
         _refresh_descriptors(products(block.ops))
-        _refresh_addresses(block)
 
     def rule(b: Rewriter, op: Op) -> Replacement:
         if op.name in ("stage.load", "stage.store"):
@@ -77,15 +75,6 @@ def select_instructions(kernel: Op) -> Op:
                 host.op("hopper.prefetch", map)
         launch.body.ops[:0] = first.ops
     return kernel
-
-
-def _refresh_addresses(block: Block) -> None:
-    """A step of many products works out its addresses again at its start and after a few waits, to save registers."""
-    if is_crowded(block.ops):
-        waits = [op for op in block.ops if op.name == "stage.wait"]
-        gap = len(waits) // _REFRESHES + 1
-        for place in (*(block.ops.index(wait) + 1 for wait in waits[gap - 1 :: gap][::-1]), 0):
-            block.ops.insert(place, Op("hopper.refresh", location=block.ops[max(place - 1, 0)].location))
 
 
 def _refresh_descriptors(mmas: list[Op]) -> None:

@@ -81,7 +81,6 @@ def test_a_call_in_place_is_checked_as_it_would_be_compiled():
         ("stage.launch", 0, {"shared": -8}, "out of bounds", "a_b_empty takes bytes"),
         ("hopper.cursor", -1, {"parity": -1}, "deadlock", "producer warp 8 of block 0 waits"),
         ("hopper.wgmma_wait", 0, {"pending": 1}, "race", "by wgmma for consumer warp"),
-        ("hopper.store_wait", 1, {"pending": 1}, "race", "the read of c_staging[0] by TMA"),
         ("hopper.registers", 1, {"count": 8}, "deadlock", "240 registers a thread"),
         ("hopper.arrive", 0, {"blocks": 1}, "out of bounds", "block 2 of a cluster of 2"),
     ],
@@ -89,6 +88,12 @@ def test_a_call_in_place_is_checked_as_it_would_be_compiled():
 def test_a_wrong_number(op, position, changes, kind, words):
     fault = fault_of(edited("cluster", op, position, **changes), "cluster")
     assert fault.kind == kind and words in fault.message
+
+
+def test_a_wrong_count_of_stores():
+    name = "two buffers to store from"
+    fault = fault_of(edited(name, "hopper.store_wait", 1, pending=1), name)
+    assert fault.kind == "race" and "the read of c_staging[0] by TMA" in fault.message
 
 
 def test_a_vector_may_not_run_past_the_array():

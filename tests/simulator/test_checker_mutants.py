@@ -28,6 +28,7 @@ FURTHER_CALLS = {
     "latent": [pipelines.latent_case(keys=300).arguments],  # whose last step stops at the array's edge
 }
 PIPELINES = [
+    "two buffers to store from",
     "cluster",
     "pingpong",
     "threads",

@@ -149,6 +149,7 @@ def sums_case(schedule, height=75, **constants):
 _NARROW = {"bn": 128}
 _CASES = {
     "cluster": lambda: matmul_case(300, 264, 200, cluster={M: 2}, depth=2),
+    "two buffers to store from": lambda: matmul_case(200, 264, 328, blocks=1),
     "pingpong": lambda: matmul_case(300, 264, 200, tiles=_NARROW, pingpong=True, depth=2),
     "threads": lambda: matmul_case(300, 264, 200, a="sync", depth=2),
     "cp.async": lambda: matmul_case(300, 264, 200, b="async", depth=2),
