@@ -112,7 +112,7 @@ def _is_positive(value: Value, known: Collection[Value]) -> bool:
     """Whether it is made of positive numbers and `known` values alone."""
     op = made_by(value, "math.add", "math.mul", "math.div", "math.max", "math.where", "math.cast", "tile.broadcast")
     if value in known or op is None:
-        return value in known or (constant_of(value) or 0) > 0
+        return value in known or 0 < (constant_of(value) or 0) < -LEAST
     return all(_is_positive(x, known) for x in op.operands if x.dtype.is_float)
 
 
@@ -269,6 +269,7 @@ class _Freezer:
     def sums(self, copies: Copies) -> list[Value]:
         b, online, walk = self.b, self.online, self.walk
         results = list(b.copy_op(walk, Copies(copies)))
+        results_before = dict(zip(walk.results, results, strict=True))
         last, factor = b.frozen(results[online.top]) if self.is_idle else results[online.top], None
         if self.quotients:
             plain = Copies(copies | dict(zip(walk.results, map(b.frozen, results), strict=True)))
@@ -285,6 +286,8 @@ class _Freezer:
                 carried_in = carried_in and b.math("mul", carried_in, factor)
             elif factor and self.alive:
                 total = b.math("where", self.alive, b.math("div", total, factor), 0)
+            elif online.totals:  # so that no NaN comes back from the logarithm of an empty row's total
+                total = b.math("where", b.math("ne", results_before[next(iter(online.totals))], 0), total, 0)
             self.surrogates[walk.results[place]] = total = b.math("add", total, carried_in) if carried_in else total
             results[place] = b.frozen(results[place]) if place in self.quotients else b.follow(results[place], total)
         results[online.top] = last

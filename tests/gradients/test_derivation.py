@@ -381,6 +381,14 @@ def test_totals_and_divisors_that_may_be_small_in_a_row_that_counts(options):
     pooled(normal(3, 5) + np.eye(1, 5) * 17 * ("floor" in options), normal(3), **options)
 
 
+def test_the_logarithm_of_an_empty_row_s_total_sends_back_no_nan():
+    def ending(top, total, acc):
+        return acc * ct.exp(top) + ct.exp(top + ct.log(total))
+
+    args = normal(4, 40, 8) / 4, normal(2, 40, 8), normal(2, 40, 4), normal(4) / 4, np.empty((4, 40, 4))
+    assert_matches_differences(variant, *args, ending=ending, **VARIANTS["causal"][0])
+
+
 def test_attention_s_backward_pass_is_five_products_that_skip_what_is_masked():
     q = np.zeros((1, 2, 300, 64), ml_dtypes.bfloat16)
     gradient = attention.gradient(q, q, q, q.copy(), 0.1)
