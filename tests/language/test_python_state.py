@@ -333,7 +333,7 @@ def in_another_thread(function):
     asked.acquire(), done.acquire()
 
     def serve():
-        while asked.acquire(timeout=0.5):
+        while asked.acquire():
             function()
             done.release()
 
