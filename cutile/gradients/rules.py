@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -109,6 +110,8 @@ def _by_table(site: Site, g: Cotangent) -> Shares:
     out = b.widened(site.out)
     if name.startswith("exp") and not site.op.get("bounded"):  # or a sigmoid's would be 0 × inf where exp overflows
         out = b.math("min", out, wide.limits[1])
+    if name in ("mul", "div") and len(site.wanted) == 2:
+        g = g.guarded(guard for x in site.operands for guard in _where_finite(x))
     values = dict(zip("xyz", map(b.widened, site.operands), strict=False)) | {"out": out, "g": b.cast(g.value, wide)}
     terms = {key: _Term(b, value, wide) for key, value in values.items()}
     functions = {key: functools.partial(terms["g"].call, key) for key in (*POINTWISE, "where")}
@@ -124,6 +127,18 @@ def _by_table(site: Site, g: Cotangent) -> Shares:
             yield site.unbroadcast(
                 place, replace(g, value=value) if has_trait(site.op, "linear") else g.becoming(value)
             )
+
+
+def _where_finite(x: Value) -> list[Guard]:
+    """Outside these, a `where` has made a tile infinite, and no change of a factor would change it."""
+    if op := made_by(x, "math.add", "math.sub", "math.mul", "math.cast"):
+        return [guard for term in op.operands if term.tile.shape == x.tile.shape for guard in _where_finite(term)]
+    if op := made_by(x, "math.where"):
+        test, *arms = op.operands
+        for kept, other in itertools.permutations(arms):
+            if math.isinf(constant_of(other) or 0):
+                return guards_of(test, kept is arms[0]) + _where_finite(kept)
+    return []
 
 
 @rule("math.exp", "math.exp2")

@@ -502,3 +502,12 @@ def test_a_split_walk_saves_its_merged_sum():
 def test_mistakes(attempt, words):
     with pytest.raises(ct.TileError, match=words):
         attempt(normal(3))
+
+
+def test_a_learnt_factor_after_a_mask_of_infinities():
+    @ct.kernel(x=ct.read(M, N), temperature=ct.read(M), y=ct.write(M, N))
+    def tempered(x, temperature, y):
+        for block in ct.blocks({M: 8}):
+            y[block] = ct.exp(ct.where(block.index(N) <= block.index(M), x[block], -math.inf) * temperature[block])
+
+    assert_matches_differences(tempered, normal(11, 13), 1 + abs(normal(11)), np.zeros((11, 13)))
