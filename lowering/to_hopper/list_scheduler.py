@@ -192,6 +192,14 @@ class ListScheduler:
             if op.name == "stage.wait" or self.is_too_large(op):
                 op = self.spare_work(op) or next(iter(self.due), op)
             self.place(op)
+            if op.name == "stage.wait":
+                self.release_slots(op)
+
+    def release_slots(self, wait: Op) -> None:
+        """Frees at once the slots of which a product was the last reader."""
+        for op in [op for op in self.unplaced if op.name == "stage.release" and wait in self.graph.before[op]]:
+            if self.unplaced.keys().isdisjoint(self.needs[op]):
+                self.place(op)
 
     def next_toward(self, goal: Op) -> Op:
         needed = filter(self.needs[goal].__contains__, self.unplaced)
