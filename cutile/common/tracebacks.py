@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import traceback
 from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import ParamSpec, TypeVar
@@ -21,7 +20,10 @@ def _is_ours(frame: FrameType, *others: str) -> bool:
 
 def callers_frame() -> FrameType | None:
     """The user's, which may have come here by way of PyTorch."""
-    return next((frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _is_ours(frame, "torch")), None)
+    frame = sys._getframe().f_back  # a generator that is left unfinished would keep the frames past a collection
+    while frame and _is_ours(frame, "torch"):
+        frame = frame.f_back
+    return frame
 
 
 def present(error: TileError) -> None:

@@ -35,8 +35,11 @@ def test_the_other_calls_do_not_spill(name):
         assert used.stack_bytes <= (16 if "delta rule" in name else 0) and not used.serialised_wgmma
 
 
+OPS = sorted({name.split()[0] for name in LIBRARY})
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", sorted({name.split()[0] for name in LIBRARY}))
+@pytest.mark.parametrize("op", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x == "attention")) for x in OPS])
 def test_traffic_and_grid(op, emulator):
     command = [sys.executable, "-m", "benchmarks.cycles", op]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

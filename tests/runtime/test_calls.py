@@ -1,6 +1,8 @@
 """Binding a call's arguments: the facts that key a kernel, scalars, extents, and the errors."""
 
+import gc
 import logging
+import weakref
 
 import numpy as np
 import pytest
@@ -346,3 +348,18 @@ def test_a_lowered_module_refuses_arrays_that_break_its_facts():
         assert "axis N is a multiple of 4" in refusal(module, x[:, :7], x.copy()[:, :7], 2.0)
         assert "dimension 1 of x is contiguous" in refusal(module, x.T, x.copy(), 2.0)
         assert "factor lies between" in refusal(module, x, x.copy(), -2.0)
+
+
+def test_one_collection_frees_the_arrays_of_a_call_that_traced():
+    """PyTorch's CUDA graphs collect once, and then count any tensor that is left as a leak."""
+
+    @ct.kernel(x=ct.update("M"))
+    def doubled(x):
+        for block in ct.blocks({"M": 8}):
+            x[block] = x[block] * (3 if hasattr(x[block], "sparse") else 2)
+
+    doubled(x := np.ones(9, np.float32))
+    left = weakref.ref(x)
+    del x
+    gc.collect()
+    assert left() is None

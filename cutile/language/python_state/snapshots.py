@@ -126,7 +126,7 @@ class Snapshot:
         if _is_number(value):
             return "number", (kind, repr(value))
         if places.is_ours(kind):
-            scope = getattr(value, "scope", None)
+            scope = _own(value, "scope")
             if isinstance(scope, Scope) and not scope.open:
                 return "dead", "dead"
             return ("tile", "tile") if kind is Tile else ("constant", value)
@@ -198,9 +198,17 @@ def _is_number(value: object) -> bool:
     return issubclass(type(value), int | float | np.generic) and as_number(value) is not None
 
 
+def _own(value: object, name: str) -> object:
+    """An attribute or None, with no search for a name to suggest instead."""
+    try:
+        return object.__getattribute__(value, name)
+    except AttributeError:
+        return None
+
+
 def _give_name(value: object, place: Place) -> None:
     if places.is_ours(type(value)) and not isinstance(value, Unusable):
-        raw = getattr(value, "raw", None)
+        raw = _own(value, "raw")
         if isinstance(raw, Value) and not raw.name:
             raw.name = place.name
 
