@@ -262,7 +262,7 @@ def test_under_torch_compile(name):
 )
 def test_nothing_spills(name, request):
     if "delta rule" in name:
-        request.applymarker(pytest.mark.xfail(reason="unwind spills 8 bytes, outside its walk"))
+        request.applymarker(pytest.mark.xfail(reason="unwind spills its count of tiles, outside its walk"))
     function, case = MODELLED[name]
     used = [binary.resources for binary in binaries(Backward(function), case)]
     assert used and not any(x.spills or x.serialised_wgmma for x in used)
