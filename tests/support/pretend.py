@@ -44,6 +44,10 @@ class _Driver:
 
     cuMemcpyDtoH = cuMemcpyHtoD
 
+    def cuMemsetD8Async(self, target, byte, size, stream):
+        ctypes.memset(target, byte, size)
+        return (0,)
+
     def __getattr__(self, name):
         return lambda *arguments: (0, 0)
 
