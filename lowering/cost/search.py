@@ -60,8 +60,7 @@ def better_cluster(work: Work, processors: int) -> dict[str, int] | None:
     options = [replace(work.schedule, cluster=cluster) for cluster in clusters(work)]
     if work.runs:
         best = fastest(((None, work, x) for x in options), processors)[1]
-        is_clear = estimate(work, best, processors).cycles * _CLEAR < estimate(work, None, processors).cycles
-        return dict(best.cluster or {}) if is_clear else None
+        return dict(best.cluster or {}) if is_clearly_faster(work._replace(schedule=best), work, processors) else None
     shares = [estimate(work, schedule, processors).share for schedule in options]
     if estimate(work, None, processors).share <= shares[0]:
         return None

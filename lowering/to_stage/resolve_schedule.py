@@ -155,8 +155,8 @@ def _resident(kernel: Op, producer: bool, warpgroups: int, span: int, held: int)
     if walked or producer or find(kernel, "stage.mma") or largest_tile(kernel) > 64 * threads * span:
         return 1
     sharers = math.gcd(threads * span, max(largest_tile(kernel) // 8, WARP))  # as a thread's share comes in vectors
-    is_crowded = held > 2 * largest_tile(kernel) and held > _MOST_HELD * sharers
-    return max(HOPPER.processor_registers // (256 if is_crowded else 128) // threads, 1)
+    holds_much = held > 2 * largest_tile(kernel) and held > _MOST_HELD * sharers
+    return max(HOPPER.processor_registers // (256 if holds_much else 128) // threads, 1)
 
 
 def _choose_warpgroups(kernel: Op, producer: bool, elements: int, held: int) -> int:
