@@ -13,6 +13,7 @@ from cutile.gradients.reblocking import Sum, nests_of, without_sums
 from cutile.gradients.reverse import reverse
 from cutile.gradients.rules import refusal
 from cutile.gradients.running_maxima import freeze_maxima
+from cutile.gradients.singularities import singularities
 from cutile.gradients.space import Space
 from cutile.gradients.tapes import replay, saving_forward, taped, with_saves
 from cutile.gradients.thinning import thinned
@@ -96,6 +97,7 @@ class _Deriver:
         self.made = Backward(self.space)
         self.nests: dict[str, Op] = {}  # by the end of the kernel's name
         self.targets: dict[Value, Value] = {}  # the tensor that each input's gradient is added to
+        self.steep: set[Value] = set()  # the sums whose gradients may be infinite
 
     def derive(self) -> Backward:
         space, active = self.space, active_in(self.nest, self.sources, self.outputs)
@@ -168,7 +170,9 @@ class _Deriver:
     ) -> Op:
         active = active_in(nest, sources, outputs)
         gradients = known | {x: self.target(x) for x in sources if x not in known and x in active}
-        return reverse(self.space, nest, active, gradients)
+        singular = singularities(nest, self.steep.intersection(outputs))
+        self.steep |= singular.steep.intersection(sources)
+        return reverse(self.space, nest, active, gradients, singular)
 
     def target(self, tensor: Value) -> Value:
         """A store cannot go through a projection, so each gets an axis of its own, which is scattered along."""

@@ -13,12 +13,14 @@ from cutile.grammar.types import Projection, TensorType, ValueType
 from cutile.lowering.analysis.ir import enclosing, find, made_by, together, within
 from cutile.lowering.analysis.uses import inputs, reachable
 
+Edges = defaultdict[Value, list[Value]]
+
 
 def is_float(value: Value) -> bool:
     return isinstance(value.type, ValueType | TensorType) and value.dtype.is_float
 
 
-def _edges(op: Op) -> Iterator[tuple[Value, Iterable[Value]]]:
+def _edges(op: Op, of_values: bool) -> Iterator[tuple[Value, Iterable[Value]]]:
     """Values and tensors, each with some of those that it is a function of."""
     if op.name == "tile.walk":
         for result, argument, first, last in zip(
@@ -29,7 +31,7 @@ def _edges(op: Op) -> Iterator[tuple[Value, Iterable[Value]]]:
     elif op.name == "tile.if":
         yield from ((x, [body.yielded[place] for body in op.bodies]) for place, x in enumerate(op.results))
     elif "follows" in op.attributes:
-        yield op.result, op.operands[2:]
+        yield op.result, op.operands[2 - of_values :]
     elif op.name == "math.bitcast":
         yield op.result, _floats_behind(op.operands[0])
     elif op.name == "tile.store":
@@ -49,15 +51,23 @@ def _floats_behind(bits: Value) -> list[Value]:
     return list(reachable([bits], behind))
 
 
-def active_in(nest: Op, sources: Iterable[Value], results: Iterable[Value]) -> set[Value]:
-    """The values and tensors on a path of floats from one of the `sources` to one of the `results`."""
-    earlier: defaultdict[Value, list[Value]] = defaultdict(list)
-    later: defaultdict[Value, list[Value]] = defaultdict(list)
+def dependences(nest: Op, of_values: bool = False) -> tuple[Edges, Edges]:
+    """For each float, the floats that it is a function of, and those that are functions of it.
+
+    They are those that gradients see, to which a frozen value is a constant, unless they are `of_values`.
+    """
+    earlier, later = Edges(list), Edges(list)
     for op in within(nest):
-        for value, operands in _edges(op):
+        for value, operands in _edges(op, of_values):
             for operand in filter(is_float, operands) if is_float(value) else ():
                 earlier[value].append(operand)
                 later[operand].append(value)
+    return earlier, later
+
+
+def active_in(nest: Op, sources: Iterable[Value], results: Iterable[Value]) -> set[Value]:
+    """The values and tensors on a path of floats from one of the `sources` to one of the `results`."""
+    earlier, later = dependences(nest)
     return reachable(sources, later.__getitem__) & reachable(results, earlier.__getitem__)
 
 

@@ -18,6 +18,7 @@ from cutile.gradients.building import Copies, NestBuilder, Rule
 from cutile.gradients.cotangents import Cotangent, Guard
 from cutile.gradients.flow import axis_of
 from cutile.gradients.rules import Site, refusal, shares
+from cutile.gradients.singularities import Singularities
 from cutile.gradients.space import Space
 from cutile.grammar.dialects.regions import tile_size
 from cutile.grammar.dtypes import BOOL
@@ -29,16 +30,18 @@ from cutile.lowering.rewrite import Replacement
 from cutile.lowering.transforms.dce import dce
 
 Gradients = dict[Value, Cotangent]
-_HINTS = dict.fromkeys(["bounded", "origins", "depth", "prefetch", "split"])
+_HINTS = dict.fromkeys(["bounded", "guarded", "origins", "depth", "prefetch", "split"])
 
 
-def reverse(space: Space, nest: Op, active: set[Value], gradients: Mapping[Value, Value]) -> Op:
+def reverse(
+    space: Space, nest: Op, active: set[Value], gradients: Mapping[Value, Value], singular: Singularities
+) -> Op:
     """`gradients` has the tensor that holds the gradient of each output, and of each input that needs one.
 
     That of an output is only read, unless it is `mutable`. A store then leaves zeros in it, as the elements that it
     overwrote have no effect.
     """
-    reverser = _Reverser(space, active, gradients)
+    reverser = _Reverser(space, active, gradients, singular)
     level = reverser.b.begin(nest.name, *nest.operands, **nest.attributes)
     with reverser.b.enter(level) as (block,):
         block.name = "block"
@@ -59,8 +62,10 @@ def values_only(b: NestBuilder, op: Op, copies: Copies, rule: Rule | None = None
 
 
 class _Reverser:
-    def __init__(self, space: Space, active: set[Value], gradients: Mapping[Value, Value]) -> None:
-        self.b, self.active, self.gradients = NestBuilder(space), active, gradients
+    def __init__(
+        self, space: Space, active: set[Value], gradients: Mapping[Value, Value], singular: Singularities
+    ) -> None:
+        self.b, self.active, self.gradients, self.singular = NestBuilder(space), active, gradients, singular
 
     def body(self, block: Block, copies: Copies, seeds: Sequence[Cotangent | None]) -> Gradients:
         """From the gradients of what a body yields, those of its arguments and of the values from outside it."""
@@ -96,7 +101,7 @@ class _Reverser:
         if any(x in self.active and x not in op.operands for x in inputs(op)):
             raise refusal(op, "its function uses a tile from outside that needs one too")
         wanted = [place for place, x in enumerate(op.operands) if x in self.active]
-        for place, g in shares(Site(self.b, op, copies, wanted), given):
+        for place, g in shares(Site(self.b, op, copies, wanted, self.singular), given):
             self.add(found, op.operands[place], g)
 
     def windows(self, tensor: Value, region: Value) -> list[Guard]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cutile.gradients.building import Copies, NestBuilder
 from cutile.gradients.cotangents import Cotangent, Guard, guards_of
+from cutile.gradients.singularities import Singularities
 from cutile.gradients.space import Space
 from cutile.grammar.dialects.pointwise import POINTWISE
 from cutile.grammar.dialects.tiles import Contraction
@@ -32,6 +32,11 @@ class Site:
     op: Op
     copies: Copies
     wanted: Sequence[int]  # the positions of the operands that need a gradient
+    singular: Singularities = field(default_factory=Singularities)
+
+    @property
+    def is_steep(self) -> bool:
+        return self.op.results[0] in self.singular.steep
 
     @property
     def operands(self) -> list[Value]:
@@ -86,15 +91,17 @@ def _operator(name: str, swapped: bool = False) -> Callable[[_Term, Any], _Term]
 
 @dataclass(frozen=True, eq=False)
 class _Term:
-    """A value in the expression for a derivative, in which numbers have one `dtype`."""
+    """A value in the expression for a derivative, in which numbers have one `dtype`. It `reads` some variables."""
 
     b: NestBuilder
     value: Value
     dtype: DType
+    reads: frozenset[str]
 
     def call(self, name: str, *operands: Any) -> _Term:
         values = [x.value if isinstance(x, _Term) else self.b.constant(x, self.dtype) for x in operands]
-        return replace(self, value=self.b.math(name, *values))
+        reads = frozenset[str]().union(*(x.reads for x in operands if isinstance(x, _Term)))
+        return replace(self, value=self.b.math(name, *values), reads=reads)
 
     __add__, __radd__, __sub__, __rsub__ = (_operator(name, x) for name in ("add", "sub") for x in (False, True))
     __mul__, __rmul__, __truediv__, __rtruediv__ = (_operator(x, y) for x in ("mul", "div") for y in (False, True))
@@ -105,47 +112,52 @@ class _Term:
         return self.call("neg", self)
 
 
-def _by_table(site: Site, g: Cotangent) -> Shares:
+def _derivatives(site: Site, g: Value) -> Sequence[_Term | None]:
+    """What each operand gets of a gradient, by the table."""
     b, name, wide = site.b, site.op.name.removeprefix("math."), site.out.dtype.arithmetic
     out = b.widened(site.out)
     if name.startswith("exp") and not site.op.get("bounded"):  # or a sigmoid's would be 0 × inf where exp overflows
         out = b.math("min", out, wide.limits[1])
-    if name in ("mul", "div") and len(site.wanted) == 2:
-        g = g.guarded(guard for x in site.operands for guard in _where_finite(x))
-    values = dict(zip("xyz", map(b.widened, site.operands), strict=False)) | {"out": out, "g": b.cast(g.value, wide)}
-    terms = {key: _Term(b, value, wide) for key, value in values.items()}
+    values = dict(zip("xyz", map(b.widened, site.operands), strict=False)) | {"out": out, "g": b.cast(g, wide)}
+    terms = {key: _Term(b, value, wide, frozenset([key])) for key, value in values.items()}
     functions = {key: functools.partial(terms["g"].call, key) for key in (*POINTWISE, "where")}
-    found = eval(f"({POINTWISE[name].derivative},)", functions | terms)
+    found: Sequence[_Term | None] = eval(f"({POINTWISE[name].derivative},)", functions | terms)
+    return found
+
+
+def _by_table(site: Site, g: Cotangent) -> Shares:
+    b, found = site.b, _derivatives(site, g.value)
     factors = [x for place, x in enumerate(site.operands) if place not in site.wanted and is_factor(b.space, x)]
-    for place in site.wanted:
-        if found[place] is terms["g"]:
+    for place, term in ((place, term) for place in site.wanted if (term := found[place]) is not None):
+        if term.value is b.cast(g.value, term.dtype):
             yield site.unbroadcast(place, g)
-        elif name == "mul" and factors:
+        elif site.op.name == "math.mul" and factors:
             yield site.unbroadcast(place, g.times(b, b.widened(factors[0])))
-        elif found[place] is not None:
-            value = found[place].value
-            yield site.unbroadcast(
-                place, replace(g, value=value) if has_trait(site.op, "linear") else g.becoming(value)
-            )
+        elif has_trait(site.op, "linear"):
+            yield site.unbroadcast(place, replace(g, value=term.value))
+        else:
+            yield site.unbroadcast(place, g.becoming(_without_nan(site, place, g.value, term)))
 
 
-def _where_finite(x: Value) -> list[Guard]:
-    """Outside these, a `where` has made a tile infinite, and no change of a factor would change it."""
-    if op := made_by(x, "math.add", "math.sub", "math.mul", "math.cast"):
-        return [guard for term in op.operands if term.tile.shape == x.tile.shape for guard in _where_finite(term)]
-    if op := made_by(x, "math.where"):
-        test, *arms = op.operands
-        for kept, other in itertools.permutations(arms):
-            if math.isinf(constant_of(other) or 0):
-                return guards_of(test, kept is arms[0]) + _where_finite(kept)
-    return []
+def _without_nan(site: Site, place: int, g: Value, share: _Term) -> Value:
+    """An operand's share, made 0 where it may be 0 × ∞."""
+    b, op, value = site.b, site.op, share.value
+    variables = dict(zip("xyz", op.operands, strict=False)) | {"out": op.result}
+    read = [x for name, x in variables.items() if name in share.reads]
+    if any(x in site.singular.infinite and x.tile.count == op.result.tile.count for x in read):
+        value = b.math("where", b.math("eq", b.widened(g), 0), 0, value)
+    if site.is_steep and not site.singular.vanishing.isdisjoint(read):
+        slope = _derivatives(site, b.constant(1, share.dtype))[place]
+        assert slope is not None
+        value = b.math("where", b.math("eq", slope.value, 0), 0, value)
+    return value
 
 
 @rule("math.exp", "math.exp2")
 def _exponential(site: Site, g: Cotangent) -> Shares:
     """A softmax's weights are masked for their product anyway, so its guards are applied to them, and only once."""
     b, weights = site.b, site.out
-    if not (site.op.get("bounded") and _is_plain(g.value, weights.tile.count)):
+    if not (site.op.get("bounded") and not site.is_steep and _is_plain(g.value, weights.tile.count)):
         yield from _by_table(site, g)
         return
     value, left = b.widened(g.value), tuple(guard for guard in g.pending if guard.lasting)
@@ -222,6 +234,8 @@ def _choice(site: Site, g: Cotangent) -> Shares:
             whole = b.widened(g.value)
             share = replace(g, value=b.math("where", b.math("eq", own, other), b.math("mul", whole, 0.5), whole))
             share = share.guarded([Guard(b.math("lt", *(own, other)[::order]), False)])
+            if site.op.result in site.singular.infinite:
+                share = share.guarded([_of_something(b, site.out, site.op.name.removeprefix("math."))])
         yield site.unbroadcast(place, share)
 
 
@@ -231,11 +245,16 @@ def _mask(site: Site, g: Cotangent) -> Shares:
     yield 0, g.guarded([Guard(site.operands[1], axis=axis, size=site.out.tile.sizes[axis])])
 
 
-def _to_extremes(b: NestBuilder, g: Cotangent, x: Value, extreme: Value, axes: Sequence[str]) -> Cotangent:
+def _of_something(b: NestBuilder, extreme: Value, by: str) -> Guard:
+    """Where a maximum is not that of masked scores alone, nor a minimum the like."""
+    return Guard(b.math("ne", extreme, -math.inf if by == "max" else math.inf))
+
+
+def _to_extremes(site: Site, g: Cotangent, x: Value, axes: Sequence[str], by: str) -> Cotangent:
     """The gradient of a maximum or a minimum, in equal parts for the elements that reach it."""
-    hits = b.math("eq", x, extreme)
+    b, hits = site.b, site.b.math("eq", x, site.out)
     count = b.reduced(b.cast(hits, x.dtype), axes)
-    return g.becoming(b.math("div", g.value, count)).guarded([Guard(hits)])
+    return g.becoming(b.math("div", g.value, count)).guarded([_of_something(b, site.out, by), Guard(hits)])
 
 
 @rule("tile.reduce")
@@ -250,7 +269,7 @@ def _reduce(site: Site, g: Cotangent) -> Shares:
         no_other_zero = b.math("eq", b.reduced(zeros, axes), zeros)
         yield 0, g.becoming(b.math("mul", g.value, others)).guarded([Guard(no_other_zero)])
     else:
-        yield 0, _to_extremes(b, g, x, site.out, axes)
+        yield 0, _to_extremes(site, g, x, axes, site.op["by"])
 
 
 def product_dtype(dtype: DType) -> DType:
@@ -271,6 +290,9 @@ def _dot(site: Site, g: Cotangent) -> Shares:
     g = g.settled(b, lambda guard: guard.touches(every))  # once, so that both products read one tile
     for place, over in summed.items():
         other, ready = site.operands[1 - place], g.across(b, over)
+        if site.is_steep and site.op.operands[1 - place] in site.singular.vanishing:
+            counts = Guard(b.math("ne", b.widened(other), 0)).anywhere(b, site.op["over"] if over else ())
+            ready = replace(ready, value=counts.applied(b, ready.value))
         if not over:
             yield place, ready.becoming(b.math("mul", b.widened(ready.value), b.widened(other)))
             continue
@@ -287,5 +309,5 @@ def _dot(site: Site, g: Cotangent) -> Shares:
 def _semiring(site: Site, g: Cotangent) -> Shares:
     b = site.b
     sums = b.math("add", *map(b.widened, site.operands))
-    each = _to_extremes(b, g, sums, site.out, site.op["over"])
+    each = _to_extremes(site, g, sums, site.op["over"], site.op["semiring"].removesuffix("_plus"))
     yield from (site.unbroadcast(place, each, sums) for place in site.wanted)

@@ -285,13 +285,17 @@ class _Freezer:
             if factor and place in self.quotients:
                 carried_in = carried_in and b.math("mul", carried_in, factor)
             elif factor and self.alive:
-                total = b.math("where", self.alive, b.math("div", total, factor), 0)
+                total = self.guarded(self.alive, b.value("math.div", total, b.cast(factor, total.dtype), guarded=True))
             elif online.totals:  # so that no NaN comes back from the logarithm of an empty row's total
-                total = b.math("where", b.math("ne", results_before[next(iter(online.totals))], 0), total, 0)
+                total = self.guarded(b.math("ne", results_before[next(iter(online.totals))], 0), total)
             self.surrogates[walk.results[place]] = total = b.math("add", total, carried_in) if carried_in else total
             results[place] = b.frozen(results[place]) if place in self.quotients else b.follow(results[place], total)
         results[online.top] = last
         return results
+
+    def guarded(self, alive: Value, total: Value) -> Value:
+        """A sum that takes no gradient in an empty row, so that its terms need no guards of their own."""
+        return self.b.value("math.where", alive, total, self.b.constant(0, total.dtype), guarded=True)
 
     def carried_in(self, place: int, copies: Copies, last: Value) -> Value | None:
         """What is left at the end of the value that a sum began with."""
