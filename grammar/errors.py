@@ -58,6 +58,10 @@ class TileError(Exception):
         return f"{text}\nfix: {self.fix}" if self.fix else text
 
 
+class SharedMemoryError(TileError):
+    """A kernel needs more shared memory than a block has."""
+
+
 def shorten(text: str, most: int = 160) -> str:
     """`text`, cut to fit in a message."""
     return text if len(text) <= most else text[: most - 3] + "..."

@@ -23,6 +23,8 @@ class Schedule:
     """How a kernel runs. The compiler chooses each field left unset; a field that is set applies or is refused.
 
     depth: the slots in each ring of shared-memory stages.
+    rings: False has threads copy each product's operands to shared memory just before it. That is slow, and needs the
+        least of it.
     warpgroups: the groups of 128 threads that compute, not counting the producer.
     producer: a warpgroup of its own fills the rings. Without one, the threads that compute fill them, some steps ahead.
     prefetch: with no producer, whether the next steps' tiles wait in "slots" or in "registers".
@@ -58,6 +60,7 @@ class Schedule:
     atomic: bool | None = None
     sequential: Collection[Scope] | None = None
     coarsen: Mapping[Any, int] | None = None
+    rings: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.attributes().items():

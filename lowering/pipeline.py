@@ -12,6 +12,7 @@ from cutile.grammar.phases import blaming_edits, is_lowered, phase_of
 from cutile.grammar.verifier import verify
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.target import HOPPER
+from cutile.lowering.to_buffers.copy_operands import copy_operands
 from cutile.lowering.to_buffers.dot_to_fma import dot_to_fma
 from cutile.lowering.to_buffers.dot_to_mma import dot_to_mma
 from cutile.lowering.to_buffers.fast_math import fast_math
@@ -126,6 +127,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
     "buffers": [
         Pass(dot_to_mma),
         Pass(dot_to_fma),
+        Pass(copy_operands, optional=True),
         Pass(stage_halos, optional=True),
         Pass(unroll_taps, _TIDY, optional=True),
         Pass(unroll_topk, optional=True),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from cutile.grammar.nodes import Value
+from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType, ValueType
 from cutile.lowering.analysis.ir import made_by
 from cutile.lowering.analysis.loads import unmasked
@@ -34,6 +34,11 @@ def share(
         b.op("stage.write", tile, buffer, *offsets(b, buffer, at))
     b.op("stage.sync", publish=publish or None)
     return buffers
+
+
+def copy_for(b: Rewriter, hold: Op, readers: Sequence[Op]) -> list[Value]:
+    """A scratch buffer in the place of a `stage.hold`."""
+    return share(b, [(hold.operands[0], hold.result.buffer)], publish=any(op.name == "stage.mma" for op in readers))
 
 
 def read(b: Rewriter, buffer: Value, type: ValueType, at: Mapping[str, Operand] | None = None) -> Value:

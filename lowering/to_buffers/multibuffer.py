@@ -32,7 +32,7 @@ def multibuffer(kernel: Op) -> Op:
     taken: dict[Value, Value] = {}
     views: dict[tuple[Op, int], dict[str, Any]] = {}  # how some ops want to see some of their operands
     for parent in paths:
-        for body in parent.bodies:
+        for body in parent.bodies if kernel.get("rings", True) else ():
             holds = [op for op in body.ops if op.name == "stage.hold" and _suits_ring(op, paths[op])]
             for twin, (first, column) in _twins(holds).items():
                 holds.remove(twin)
@@ -57,10 +57,7 @@ def multibuffer(kernel: Op) -> Op:
             return op.operands
         if op.name != "stage.hold":
             return None
-        if op.result in taken:
-            return taken[op.result]
-        publish = "tensor_cores" in map(_reader, uses[op.result])
-        return scratch.share(b, [(op.operands[0], op.result.buffer)], publish=publish)
+        return taken.get(op.result) or scratch.copy_for(b, op, uses[op.result])
 
     return dce(rewrite(kernel, rule))
 

@@ -8,7 +8,7 @@ Scratch buffers come first, and share memory where their lives do not overlap. R
 
 from __future__ import annotations
 
-from cutile.grammar.errors import TileError
+from cutile.grammar.errors import SharedMemoryError
 from cutile.grammar.nodes import Op, resolved_of
 from cutile.lowering.analysis.ir import find, maker, within
 from cutile.lowering.analysis.rings import least_depth, ring_of, slot_bytes
@@ -69,7 +69,7 @@ def _needless_sync(kernel: Op) -> Op | None:
     return next((op for op in syncs if op.operands and [maker(op.operands[0])] == first), None)
 
 
-def _too_large(kernel: Op, scratch: int, excess: int) -> TileError:
+def _too_large(kernel: Op, scratch: int, excess: int) -> SharedMemoryError:
     rings = find(kernel, "stage.ring")
     items = [f"{least_depth(ring)} slots of {slot_bytes(ring):,} for {ring.result.name}" for ring in rings]
     items += [f"{scratch:,} of scratch"] if scratch else []
@@ -86,4 +86,4 @@ def _too_large(kernel: Op, scratch: int, excess: int) -> TileError:
     sizes |= {buffer: buffer.result.buffer.bytes for buffer in find(kernel, "stage.scratch")}
     largest = max(sizes, key=sizes.__getitem__)
     fixes = [f"depth={depth}"] * bool(depth) + ["pingpong=False"] * bool(scratch and resolved_of(kernel).pingpong)
-    return TileError(message, f"use {', or '.join([*fixes, 'smaller tiles'])}", largest.location)
+    return SharedMemoryError(message, f"use {', or '.join([*fixes, 'smaller tiles'])}", largest.location)

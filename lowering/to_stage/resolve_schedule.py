@@ -15,6 +15,7 @@ from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import I32
 from cutile.grammar.nodes import Op, axes_of, schedule_of
 from cutile.grammar.schedule import ResolvedSchedule, Split, Spread
+from cutile.grammar.types import TensorType
 from cutile.lowering.analysis.grid import Grid, fixed_blocks
 from cutile.lowering.analysis.ir import enclosing, find, find_with, inner_scope, is_hollow, made_by
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, held_across_reductions, largest_tile
@@ -114,6 +115,9 @@ def _choose_producer(kernel: Op, has_products: bool) -> bool:
     for owner, field in itertools.product([] if is_hollow(kernel) else owners, ("depth", "prefetch", "producer")):
         if owner.get(field) and not find(owner, "stage.take"):
             raise refusal(kernel, field, "no operand here can pass through a ring", at=owner)
+    for x in () if kernel.get("rings", True) else kernel.body.arguments:
+        if isinstance(x.type, TensorType) and x.type.access == "read" and x.type.delivery not in (None, "sync"):
+            raise refusal(kernel, "rings", f"{x.name} asks for a delivery by {x.type.delivery}, which fills a ring")
     obstacles = {
         "prefetch is for threads that fill their own rings": any("prefetch" in op.attributes for op in owners),
         "the instances of an inner level fill their own rings": len(find(kernel, "stage.level")) > 1,
