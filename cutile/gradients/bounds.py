@@ -1,7 +1,8 @@
 """The bounds of a sum's walk, in a form that holds whichever axes the blocks take.
 
-A bound that follows the block's tile, such as causal attention's `stop=block.end(Q)`, must follow from a mask such as
-`key <= query`. That inequality then bounds whichever of its two axes is walked.
+A bound that follows the block's tile, such as causal attention's `stop=block.end(Q)`, may be implied by a mask such as
+`key <= query`. Otherwise it becomes one: `key < query // 128 * 128 + 128`. Either inequality then bounds whichever of
+its two axes is walked.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from cutile.gradients.building import NestBuilder
 from cutile.gradients.cotangents import Guard
 from cutile.gradients.independence import Steps, support
+from cutile.gradients.shifts import named_axes
 from cutile.grammar.dtypes import I32, I64
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.analysis.integers import Form, affine_form
@@ -20,10 +22,14 @@ from cutile.lowering.rewrite import Index
 
 
 class Inequality(NamedTuple):
-    """`rest` plus the absolute index along some axes, each with a sign, is not negative."""
+    """`rest` plus the absolute index along some axes, each with a sign, is not negative.
+
+    Along the axis that is `rounded`, it is the index at which the kernel's own tile starts.
+    """
 
     signs: dict[str, int]
     rest: Form
+    rounded: str | None = None
 
 
 class Bound(NamedTuple):
@@ -39,10 +45,15 @@ class Bound(NamedTuple):
 
 
 class Bounds:
-    """`fixed` bounds are the same for all of the blocks' tiles. If some other is not implied, the sum is not `free`."""
+    """`fixed` bounds are the same for all of the blocks' tiles, and those that are `following` move with one axis's.
+
+    If some other is not implied, the sum is not `free`.
+    """
 
     def __init__(self, steps: Steps, terms: Iterable[Value]) -> None:
         self.steps, self.fixed, self.free = steps, list[Bound](), True
+        self.following: list[tuple[Bound, str]] = []
+        self.terms = terms = list(terms)
         shared = set.intersection(*map(support, terms))
         in_order = [op.result for op in find(steps.nest, "math.lt", "math.le")]
         guards = sorted((x for x in shared if x.test in in_order), key=lambda x: in_order.index(x.test))
@@ -51,8 +62,8 @@ class Bounds:
             for bound in self._bounds_of(op):
                 if all(map(steps.of, bound.values)):
                     self.fixed.append(bound)
-                else:
-                    self.free &= self._is_implied(bound)
+                elif not self._is_implied(bound):
+                    self.free &= self._follow(bound)
 
     def _bounds_of(self, op: Op) -> Iterator[Bound]:
         if op.name == "tile.range":
@@ -91,8 +102,12 @@ class Bounds:
     def _is_implied(self, bound: Bound) -> bool:
         """Whether, for every element of a block's tile, some inequality fails for all that lies beyond a bound."""
         outwards = 2 * bound.side - 1
-        for signs, rest in self.inequalities:
-            if signs.get(bound.axis) != -outwards or not signs.keys() - {bound.axis} <= self.steps.blocked.keys():
+        for signs, rest, rounded in self.inequalities:
+            if (
+                rounded
+                or signs.get(bound.axis) != -outwards
+                or not signs.keys() - {bound.axis} <= self.steps.blocked.keys()
+            ):
                 continue
             reaches = [rest]  # how far out the axis can be, by one estimate or another of where a tile ends
             for axis in signs.keys() - {bound.axis}:
@@ -103,6 +118,41 @@ class Bounds:
             if any(Form().plus(bound.form, outwards).at_least(x.plus(Form(bound.side))) for x in reaches):
                 return True
         return False
+
+    def _follow(self, bound: Bound) -> bool:
+        """Whether a bound moves in step with one axis of the blocks, and each sum has a tile to mask for it."""
+        steps, outwards = self.steps, 2 * bound.side - 1
+        axis = next((maker(x)["axis"] for x in bound.values if made_by(x, "tile.start") and not steps.of(x)), "")
+        if axis not in steps.nest["tiles"] or axis == steps.nest.get("runs") or bound.axis not in steps.tiled:
+            return False
+        slope, count, rest = self.parts_of(bound, axis)
+        sums = [x.source for x in steps.closure(self.terms) if x.source and sums_along(x.source, bound.axis)]
+        is_plain = abs(slope) == 1 and all(map(steps.of, bound._replace(form=rest).values))
+        if not is_plain or not all(any(axis in x.tile.axes for x in op.operands) for op in sums):
+            return False
+        farthest = max(outwards * count, outwards * count * steps.sizes[axis]) - bound.side
+        signs = {bound.axis: -outwards, axis: outwards * slope}
+        self.inequalities.append(Inequality(signs, Form(farthest).plus(rest, outwards), axis))
+        self.following.append((bound, axis))
+        return True
+
+    def parts_of(self, bound: Bound, axis: str) -> tuple[int, int, Form]:
+        """The factors of the start and of the length of the block's tile along an axis, and the rest of a bound."""
+        terms = dict(bound.form.terms)
+        slope, count = (terms.pop(self._own(name, axis) or "", 0) for name in ("tile.start", "tile.valid"))
+        return slope, count, Form(bound.form.constant, terms)
+
+    def masks(
+        self, b: NestBuilder, step: Value, sizes: Mapping[str, int], value_of: Callable[[Form], Index]
+    ) -> Iterator[tuple[str, Value]]:
+        """The axis of each bound that follows, and where it holds in a step whose tiles have other `sizes`."""
+        for bound, axis in self.following:
+            (slope, count, rest), size = self.parts_of(bound, axis), self.steps.sizes[axis]
+            places = b.indices(step, axis, sizes[axis])
+            start = b.index(places if size % sizes[axis] else b.start(step, axis)) // size * size
+            limit = value_of(rest) + start * slope + (b.extent(axis) - start).min(size) * count
+            edge, own = b.broadcast(limit.value, places.tile), b.index(b.indices(step, bound.axis, sizes[bound.axis]))
+            yield bound.axis, (own < edge if bound.side else own >= edge).value
 
     def run_of(self, axis: str) -> Value | None:
         """The tensor of ends, if an axis is bounded by nothing but its group's run."""
@@ -134,7 +184,7 @@ class Bounds:
 
         A start is rounded down to a whole step, so that loads stay aligned. The masks cover what that adds.
         """
-        for signs, rest in self.inequalities:
+        for signs, rest, rounded in self.inequalities:
             varies = {axis for x in rest.terms if isinstance(x, Value) for axis in self.steps.varying(x)}
             if len(left := signs.keys() - blocked.keys()) != 1 or not varies <= blocked.keys():
                 continue
@@ -144,10 +194,18 @@ class Bounds:
             for axis in others:
                 start = b.index(b.start(block, axis))
                 extreme = start + (b.index(b.valid(block, axis)) - 1) if signs[axis] > 0 else start
+                extreme = extreme // (size := self.steps.sizes[axis]) * size if axis == rounded else extreme
                 bound = bound.widened() if others[1:] else bound
                 bound = bound - extreme if signs[axis] == signs[own] else bound + extreme
-            is_aligned = rest == Form() and all(signs[x] < 0 and blocked[x] % walked[own] == 0 for x in others)
+            if own == rounded:
+                bound = bound.max(0).ceil_divide(size := self.steps.sizes[own]) * size
+            is_aligned = not rounded and rest == Form()
+            is_aligned &= all(signs[x] < 0 and blocked[x] % walked[own] == 0 for x in others)
             yield own, side, bound if side or is_aligned else bound.max(0) // walked[own] * walked[own]
+
+
+def sums_along(op: Op, axis: str) -> bool:
+    return op.name in ("tile.dot", "tile.reduce") and axis in named_axes(op)
 
 
 def _parts(bound: Value, joined_by: str) -> list[Value]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from cutile.gradients import ordering
+from cutile.gradients.fitting import fits
 from cutile.gradients.flow import Stores, active_in, axis_of, is_float, is_scatter
 from cutile.gradients.preparing import prepared
 from cutile.gradients.reblocking import Sum, nests_of, without_sums
@@ -16,7 +18,7 @@ from cutile.gradients.running_maxima import freeze_maxima
 from cutile.gradients.singularities import singularities
 from cutile.gradients.space import Space
 from cutile.gradients.tapes import replay, saving_forward, taped, with_saves
-from cutile.gradients.thinning import thinned
+from cutile.gradients.thinning import halved, thinned
 from cutile.grammar.dtypes import DType
 from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
@@ -24,6 +26,8 @@ from cutile.grammar.phases import is_lowered
 from cutile.lowering.analysis.ir import find, made_by, together
 from cutile.lowering.analysis.uses import inputs
 from cutile.lowering.transforms.dce import dce
+
+_MOST_HALVINGS = 4
 
 
 class Like(NamedTuple):
@@ -86,7 +90,27 @@ class Derivation:
 
     def backward(self, of: Collection[str], deterministic: bool) -> Backward:
         """Given the gradients of the outputs in `of`."""
-        return _Deriver(self, [x for x in self.outputs if x.name in of], deterministic).derive()
+        outputs = [x for x in self.outputs if x.name in of]
+        return _fitting(lambda halvings: _Deriver(self, outputs, deterministic).derive(halvings))
+
+
+def _fitting(derive: Callable[[int], Backward]) -> Backward:
+    """The pass with the largest tiles that fit shared memory. If none do, the kernels that are too large lose speed."""
+    tried: list[Backward] = []
+    for halvings in range(_MOST_HALVINGS + 1):
+        made = derive(halvings)
+        if tried and _tiles(made) == _tiles(tried[-1]):
+            break
+        if all(map(fits, made.kernels)):
+            return made
+        tried.append(made)
+    for kernel, choice in itertools.product(tried[-1].kernels, ("rings", "overlap")):
+        kernel.attributes |= {} if fits(kernel) else {choice: False}
+    return tried[-1]
+
+
+def _tiles(backward: Backward) -> list[dict[str, int]]:
+    return [op["tiles"] for kernel in backward.kernels for op in find(kernel, "tile.level", "tile.walk")]
 
 
 class _Deriver:
@@ -99,18 +123,18 @@ class _Deriver:
         self.targets: dict[Value, Value] = {}  # the tensor that each input's gradient is added to
         self.steep: set[Value] = set()  # the sums whose gradients may be infinite
 
-    def derive(self) -> Backward:
+    def derive(self, halvings: int) -> Backward:
         space, active = self.space, active_in(self.nest, self.sources, self.outputs)
         gradients = dict(self.of_outputs(active))
         rest, sums = without_sums(space, self.nest, active)
-        rest = taped(space, rest)
+        rest = taped(space, rest if sums else halved(space, rest, halvings))
         seeds = {x: self.seed(taken, place) for taken in sums for place, x in taken.tensors.items()}
         source = ordering.chunked(space, rest, self.sources)
         first = self.reversed(source, [*self.sources, *seeds], self.outputs, gradients | seeds)
         later = {}
         for taken in sums:
             places = [place for place, x in taken.tensors.items() if self.resolve(first, x, seeds, gradients)]
-            for nest, tensors in nests_of(space, taken, places, self.deterministic) if places else ():
+            for nest, tensors in nests_of(space, taken, places, self.deterministic, halvings) if places else ():
                 name = "_".join(self.names[x.name] for x in tensors)
                 later[space.name(f"{name}_sum") if name in later else name] = self.reversed(nest, tensors, seeds, seeds)
         read = {x for nest in later.values() for x in inputs(nest)}

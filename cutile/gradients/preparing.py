@@ -14,7 +14,7 @@ from cutile.gradients.space import Space
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.analysis.ir import find
+from cutile.lowering.analysis.ir import constant_of, find, made_by
 from cutile.lowering.analysis.uses import ancestry, inputs
 from cutile.lowering.rewrite import Replacement
 
@@ -26,6 +26,7 @@ def prepared(space: Space) -> Op:
     level = next(op for op in ops if op.name == "tile.level")
     merged = {x: y for op in find(level, "tile.merge") for x, y in zip(op.operands, op.results, strict=True)}
     scalars = [x for x in space.shared if isinstance(x.type, ValueType)]
+    subtracting = {op for walk in find(level, "tile.walk") for x in walk.body.yielded for op in _subtractions(x, walk)}
 
     def rule(op: Op, copies: Copies) -> Replacement:
         operands = copies.of(op.operands)
@@ -38,6 +39,10 @@ def prepared(space: Space) -> Op:
             return b.copy_op(op, copies, origins=(op.result,))
         if op.name == "math.fma":
             return b.math("add", b.math("mul", *operands[:2]), operands[2])
+        if op in subtracting:
+            return b.math("add", operands[0], b.math("neg", operands[1]))
+        if op.name == "math.mul" and constant_of(op.operands[1]) == 1 and op.operands[0].type == op.result.type:
+            return operands[0]
         if op.name == "tile.dot" and operands[2:]:
             product = b.value("tile.dot", *operands[:2], **op.attributes)
             return b.math(op.get("semiring", "add").removesuffix("_plus"), operands[2], product)
@@ -57,6 +62,14 @@ def prepared(space: Space) -> Op:
         copies[level.body.arguments[0]], block.name = block, "block"
         b.copy_ops(ops[: ops.index(level)] + level.body.ops, copies, rule)
     return nest
+
+
+def _subtractions(value: Value, walk: Op) -> list[Op]:
+    """Those among the additions by which a step makes a value."""
+    op = made_by(value, "math.add", "math.sub")
+    if op is None or op not in walk.body.ops or not is_float(value):
+        return []
+    return [op] * (op.name == "math.sub") + [x for part in op.operands for x in _subtractions(part, walk)]
 
 
 def _may_vary(value: Value, scalars: Collection[Value]) -> bool:

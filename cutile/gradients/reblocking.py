@@ -15,7 +15,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from cutile.gradients.bounds import Bounds
+from cutile.gradients.bounds import Bounds, sums_along
 from cutile.gradients.building import Copies, NestBuilder
 from cutile.gradients.independence import Steps
 from cutile.gradients.rules import product_dtype
@@ -102,12 +102,12 @@ class _Group:
 
 
 def nests_of(
-    space: Space, taken: Sum, places: Collection[int], deterministic: bool
+    space: Space, taken: Sum, places: Collection[int], deterministic: bool, halvings: int
 ) -> Iterator[tuple[Op, list[Value]]]:
     """Nests that each add some of a sum's terms to their tensors, and the operands to differentiate each for.
 
     If a product feeds another, each nest would compute it again, so one serves all. Gradients that its blocks do not
-    own are then added atomically.
+    own are then added atomically. The largest side of a tile is halved so many times.
     """
     terms = [term for place in places for term in taken.terms[place]]
     needed = taken.steps.closure(terms)
@@ -121,7 +121,7 @@ def nests_of(
     main = main or groups[:1]
     if is_chained and not deterministic and main:
         main = [max(main, key=lambda x: (len(x.tensors), -len(x.axes), not x.axes <= taken.steps.blocked.keys()))]
-    sizes = {id(group): _tile_sizes(taken.steps, group, loads, dots, is_chained) for group in main}
+    sizes = {id(x): _halved(_tile_sizes(taken.steps, x, loads, dots, is_chained), x.axes, halvings) for x in main}
     for group in (group for group in groups if group not in main):
         next((x for x in main if group.axes <= x.axes), main[0]).tensors += group.tensors
     for group in main:
@@ -169,6 +169,14 @@ def _tile_sizes(
     )
     extents = {axis: steps.axes[axis].greatest for axis in sizes}
     return steps.sizes | {x: min(size, max(_FEW, 1 << (extents[x] - 1).bit_length())) for x, size in sizes.items()}
+
+
+def _halved(sizes: dict[str, int], blocked: Collection[str], times: int) -> dict[str, int]:
+    """Of two equal sides, the one that is walked goes first."""
+    for _ in range(times):
+        axis = max(sizes, key=lambda x: (sizes[x], x not in blocked))
+        sizes[axis] //= 2 if sizes[axis] > _FEW else 1
+    return sizes
 
 
 class _Reblocker:
@@ -219,7 +227,8 @@ class _Reblocker:
         with b.enter(level) as (block,):
             b.location = steps.walk.location
             with b.walk(self.bounded(block, blocked, walked), walked) as step:
-                copies = self.copied([term for place in places for term in self.taken.terms[place]], step)
+                masks = [*self.taken.bounds.masks(b, step, self.sizes, lambda form: self.value_of(form, step))]
+                copies = self.copied([term for place in places for term in self.taken.terms[place]], step, masks)
                 for place in places:
                     for term in self.taken.terms[place]:
                         b.op("tile.store", self.taken.tensors[place], step, copies[term], adds=True)
@@ -269,8 +278,8 @@ class _Reblocker:
             total += (b.extent(term) if isinstance(term, str) else b.index(copies[term])).widened() * factor
         return total
 
-    def copied(self, values: Sequence[Value], region: Value) -> Copies:
-        """Computes some values of the kernel for a tile of the new nest."""
+    def copied(self, values: Sequence[Value], region: Value, masks: Sequence[tuple[str, Value]] = ()) -> Copies:
+        """Computes some values of the kernel for a tile of the new nest. Sums along the axes of `masks` heed them."""
         b, steps, needed = self.b, self.steps, self.steps.closure(values)
         copies = Copies(self.retyped | {steps.root: region})
 
@@ -281,6 +290,12 @@ class _Reblocker:
                 return copies[op.operands[0]]
             if op.name == "tile.valid" and op["axis"] in self.counts and op.operands[0] is steps.step:
                 return self.counts[op["axis"]]
+            if tests := [test for axis, test in masks if sums_along(op, axis)]:
+                operands = copies.of(op.operands)
+                for test in tests:
+                    place = next(i for i, x in enumerate(operands) if {*test.tile.axes} <= {*x.tile.axes})
+                    operands[place] = _masked(b, operands[place], test)
+                return b.value(op.name, *operands, **op.attributes)
             if DECLARATIONS[op.name].typed:
                 type = ValueType.of(op.result.dtype, {x: self.sizes.get(x, n) for x, n in op.result.tile.shape})
                 return b.value(op.name, *copies.of(op.operands), type=type, **op.attributes)
@@ -290,6 +305,14 @@ class _Reblocker:
         copies[steps.step] = copies[steps.walk.operands[0]]
         b.copy_ops((op for op in steps.walk.body.ops if not needed.isdisjoint(op.results)), copies, rule)
         return copies
+
+
+def _masked(b: NestBuilder, value: Value, test: Value) -> Value:
+    """Before any cast or other mask, so that the sums of one tile share the select."""
+    op = made_by(value, "math.cast", "tile.mask")
+    if op is None or not op.operands[0].dtype.is_float or op.get("fill"):
+        return b.math("where", test, value, 0)
+    return b.copy_op(op, Copies({op.operands[0]: _masked(b, op.operands[0], test)}))[0]
 
 
 def _quotient(axis: str, divisor: int, extents: Mapping[str, int]) -> int:

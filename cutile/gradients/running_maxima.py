@@ -14,11 +14,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cutile.gradients.building import Copies, NestBuilder
+from cutile.gradients.cotangents import Guard
 from cutile.gradients.flow import Stores, active_in
 from cutile.gradients.shifts import LEAST, SHIFT, TINY, Response, Responses, addends, is_nonnegative
 from cutile.gradients.space import Space
@@ -75,15 +76,24 @@ class _OnlineSum:
         found = {}
         firsts = {place: constant_of(self.walk.operands[1 + place]) for place in (*self.sums, self.top)}
         for place, (*_, terms) in self.sums.items():
-            weights, first = _bare(terms[0]) if len(terms) == 1 else None, firsts[place]
-            if weights is None or first is None or not (first >= 1 or all(firsts[i] == 0 for i in self.sums)):
+            weights, first = _bare(terms[0]) if len(terms) == 1 else None, firsts[place] or 0
+            before = self._earlier_totals.get(self.walk.operands[1 + place])
+            if weights is None or not (before is not None or first >= 1 or all(firsts[i] == 0 for i in self.sums)):
                 continue
             others = {x for *_, each in self.sums.values() for term in each for x in _between(term, [weights])}
             if all(op.result is weights or op.result not in others for op in self.weights):
-                is_whole = self._reaches_one(weights) and (first >= 1 or (firsts[self.top] or 0) <= LEAST)
+                is_whole = self._reaches_one(weights) and bool(before or first >= 1 or (firsts[self.top] or 0) <= LEAST)
                 exact = float(np.finfo(weights.dtype.arithmetic.numpy).eps) / 2
                 found[self.walk.results[place]] = is_whole * (TINY if self.precision <= 2 else exact)
         return found
+
+    @functools.cached_property
+    def _earlier_totals(self) -> dict[Value, float]:
+        """Those of the walk whose maximum and sums this one goes on from."""
+        top, *sums = (self.walk.operands[1 + place] for place in (self.top, *self.sums))
+        walk = made_by(top, "tile.walk")
+        online = walk and _online_sum(walk, *_updating(walk.body, walk.body.arguments[1:]), walk.results.index(top))
+        return online.totals if walk and online and {*sums} <= {walk.results[place] for place in online.sums} else {}
 
     @property
     def precision(self) -> int:
@@ -91,20 +101,37 @@ class _OnlineSum:
         return max((op.operands[0].dtype.size for op in find(self.walk, "tile.dot")), default=self.new.dtype.size)
 
     def _reaches_one(self, weights: Value) -> bool:
-        """Whether they are the exponentials of the very scores whose maximum is taken, with no mask after that."""
+        """Whether they are the exponentials of the very scores whose maximum is taken, with no new mask."""
         maxima = [x.source for x in _between(self.new, [self.old]) if made_by(x, "tile.reduce")]
         scores = [op.operands[0] for op in maxima if op and op["by"] == "max"]
         scores = [maker(x).operands[0] if made_by(x, "tile.mask") else x for x in scores]
+        if (mask := _mask_of(weights, 0)) and any(_keeps_finite(mask[0], x) for x in scores):
+            weights = mask[1]
         between = _between(weights, [self.new, *scores]) - {self.new, *scores}
         is_pointwise = all(not is_tile(x.type) or (x.source and x.source.name.startswith("math.")) for x in between)
         return len(scores) == 1 and is_pointwise and made_by(weights, *_EXPONENTIALS) is not None
+
+
+def _mask_of(value: Value, fill: float) -> tuple[Guard, Value] | None:
+    """If a `where` puts a number in some places of a tile: the other places, and the tile."""
+    op = made_by(value, "math.where")
+    if op is None or "follows" in op.attributes or fill not in (fills := [*map(constant_of, op.operands[1:])]):
+        return None
+    return Guard(op.operands[0], fills[0] != fill), op.operands[1 + (fills[0] == fill)]
+
+
+def _keeps_finite(guard: Guard, scores: Value) -> bool:
+    """Whether it fails only where some scores are -inf."""
+    op, mask = made_by(guard.test, "math.ne" if guard.outcome else "math.eq"), _mask_of(scores, -math.inf)
+    is_tested = op is not None and op.operands[0] is scores and constant_of(op.operands[1]) == -math.inf
+    return is_tested or (mask is not None and mask[0] == guard)
 
 
 def _bare(term: Value) -> Value | None:
     """The weights, which may be masked, that a term only adds up."""
     op = made_by(term, "tile.reduce", "tile.mask", "math.cast", "math.where", *_EXPONENTIALS)
     if op and op.name == "math.where":
-        return term if constant_of(op.operands[2]) == 0 and made_by(op.operands[1], *_EXPONENTIALS) else None
+        return term if (mask := _mask_of(term, 0)) and made_by(mask[1], *_EXPONENTIALS) else None
     return None if op is None else term if op.name in _EXPONENTIALS else _bare(op.operands[0])
 
 
@@ -152,7 +179,8 @@ def _online_sum(walk: Op, block: Block, state: Sequence[Value], top: int) -> _On
     if not any(old in op.operands and op.result in behind for op in block.ops if op.name in ("math.max", "math.min")):
         return None
     to_new = Responses(block.ops, {new: SHIFT}, new.tile.axes, exact=True)
-    to_old = Responses(block.ops, {old: SHIFT, new: None}, new.tile.axes, exact=True)
+    tests = {x: response for x, response in to_new.items() if response.kind in ("empty", "occupied")}
+    to_old = Responses(block.ops, {old: SHIFT, new: None, **tests}, new.tile.axes, exact=True)
     decaying = {state[i]: i for i, x in enumerate(block.yielded) if i != top and (x in to_new or x in to_old)}
     others = [x for x, own in zip(block.yielded, state, strict=True) if own not in decaying]
     sums = {}
@@ -268,7 +296,9 @@ class _Freezer:
 
     def sums(self, copies: Copies) -> list[Value]:
         b, online, walk = self.b, self.online, self.walk
-        results = list(b.copy_op(walk, Copies(copies)))
+        resumed = [walk.operands[1 + place] for place in (online.top, *online.sums)]
+        still = {x: b.frozen(copies[x]) for x in resumed if self.is_idle and made_by(x, "tile.walk")}
+        results = list(b.copy_op(walk, Copies(copies | still)))
         results_before = dict(zip(walk.results, results, strict=True))
         last, factor = b.frozen(results[online.top]) if self.is_idle else results[online.top], None
         if self.quotients:
@@ -276,7 +306,8 @@ class _Freezer:
             factor = b.frozen(self.factor(plain))
             is_finite = b.math("and", b.math("lt", 0, factor), b.math("lt", factor, math.inf))
             self.alive = b.math("and", is_finite, b.math("ne", plain[next(iter(online.totals))], 0))
-        firsts = [b.constant(0, x.tile) if i in online.sums else copies[x] for i, x in enumerate(walk.operands[1:])]
+        firsts = Copies(copies | still).of(walk.operands[1:])
+        firsts = [b.constant(0, x.tile) if place in online.sums else x for place, x in enumerate(firsts)]
         second = b.begin(walk.name, copies[walk.operands[0]], *firsts, **walk.attributes | {"origins": None})
         b.copy_bodies(walk, second, Copies(copies), lambda op, inner: self.step(op, inner, last, factor))
         sums = b.end(second)
@@ -322,11 +353,9 @@ class _Freezer:
         difference = made_by(exponent, "math.sub")
         if difference and difference.operands[0] not in self.online.responses:
             scores, top = difference.operands[0], copies[difference.operands[1]]
-            while (mask := made_by(scores, "math.where")) and -math.inf in (
-                fills := [*map(constant_of, mask.operands[1:])]
-            ):
-                masks.append((copies[mask.operands[0]], kept := int(fills[0] == -math.inf)))
-                scores = mask.operands[1 + kept]
+            while mask := _mask_of(scores, -math.inf):
+                masks.append(replace(mask[0], test=copies[mask[0].test]))
+                scores = mask[1]
             if factor and self.alive and self.is_modest(scores):
                 top, factor = b.math("sub", top, b.math(_EXPONENTIALS[op.name], factor)), None
             top = b.math("where", self.alive, top, math.inf) if self.alive else top
@@ -341,8 +370,8 @@ class _Freezer:
         if factor and self.alive:
             value = b.math("add", value, b.math("where", self.alive, b.math(_EXPONENTIALS[op.name], factor), -math.inf))
         value = b.value(op.name, value, bounded=True)
-        for test, kept in masks:
-            value = b.math("where", test, *(value, 0)[:: 1 - 2 * kept])
+        for guard in masks:
+            value = guard.applied(b, value)
         return b.broadcast(value, op.result.tile)
 
     def is_modest(self, scores: Value) -> bool:
@@ -367,6 +396,12 @@ class _Freezer:
     def stored(self, value: Value) -> Value | None:
         """A value as loaded from an output that holds it, no more coarsely than the products take their operands."""
         b, stores = self.b, Stores(self.nest, self.b.axes)
+        while (
+            len(uses := self.uses[value]) == 1 and uses[0].name == "math.where" and "follows" not in uses[0].attributes
+        ):
+            if uses[0].result.type != value.type:
+                break
+            value = uses[0].result  # which is the same wherever it has a gradient
         forms = [value, *(op.result for op in self.uses[value] if op.name == "math.cast")]
         for store in (op for x in forms for op in self.uses[x] if op.name == "tile.store" and op in self.nest.body.ops):
             tensor, region, stored = store.operands

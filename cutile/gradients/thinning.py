@@ -1,4 +1,4 @@
-"""Gives the blocks of an epilogue's gradient fewer rows, as several tiles of a product's size would spill.
+"""Gives blocks fewer rows, if those are independent, so that a gradient's tiles fit in registers and shared memory.
 
 for block in blocks(M: 128, N: 256): d_acc[block] = f(saved[slot], d_c[block])
 ->  for block in blocks(M: 8, N: 256): d_acc[block] = f(saved[slot, start % 128 + iota], d_c[block])
@@ -23,15 +23,30 @@ _MOST_ELEMENTS, _LEAST_ROWS = 2048, 8
 
 
 def thinned(space: Space, nest: Op) -> Op:
+    """A nest with no walk, in tiles small enough to run at the speed of memory."""
     tiles = {axis: size for axis, size in nest["tiles"].items() if size > 1}
-    if len(tiles) != 2 or "runs" in nest.attributes or any(op.bodies for op in nest.body.ops):
+    if len(tiles) != 2 or any(op.bodies for op in nest.body.ops):
         return nest
     axis, columns = space.in_memory_order(tiles)
-    size, uses, b = tiles[axis], users(nest), NestBuilder(space)
     rows = max(1 << (_MOST_ELEMENTS // tiles[columns]).bit_length() >> 1, _LEAST_ROWS)
+    return _with_rows(space, nest, axis, rows) or nest
+
+
+def halved(space: Space, nest: Op, times: int) -> Op:
+    """With the longest side of its blocks' tile that can be halved, so many times."""
+    for _ in range(times):
+        sides = sorted(nest["tiles"].items(), key=lambda side: -side[1])
+        nest = next(filter(None, (_with_rows(space, nest, axis, size // 2) for axis, size in sides if size > 3)), nest)
+    return nest
+
+
+def _with_rows(space: Space, nest: Op, axis: str, rows: int) -> Op | None:
+    size, uses, b = nest["tiles"][axis], users(nest), NestBuilder(space)
     places = space.places(axis, size)
-    if size % rows or size == rows or not all(_is_by_rows(op, axis, size, places, uses) for op in nest.body.ops):
-        return nest
+    if size % rows or size == rows or "runs" in nest.attributes:
+        return None
+    if not all(_is_by_rows(op, axis, size, places, uses) for op in nest.body.walk()):
+        return None
 
     def rule(op: Op, copies: Copies) -> Replacement:
         if op.name == "tile.load" and places in op.result.tile.axes:
@@ -48,17 +63,23 @@ def thinned(space: Space, nest: Op) -> Op:
 
 def _is_by_rows(op: Op, axis: str, size: int, places: str, uses: Mapping[Value, list[Op]]) -> bool:
     """Whether an op does the same if the rows along `axis` are taken fewer at a time. `places` are a tape's rows."""
+
+    def is_index(use: Op) -> bool:
+        start, iota = made_by(use.operands[0], "tile.start"), made_by(use.operands[-1], "tile.iota")
+        return bool(use.name == "math.add" and start and iota and iota.result.tile.shape == ((start["axis"], size),))
+
     if op.name == "tile.store":
         total = made_by(op.operands[2], "tile.reduce")
         return axis in own_axes(op) or bool(op.get("adds") and total and total["over"] == axis)
     if op.name == "tile.iota" or (op.name == "tile.load" and places not in op.result.tile.axes):
-        return op.name == "tile.load" or axis not in op.result.tile.axes
+        return op.name == "tile.load" or axis not in op.result.tile.axes or all(map(is_index, uses[op.result]))
     if any(is_tile(x.type) and places in x.tile.axes for x in op.results):
         return op.name == "tile.load" and all(x.get("axes", {}).get(places) == axis for x in uses[op.result])
     if axis not in named_axes(op) or op.name == "tile.extent":
         return True
     if op.name == "tile.start":
-        return all(x.name == "math.quot" and constant_of(x.operands[1]) == size for x in uses[op.result])
+        others = [x for x in uses[op.result] if not is_index(x)]
+        return all(x.name == "math.quot" and constant_of(x.operands[1]) == size for x in others)
     if op.name == "tile.reduce":
         return op["by"] == "add" and all(x.name == "tile.store" and axis not in own_axes(x) for x in uses[op.result])
     if op.name == "tile.valid":

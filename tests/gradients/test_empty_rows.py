@@ -60,21 +60,27 @@ ENDINGS = {
     "floor": lambda acc, total: acc / ct.maximum(total, 1e-30),
     "epsilon": lambda acc, total: acc / (total + 1e-6),
 }
+WALKS = {
+    "whole": lambda block: [(None, None)],
+    "stopped": lambda block: [(None, block.end(Q))],
+    "in two": lambda block: [(None, block.start(Q)), (block.start(Q), block.end(Q))],
+}
 
 
 @ct.kernel(
     q=ct.read(Q, D), k=ct.read(S, D), v=ct.read(S, E), bias=ct.read(Q, S), gain=ct.read(),
     out=ct.write(Q, E), lse=ct.write(Q),
 )  # fmt: skip
-def attend(q, k, v, bias, gain, out, lse, *, mask, weights, ending, stops):
+def attend(q, k, v, bias, gain, out, lse, *, mask, weights, ending, walks):
     for block in ct.blocks({Q: 64}):
         total, acc = (ct.zeros(block.shape(*axes), q.dtype.arithmetic) for axes in ([Q], [Q, E]))
         top = ct.full(block.shape(Q), WEIGHTS[weights][0], q.dtype.arithmetic)
-        for step in block.walk({S: 32}, stop=block.end(Q) if stops else None):
-            keep = step.index(S) <= step.index(Q) - BLIND
-            x = MASKS[mask](ct.dot(q[step], k[step], over=D), keep, bias[step], gain[...])
-            top, p, decay = WEIGHTS[weights][1](x, keep, top)
-            total, acc = total * decay + p.sum(S), acc * decay + ct.dot(p.astype(v.dtype), v[step], over=S)
+        for start, stop in WALKS[walks](block):
+            for step in block.walk({S: 32}, start=start, stop=stop):
+                keep = step.index(S) <= step.index(Q) - BLIND
+                x = MASKS[mask](ct.dot(q[step], k[step], over=D), keep, bias[step], gain[...])
+                top, p, decay = WEIGHTS[weights][1](x, keep, top)
+                total, acc = total * decay + p.sum(S), acc * decay + ct.dot(p.astype(v.dtype), v[step], over=S)
         out[block] = ENDINGS[ending](acc, total)
         if lse is not None:
             lse[block] = top + ct.log(total)
@@ -89,7 +95,7 @@ def arguments(dtype, has_lse):
 
 def spellings(common):
     """All of them, shuffled. Only the first few are not exhaustive."""
-    every = list(itertools.product(MASKS, WEIGHTS, ENDINGS, [False, True], [False, True]))
+    every = list(itertools.product(MASKS, WEIGHTS, ENDINGS, WALKS, [False, True]))
     order = np.random.default_rng(0).permutation(len(every))
     return [pytest.param(*every[x], marks=[pytest.mark.exhaustive] * (i >= common)) for i, x in enumerate(order)]
 
@@ -103,15 +109,31 @@ def check(array, has_lse, **constants):
         assert np.linalg.norm(x - exact[name]) <= 0.01 * max(np.linalg.norm(exact[name]), 3), name
 
 
-@pytest.mark.parametrize(("mask", "weights", "ending", "stops", "has_lse"), spellings(24))
-def test_simulated(mask, weights, ending, stops, has_lse):
-    check(np.asarray, has_lse, mask=mask, weights=weights, ending=ending, stops=stops)
+@pytest.mark.parametrize(("mask", "weights", "ending", "walks", "has_lse"), spellings(24))
+def test_simulated(mask, weights, ending, walks, has_lse):
+    check(np.asarray, has_lse, mask=mask, weights=weights, ending=ending, walks=walks)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("mask", "weights", "ending", "stops", "has_lse"), spellings(2)[:24])
-def test_compiled(mask, weights, ending, stops, has_lse):
-    check(ct.to_device, has_lse, mask=mask, weights=weights, ending=ending, stops=stops)
+@pytest.mark.parametrize(("mask", "weights", "ending", "walks", "has_lse"), spellings(2)[:24])
+def test_compiled(mask, weights, ending, walks, has_lse):
+    check(ct.to_device, has_lse, mask=mask, weights=weights, ending=ending, walks=walks)
+
+
+@pytest.mark.parametrize(
+    ("mask", "weights", "ending", "walks"),
+    [
+        ("added", "shifted", "zero", "stopped"),
+        ("scaled after", "mended", "floor", "stopped"),
+        ("chosen", "masked again", "epsilon", "whole"),
+        ("loaded", "floored", "reciprocal", "in two"),
+    ],
+)
+def test_each_walk_is_blocked_afresh_and_only_statistics_are_saved(mask, weights, ending, walks):
+    constants = {"mask": mask, "weights": weights, "ending": ending, "walks": walks}
+    gradient = attend.gradient(*arguments(np.float16, False), wrt=["q", "k", "v"], **constants)
+    assert sum("d_k_d_v_d_q" in name for name in gradient.kernels) == 1 + (walks == "in two")
+    assert "attend_replay" not in gradient.kernels and not any("acc" in name for name in gradient.saved)
 
 
 @pytest.mark.torch

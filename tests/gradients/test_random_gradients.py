@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cutile as ct
+from cutile.gradients.fitting import fits
 from tests.gradients.differences import assert_matches_differences
 from tests.gradients.smooth_kernels import generate
 from tests.test_random_kernels import seeds
@@ -26,7 +27,7 @@ def test_simulated(seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", seeds(3, 30))
-def test_compiled(seed, request):
-    if seed == 3:
-        request.applymarker(pytest.mark.xfail(raises=ct.TileError, reason="its gradient outgrows shared memory"))
+def test_compiled(seed):
+    if not fits((case := generate(seed)).kernel().trace(*case.arguments(case.buffers())).ir):
+        pytest.skip("the kernel itself outgrows shared memory")
     check(seed, ct.to_device)
