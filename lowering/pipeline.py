@@ -41,6 +41,7 @@ from cutile.lowering.to_hopper.select_instructions import select_instructions
 from cutile.lowering.to_hopper.skip_idle_warpgroups import skip_idle_warpgroups
 from cutile.lowering.to_hopper.tma_store import tma_store
 from cutile.lowering.to_hopper.version_steps import version_steps
+from cutile.lowering.to_hopper.write_early import write_early
 from cutile.lowering.to_layout.infer_layouts import infer_layouts
 from cutile.lowering.to_layout.lower_cross_thread import lower_cross_thread
 from cutile.lowering.to_layout.lower_random import lower_random
@@ -167,6 +168,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
     ],
     "hopper": [
         Pass(elect_warpgroup, optional=True),
+        Pass(write_early, optional=True),
         Pass(merge_syncs, optional=True),
         Pass(schedule_products, optional=True),
         Pass(skip_idle_warpgroups, optional=True),

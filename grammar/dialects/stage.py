@@ -25,6 +25,7 @@ ACCESS_ATTRIBUTES = {
     "again?": bool,
     "alone?": bool,
     "anywhere?": bool,
+    "astray?": bool,
     "sizes?": dict[str, int],
     "unread?": str,
 }
@@ -243,7 +244,7 @@ def store(op: Op, axes: Axes) -> list[Type]:
     """Stores or atomically adds a tile, skipping what lies outside the array or past the counts of its `limits`.
 
     It is marked `again` if another step of a walk around it may store to the same places, `alone` if no other
-    access does, and `anywhere` if its indices may be negative.
+    access does, `anywhere` if its indices may be negative, and `astray` if only scalars with no entry in `axes` may be.
     """
     return access_result(op, axes)
 

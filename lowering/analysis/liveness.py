@@ -6,6 +6,7 @@ from collections.abc import Iterable, Set
 
 from cutile.grammar.nodes import Op, Value, resolved_of
 from cutile.lowering.analysis.ir import enclosing, find, has_trait, inner_scope, is_pointwise, is_tile
+from cutile.lowering.analysis.rings import unviewed
 from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.target import HOPPER, WARPGROUP
 
@@ -16,7 +17,7 @@ class Liveness:
     """Numbers the ops within one in program order, and gives each value the numbers at which it is live.
 
     A value is live from its definition to its last use. One that a loop uses from outside is live all through it.
-    It is quicker to follow `only` some values.
+    A buffer lives as long as its views. It is quicker to follow `only` some values.
     """
 
     def __init__(self, root: Op, only: Set[Value] | None = None) -> None:
@@ -29,7 +30,7 @@ class Liveness:
     def _visit(self, op: Op, around: list[list[Value]]) -> None:
         """`around` has, for each enclosing op, the values from outside that it uses."""
         self.times[op] = len(self.times)
-        for value in op.operands:
+        for value in map(unviewed, op.operands):
             if self._only is None or value in self._only:
                 self._use(value, around)
         if op.bodies:

@@ -34,6 +34,11 @@ def is_crowded(step: Iterable[Op]) -> bool:
     return sum(op.name in ("tile.dot", "stage.mma") for op in step) > 3
 
 
+def is_long(step: Iterable[Op]) -> bool:
+    """Whether a step has so many products that what an early one needs should not be kept for a late one."""
+    return len(products(step)) > 5
+
+
 def ends_with_none_in_flight(ops: list[Op]) -> bool:
     """Whether some ops have products, and wait for them all in the end."""
     return [op.get("pending") for op in ops if op.name in ("stage.mma", "stage.wait")][-1:] == [0]

@@ -13,7 +13,7 @@ def ring_of(op: Op) -> Op:
 
 def unviewed(buffer: Value) -> Value:
     view = made_by(buffer, "stage.view")
-    return view.operands[0] if view else buffer
+    return unviewed(view.operands[0]) if view else buffer
 
 
 def sources_of(op: Op) -> list[Op]:

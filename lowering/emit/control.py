@@ -96,7 +96,7 @@ def _position(w: Writer, op: Op) -> None:
 
 @translates("hopper.refresh")
 def _refresh(w: Writer, op: Op) -> None:
-    w.line("thread = thread_afresh()")
+    w.line("thread = thread_afresh(thread)")
 
 
 @translates("stage.dimension")

@@ -99,14 +99,24 @@ class Graph:
                 self.before[later[0]] = self.before[later[0]] - {wait} | {mma}
 
 
-def schedule(graph: Graph, budget: int) -> tuple[list[Op], int]:
-    """An order of the ops and its peak of registers. It is a frugal one if early products would leave too few."""
+def schedule(graph: Graph, budget: int) -> list[Op]:
+    """An order of the ops. It is a frugal one if early products would leave too few."""
     eager = ListScheduler(graph, budget)
     if eager.stays_within(budget + SPARE_REGISTERS // 2):
-        return eager.order, eager.peak
-    frugal = ListScheduler(graph, budget - SPARE_REGISTERS, frugal=True)
-    frugal.finish()
-    return (eager.order, eager.peak) if eager.stays_within(frugal.peak) else (_anchored(frugal), frugal.peak)
+        return eager.order
+    frugal = _most_frugal(graph, budget)
+    return eager.order if eager.stays_within(frugal.peak) else _anchored(frugal)
+
+
+def _most_frugal(graph: Graph, budget: int) -> ListScheduler:
+    """A product that fits when it is issued may crowd the work that runs under it, so less budget may do better."""
+    tried: list[ListScheduler] = []
+    for less in (1, 2, 3):
+        tried.append(ListScheduler(graph, budget - less * SPARE_REGISTERS, frugal=True))
+        tried[-1].finish()
+        if tried[-1].peak <= budget:
+            break
+    return min(tried, key=lambda scheduler: scheduler.peak)
 
 
 def _anchored(scheduler: ListScheduler) -> list[Op]:

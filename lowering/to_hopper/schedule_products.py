@@ -22,6 +22,7 @@ from cutile.lowering.analysis.ir import enclosing, find, is_plain, is_tile, make
 from cutile.lowering.analysis.liveness import SPARE_REGISTERS, Liveness, consumer_registers
 from cutile.lowering.analysis.products import (
     is_crowded,
+    is_long,
     is_straight,
     products,
     rings_read,
@@ -133,9 +134,9 @@ class _Scheduler:
         stretches, block.ops = [list(ops) for _, ops in itertools.groupby(block.ops, _is_fixed)], []
         for ops in stretches:
             if len(products(ops)) > 1:
-                order, peak = schedule(graph := Graph(ops, *self.lives(ops)), self.budget)
+                order = schedule(graph := Graph(ops, *self.lives(ops)), self.budget)
                 ops = self.with_waits(owner, graph, order)
-                ops = _refreshing(ops, peak + SPARE_REGISTERS // 2 > self.budget) if is_crowded(ops) else ops
+                ops = _refreshing(ops) if is_crowded(ops) else ops
             block.ops += ops
         if is_lone and not owner.get("edge") and _has_much_work(products(block.ops)[0].results, block.ops):
             block.ops = self.with_turns(block.ops, 1)
@@ -245,12 +246,12 @@ class _Scheduler:
         return ops
 
 
-def _refreshing(ops: list[Op], often: bool) -> list[Op]:
-    """Saves the registers of addresses by working them out again at the start, and perhaps after each wait."""
-    found = [Op("hopper.refresh", location=ops[0].location)]
-    for op in ops:
-        found += [op, Op("hopper.refresh", location=op.location)] if often and op.name == "stage.wait" else [op]
-    return found
+def _refreshing(ops: list[Op]) -> list[Op]:
+    """Saves the registers of addresses by working them out again at the last wait or, in a long step, at each."""
+    waits = [op for op in ops if op.name == "stage.wait"]
+    for wait in waits if is_long(ops) else waits[-1:]:
+        ops.insert(ops.index(wait), Op("hopper.refresh", location=wait.location))
+    return ops
 
 
 def _in_turn(ops: list[Op], burst: list[Op]) -> None:

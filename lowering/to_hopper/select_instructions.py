@@ -16,14 +16,13 @@ from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.lowering.analysis.copy_engines import aligned_elements, edge_multiple
 from cutile.lowering.analysis.integers import multiple_of
 from cutile.lowering.analysis.ir import constant_of, find, made_by, within
-from cutile.lowering.analysis.products import products
+from cutile.lowering.analysis.products import is_long, products
 from cutile.lowering.analysis.rings import unviewed
 from cutile.lowering.analysis.uses import users
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import HOPPER, WARP
 from cutile.lowering.to_layout.algebra import column_parts, fragment_axes, layout_of
 
-_MANY_PRODUCTS = 5
 _RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
 
 
@@ -33,7 +32,7 @@ def select_instructions(kernel: Op) -> Op:
     host = Rewriter.of(kernel, Block())
     maps: dict[tuple[Value, str], Value] = {}
     interleaved = {space.result for space in find(kernel, "stage.workspace") if _can_interleave(kernel, space.result)}
-    multiplied = {operand for mma in find(kernel, "stage.mma") for operand in mma.operands}
+    multiplied = {unviewed(x) for mma in find(kernel, "stage.mma") for x in mma.operands}
 
     for block in (body for op in within(launch) for body in op.bodies):
         _refresh_descriptors(products(block.ops))
@@ -79,7 +78,7 @@ def select_instructions(kernel: Op) -> Op:
 
 def _refresh_descriptors(mmas: list[Op]) -> None:
     """In a long step, ptxas would spill to keep a product's descriptors for a much later one that reads its slot."""
-    if len(mmas) <= _MANY_PRODUCTS:
+    if not is_long(mmas):
         return
     read: set[Value] = set()
     for number, (earlier, mma) in enumerate(zip(mmas, mmas[2:], strict=False)):

@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from cutile.grammar.dialects.stage import Access
 from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Block, Op, Value, axes_of, resolved_of
-from cutile.grammar.types import BufferType
+from cutile.grammar.types import SIZE_CLASSES, BufferType
 from cutile.lowering import scratch
 from cutile.lowering.analysis.copy_engines import why_no_tma_store
 from cutile.lowering.analysis.ir import enclosing, find, is_movable, is_pointwise, is_tile
@@ -34,6 +34,7 @@ from cutile.lowering.to_layout.algebra import column_parts, fragment_axes, laid_
 from cutile.lowering.transforms.dce import dce
 
 _WARP_ROWS = 16
+_PAST_ANY_END = SIZE_CLASSES["large"]
 _STAGING_BYTES = 32 * 1024
 _PREFETCHED_BYTES = 256  # of a thread's, that are loaded before the first chunk
 
@@ -209,6 +210,7 @@ def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging, buffers: Value, fir
         fits &= b.index(count) >= value.tile.sizes[axis]
     for index in access.indices if store.get("anywhere") else ():
         fits &= b.index(index) >= 0
+    access = _past_the_end(b, access) if store.get("astray") else access
     for number, start in enumerate(range(0, value.tile.sizes[plan.columns], width), first):
         chunk = value if plan.parts > 1 else _Chunks(b, local, plan.columns, start, width).of(value)
         part = _shifted(b, access, plan.columns, start)
@@ -227,6 +229,12 @@ def _store_in_chunks(b: Rewriter, store: Op, plan: _Staging, buffers: Value, fir
 
         b.branch(fits, by_tma, directly)
     return []
+
+
+def _past_the_end(b: Rewriter, access: Access) -> Access:
+    """TMA stores at no negative place. A box that would lie wholly before the array can as well lie after it."""
+    pairs = zip(map(b.index, access.indices), access.axes, strict=True)
+    return access._replace(indices=tuple((i if axis else (i < 0).where(_PAST_ANY_END, i)).value for i, axis in pairs))
 
 
 def _send(b: Rewriter, chunk: Value, buffer: Value, map: Value, access: Access, plan: _Staging) -> None:

@@ -246,7 +246,7 @@ class _Windows:
         if (access := self.access(op)) is None:
             return [self.b.constant(0, old.tile) for old in op.results]
         b, tensor, region = self.b, op.operands[0].tensor, self.regions[op.operands[1]]
-        hides = False
+        loose = {axis for axis in tensor.axes if isinstance(region[axis], Value)}  # whose indices may be negative
         for axis in tensor.axes:
             if isinstance(window := region[axis], Value):
                 continue
@@ -259,14 +259,13 @@ class _Windows:
             else:
                 dims = zip(tensor.projections, access.indices, strict=True)
                 hidden = [(count > 0).where(i, FAR_OUTSIDE).value if axis in dict(d.terms) else i for d, i in dims]
-                access, hides = access._replace(indices=tuple(hidden)), True
+                access, loose = access._replace(indices=tuple(hidden)), loose | {axis}
         value, type = op.operands[2], accessed_type(op.operands[0], op.operands[1], b.axes)
         value = b.broadcast(b.cast(b.cast(value, tensor.dtype), _stored(tensor.dtype)), type)
         own = {axis: place.steps for axis, place in region.items() if isinstance(place, Window)}
         apart = all(axis in tensor.dims and step in own.get(axis, ()) for axis, step in self.walked)
         apart = apart or any(self.numbers_steps(region[dim]) for dim in tensor.dims if isinstance(dim, str))
-        anywhere = hides or not own.keys() >= set(tensor.axes)
-        attributes = {"again": not apart or None, "anywhere": anywhere or None, **_attributes(access)}
+        attributes = {"again": not apart or None, **_signs(access, loose), **_attributes(access)}
         return b.op(op.name.replace("tile", "stage"), value, *access.operands, **attributes).results
 
     def numbers_steps(self, index: Window | Value) -> bool:
@@ -293,6 +292,13 @@ def _addable(b: Rewriter, bound: Value) -> Index:
 
 def _attributes(access: Access) -> dict[str, Any]:
     return {**access.attributes, "checked": None if access.tensor.tensor.checked else False}
+
+
+def _signs(access: Access, loose: set[str]) -> dict[str, bool]:
+    """Says which of a store's indices may be negative, if those along some axes may."""
+    dims = zip(access.tensor.tensor.projections, access.indices, access.axes, strict=True)
+    spans = [bool(along or index.tile.shape) for dim, index, along in dims if not loose.isdisjoint(dict(dim.terms))]
+    return {"anywhere" if any(spans) else "astray": True} if spans else {}
 
 
 def _stored(dtype: DType) -> DType:

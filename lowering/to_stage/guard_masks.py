@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.lowering.analysis.ir import constant_of, find, is_tile, maker
-from cutile.lowering.analysis.uses import leading_to, users
+from cutile.lowering.analysis.uses import following_from, leading_to, users
 from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.to_stage.steady_steps import may_cut
 from cutile.lowering.transforms.dce import dce
@@ -25,9 +25,8 @@ def guard_masks(kernel: Op) -> Op:
         """Masks on one another share a branch."""
         if op not in kept or op in inner:
             return None
-        chain, step = [op], b.block.ops
-        while (whole := chain[0].operands[kept[chain[0]]]).source in inner:
-            chain.insert(0, maker(whole))
+        chain, step = _chain(op, kept, inner), b.block.ops
+        whole = chain[0].operands[kept[chain[0]]]
         with b.inside(Block()) as test:
             cuts = may_cut(b, [(mask.operands[0], kept[mask] == 1) for mask in chain])
         if cuts is None:
@@ -45,8 +44,17 @@ def guard_masks(kernel: Op) -> Op:
 
 
 def masks_share_a_branch(loop: Op) -> bool:
-    masks = _masks(loop)
-    return len(masks.keys() - _inner(masks, loop)) == 1
+    """Whether one branch can hold all the masks of a product's size that change from step to step."""
+    changing, masks = set(following_from(loop.body.arguments, loop.body.ops)), _masks(loop)
+    inner = _inner(masks, loop)
+    chains = [_chain(op, masks, inner) for op in masks if op not in inner]
+    return sum(any(mask.operands[0].source in changing for mask in chain) for chain in chains) <= 1
+
+
+def _chain(last: Op, masks: dict[Op, int], inner: set[Op]) -> list[Op]:
+    """A mask, after those that are only there for it."""
+    whole = last.operands[masks[last]]
+    return [*_chain(maker(whole), masks, inner), last] if whole.source in inner else [last]
 
 
 def _inner(masks: dict[Op, int], root: Op) -> set[Op]:

@@ -260,9 +260,7 @@ def test_under_torch_compile(name):
 @pytest.mark.parametrize(
     "name", [x if x.startswith(("alibi", "layer")) else pytest.param(x, marks=pytest.mark.exhaustive) for x in MODELLED]
 )
-def test_nothing_spills(name, request):
-    if "delta rule" in name:
-        request.applymarker(pytest.mark.xfail(reason="unwind spills its count of tiles, outside its walk"))
+def test_nothing_spills(name):
     function, case = MODELLED[name]
     used = [binary.resources for binary in binaries(Backward(function), case)]
     assert used and not any(x.spills or x.serialised_wgmma for x in used)

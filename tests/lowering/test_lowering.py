@@ -365,6 +365,21 @@ def test_a_product_stored_at_a_negative_place_is_clipped(backend):
     np.testing.assert_array_equal(backend.numpy(c), (a.astype(float) @ b.astype(float))[5:])
 
 
+def test_tma_stores_nothing_of_a_product_whose_layer_is_outside(backend):
+    @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), layers=ct.read(S), c=ct.write(Q, M, N))
+    def layered(a, b, layers, c):
+        for block in ct.blocks({S: 1, N: 64}):
+            c[block.at({Q: layers[block]})] = ct.dot(a[block], b[block], over=K).astype(c.dtype)
+
+    a, b = (np.random.default_rng(0).integers(-1, 2, (64, 64)).astype(bfloat16) for _ in "ab")
+    arrays = [a, b, np.int32([-1, 1, 3, -(2**31)]), np.zeros((3, 64, 64), bfloat16)]
+    lowered = lower(layered.bind(*arrays)[0])
+    assert find(lowered, "hopper.tma_store") and not find(lowered, "hopper.store")
+    assert_exact(layered, *arrays)
+    layered(*(arrays := [*map(backend.array, arrays)]))
+    np.testing.assert_array_equal(backend.numpy(arrays[3]), [0 * a, a.astype(float) @ b.astype(float), 0 * a])
+
+
 def assert_exact(kernel, *arrays):
     assert set(kernel.check(*arrays).errors.values()) == {0}
 

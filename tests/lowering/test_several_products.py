@@ -13,7 +13,7 @@ from tests.support import pipelines
 from tests.support.pipelines import normal
 from tests.support.running import results
 
-M, N, K, E = ct.axes("M N K E")
+M, N, K, E, S = ct.axes("M N K E S")
 
 
 def exact(*arrays):
@@ -267,3 +267,27 @@ def test_a_deep_operand_that_is_computed_once_is_kept_in_shared_memory(backend):
     (mma,) = find(lower(scores.bind(q, k, out)[0], "buffers"), "stage.mma")
     assert all(x.buffer.sizes["K"] >= 320 for x in mma.operands)
     assert_near(results(backend, scores, [q, k], [out])[0], 2 * np.float64(q) @ np.float64(k).T)
+
+
+@ct.kernel(x=ct.read(S, M, K), w=ct.read(S, E, K), wide=ct.write(M, E), narrow=ct.write(M, N))
+def late_operands(x, w, wide, narrow):
+    for block in ct.blocks({}):
+        first, second = ct.zeros(block.shape(M, E)), ct.zeros(block.shape(M, N))
+        for step in block.walk({S: 1}):
+            rows = x[step]
+            pairs = ct.dot(rows, rows.rename({M: N}), over=K).astype(x.dtype)
+            first += ct.dot(rows, w[step], over=K)
+            second += ct.dot(pairs.rename({M: K}), rows, over=K)
+            first += ct.dot(pairs.rename({M: K, N: M}), w[step], over=K)
+        wide[block], narrow[block] = first, second
+
+
+def test_operands_wait_in_one_buffer_if_registers_are_short(backend):
+    x, w, kernel = bits(3, 64, 64), bits(3, 256, 64), late_operands.with_schedule(ct.Schedule(warpgroups=1, depth=1))
+    inputs, outputs = [np.float16(x), np.float16(w)], [np.zeros((64, n), np.float32) for n in (256, 64)]
+    steps = [loop.body.ops for loop in find(lower(kernel.bind(*inputs, *outputs)[0]), "stage.for")]
+    assert max(sum(op.name == "hopper.stmatrix" for op in ops) for ops in steps) == 1
+    assert set(kernel.check(*inputs, *outputs).errors.values()) == {0}
+    (wide, narrow), pairs = results(backend, kernel, inputs, outputs), x @ x.mT
+    np.testing.assert_array_equal(wide, ((x + pairs) @ w.mT).sum(0))
+    np.testing.assert_array_equal(narrow, (x @ pairs).sum(0))

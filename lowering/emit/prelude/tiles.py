@@ -16,9 +16,9 @@ def pinned(x: Numeric) -> Numeric:
     return type(x)(llvm.inline_asm(type(x).mlir_type, [x.ir_value()], "", constraints, has_side_effects=True))
 
 
-def thread_afresh() -> Int32:
-    """The thread's index, read again. It is PTX, as LLVM would move CuTe's out of a loop, with all that follows it."""
-    return Int32(llvm.inline_asm(Int32.mlir_type, [], "mov.u32 $0, %tid.x;", "=r", has_side_effects=True))
+def thread_afresh(thread: Int32) -> Int32:
+    """The thread's index, by a shuffle from itself. ptxas would know any other way for what it is."""
+    return cute.arch.shuffle_sync(thread, thread)
 
 
 def unrolled(*bounds: int) -> Callable[[Callable[[Int32], None]], None]:
