@@ -199,7 +199,7 @@ class Bounds:
                 bound = bound - extreme if signs[axis] == signs[own] else bound + extreme
             if own == rounded:
                 bound = bound.max(0).ceil_divide(size := self.steps.sizes[own]) * size
-            is_aligned = not rounded and rest == Form()
+            is_aligned = not self.following and rest == Form()
             is_aligned &= all(signs[x] < 0 and blocked[x] % walked[own] == 0 for x in others)
             yield own, side, bound if side or is_aligned else bound.max(0) // walked[own] * walked[own]
 

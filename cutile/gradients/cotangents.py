@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from cutile.gradients.building import NestBuilder
 from cutile.grammar.dtypes import F32
 from cutile.grammar.nodes import Value
-from cutile.lowering.analysis.ir import made_by
+from cutile.lowering.analysis.ir import constant_of, made_by
 from cutile.lowering.analysis.uses import ancestry
 
 
@@ -70,6 +70,14 @@ def guards_of(test: Value, outcome: bool = True) -> list[Guard]:
             lasting=any(made_by(x, "tile.concat", "tile.regroup", "tile.take") for x in ancestry([test], "tile.load")),
         )
     ]
+
+
+def mask_of(value: Value, fill: float) -> tuple[Guard, Value] | None:
+    """If a `where` puts a number in some places of a tile: the other places, and the tile."""
+    op = made_by(value, "math.where")
+    if op is None or "follows" in op.attributes or fill not in (fills := [*map(constant_of, op.operands[1:])]):
+        return None
+    return Guard(op.operands[0], fills[0] != fill), op.operands[1 + (fills[0] == fill)]
 
 
 def _all_hold(b: NestBuilder, guards: Iterable[Guard]) -> Value:

@@ -146,9 +146,8 @@ class _Deriver:
                 if op.operands[0].name in space.scratch and op.operands[0] not in read
             ],
         )
-        tapes = (
-            {op.operands[0] for op in find(rest, "tile.store")} & {*space.scratch.values()} & {*inputs(first)} - read
-        )
+        tapes = {op.operands[0] for op in find(rest, "tile.store")} & {*space.scratch.values()} - read
+        tapes &= {*inputs(first)} if find(first, "tile.store") else set()
         first = thinned(space, first) if later else first
         self.nests = {"replay": replay(space, rest, tapes), "seeds" if later else "backward": first, **later}
         self.nests = {name: nest for name, nest in self.nests.items() if find(nest, "tile.store")}

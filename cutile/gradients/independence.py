@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from cutile.gradients.building import cut_axes
-from cutile.gradients.cotangents import Guard, guards_of
+from cutile.gradients.cotangents import Guard, guards_of, mask_of
 from cutile.gradients.shifts import addends, named_axes
 from cutile.grammar.declare import Axes
 from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import ValueType
-from cutile.lowering.analysis.ir import constant_of, made_by, maker
+from cutile.lowering.analysis.ir import made_by, maker
 from cutile.lowering.analysis.uses import reachable
 
 _KEEPS_ZERO = ("math.cast", "math.neg", "math.div", "tile.broadcast")
@@ -203,13 +203,8 @@ def support(term: Value) -> set[Guard]:
     op = term.source
     if op is None:
         return set()
-    if (
-        op.name == "math.where"
-        and 0 in (fills := [constant_of(x) for x in op.operands[1:]])
-        and "follows" not in op.attributes
-    ):
-        kept = int(fills[0] == 0)
-        return {*guards_of(op.operands[0], not kept)} | support(op.operands[1 + kept])
+    if mask := mask_of(term, 0):
+        return {*guards_of(mask[0].test, mask[0].outcome)} | support(mask[1])
     if op.name in ("math.add", "math.sub"):
         return support(op.operands[0]) & support(op.operands[1])
     if op.name == "math.mul" or (op.name == "tile.dot" and not op.get("semiring")):

@@ -31,6 +31,7 @@ from cutile.lowering.rewrite import Index, Replacement
 
 _FEW = 16  # a tile that has fewer places along an axis keeps them
 _MOST_ADDED = 2**22
+_MOST_HELD = 256  # columns of gradients, beside a step of 64
 
 
 @dataclass
@@ -121,11 +122,11 @@ def nests_of(
     main = main or groups[:1]
     if is_chained and not deterministic and main:
         main = [max(main, key=lambda x: (len(x.tensors), -len(x.axes), not x.axes <= taken.steps.blocked.keys()))]
-    sizes = {id(x): _halved(_tile_sizes(taken.steps, x, loads, dots, is_chained), x.axes, halvings) for x in main}
     for group in (group for group in groups if group not in main):
         next((x for x in main if group.axes <= x.axes), main[0]).tensors += group.tensors
     for group in main:
-        yield _Reblocker(space, taken, group, sizes[id(group)]).nest(places)
+        sizes = _halved(_tile_sizes(taken.steps, group, loads, dots, is_chained), group.axes, halvings)
+        yield _Reblocker(space, taken, group, sizes).nest(places)
 
 
 def _groups(taken: Sum, loads: Sequence[Op]) -> list[_Group]:
@@ -152,6 +153,7 @@ def _tile_sizes(
 ) -> dict[str, int]:
     """Tiles as large as leave a block's gradients, and the scores of a step, in the registers of two warpgroups."""
     held = [op for op in loads if op.operands[0] in group.tensors]
+    held = [op for op in held if steps.tiled & {*op.result.tile.axes} == steps.tiled & group.axes] or held
     widths = [math.prod(n for axis, n in op.result.tile.shape if axis not in steps.tiled) for op in held]
     free = [axis for axis, size in steps.sizes.items() if size >= _FEW]
     units = [x.tensor.dims[x.tensor.unit] for x in group.tensors if x.tensor.unit is not None]
@@ -161,8 +163,12 @@ def _tile_sizes(
         kept, walked = [32 if is_chained or max(widths) > 1 else 64] * 2, 32 if is_chained else 16
     elif len(own) > 1:
         kept, walked = [128, 256 if sum(widths) == 1 and not is_chained else 128], 64 if is_narrow else 32
+    elif sum(widths) <= _MOST_HELD:
+        kept, walked = [128], 128 if is_chained and max(widths) <= 64 else 64
+    elif any(width > 128 and width % 128 for width in widths):  # whose columns two warpgroups cannot share
+        kept, walked = [64], 32
     else:
-        kept, walked = [128 if sum(widths) <= 256 else 64], 128 if is_chained and max(widths) <= 64 else 64
+        kept, walked = ([128], 32) if sum(widths) <= _MOST_HELD + 64 else ([64], 64)
     others = [axis for axis in free if axis not in own]
     sizes = (
         dict.fromkeys(free, _FEW) | dict(zip(own[::-1], kept[::-1], strict=False)) | dict.fromkeys(others[-1:], walked)

@@ -16,7 +16,7 @@ from cutile.lowering.analysis.ir import constant_of, made_by
 LEAST = -1e30  # and below, a maximum is that of nothing
 TINY = 1e-4  # beside a softmax's total, which is at least 1 unless it is empty
 _LOGARITHMS = {"math.exp": 1.0, "math.exp2": math.log(2), "math.log": 1.0, "math.log2": 1 / math.log(2)}
-_EXPONENTIALS = ("math.exp", "math.exp2")
+EXPONENTIALS = {"math.exp": "log", "math.exp2": "log2"}  # each with its inverse
 _LINEAR = ("math.cast", "tile.broadcast", "tile.slice", "tile.concat", "tile.rename")
 
 
@@ -59,7 +59,7 @@ def is_nonnegative(value: Value, known: Collection[Value] = ()) -> bool:
         return all(is_nonnegative(x, known) for x in op.operands)
     if op.name == "tile.mask":
         return op.get("fill", 0) >= 0 and is_nonnegative(op.operands[0], known)
-    return op.name in ("math.exp", "math.exp2")
+    return op.name in EXPONENTIALS
 
 
 def named_axes(op: Op) -> set[str]:
@@ -162,7 +162,7 @@ class Responses(dict[Value, Response]):
         op = made_by(value, "math.add", "math.mul")
         for x, other in (op.operands, op.operands[::-1]) if op else ():
             keeps = (
-                is_nonnegative(other, self.totals) if op and op.name == "math.add" else made_by(other, *_EXPONENTIALS)
+                is_nonnegative(other, self.totals) if op and op.name == "math.add" else made_by(other, *EXPONENTIALS)
             )
             if keeps and self._has_total(x):
                 return True

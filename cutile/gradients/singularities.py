@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from cutile.gradients.flow import dependences
+from cutile.gradients.shifts import EXPONENTIALS
 from cutile.grammar.nodes import Op, Value
 from cutile.lowering.analysis.ir import constant_of, find, made_by, within
 from cutile.lowering.analysis.uses import reachable
 
-_EXPONENTIALS = ("math.exp", "math.exp2")
 _LOGARITHMS = ("math.log", "math.log2", "math.log10")
 _POLES = {"math.div": 1} | dict.fromkeys((*_LOGARITHMS, "math.sqrt", "math.rsqrt", "math.cbrt", "math.pow"), 0)
-_FINITE = (*_EXPONENTIALS, "tile.dot", "tile.load", "math.tanh", "math.erf", "math.erfc", "math.atan")
+_FINITE = (*EXPONENTIALS, "tile.dot", "tile.load", "math.tanh", "math.erf", "math.erfc", "math.atan")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def singularities(nest: Op, steep: Iterable[Value] = ()) -> Singularities:
     def onward(x: Value) -> Iterable[Value]:
         return [y for y in later[x] if _keeps_infinite(y, x)]
 
-    exponents = reachable((op.operands[0] for op in find(nest, *_EXPONENTIALS)), _unless(earlier, _is_finite))
+    exponents = reachable((op.operands[0] for op in find(nest, *EXPONENTIALS)), _unless(earlier, _is_finite))
     loaded = reachable((x for x in exponents if made_by(x, "tile.load")), onward) & exponents
     infinite = reachable(filter(_may_be_infinite, results), onward) | loaded
     poles = [op for op in find(nest, *_POLES) if not op.get("guarded") and _nears_pole(op, vanishing)]
@@ -57,7 +57,7 @@ def _may_vanish(value: Value) -> bool:
     if op := made_by(value, "math.where", "math.max", "math.min"):
         return "follows" not in op.attributes and 0 in map(constant_of, op.operands)
     cast = made_by(value, "math.cast")
-    return bool(made_by(value, *_EXPONENTIALS) or (cast and cast.operands[0].dtype.kind == "bool"))
+    return bool(made_by(value, *EXPONENTIALS) or (cast and cast.operands[0].dtype.kind == "bool"))
 
 
 def _may_be_infinite(value: Value) -> bool:
@@ -85,9 +85,9 @@ def _least(value: Value) -> float:
     if op := made_by(value, "math.add", "math.max"):
         return (sum if op.name == "math.add" else max)(map(_least, op.operands))
     number = constant_of(value)
-    return 0 if made_by(value, *_EXPONENTIALS) else -math.inf if number is None else number
+    return 0 if made_by(value, *EXPONENTIALS) else -math.inf if number is None else number
 
 
 def _absorbs(value: Value) -> bool:
     """Whether an infinite gradient passes through it only where that is the true one."""
-    return bool(made_by(value, *_EXPONENTIALS) or (value.source and value.source.get("guarded")))
+    return bool(made_by(value, *EXPONENTIALS) or (value.source and value.source.get("guarded")))

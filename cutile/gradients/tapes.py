@@ -135,8 +135,9 @@ def with_saves(space: Space, nest: Op) -> tuple[Op, dict[Value, Tape]]:
         for place, origin in enumerate(op["origins"]):
             if not op.bodies or origin.tile.count <= _SMALL or find(op, "tile.dot"):
                 name = origin.name or (not op.bodies and op.operands[0].name) or "state"
-                tapes[origin] = tape = Tape(space, f"saved_{name}", origin.tile, b.loops, is_forward=True)
-                results[place] = b.follow(tape.read(b, origin.dtype), results[place])
+                if origin not in tapes:  # as it is if its walk has been copied
+                    tapes[origin] = Tape(space, f"saved_{name}", origin.tile, b.loops, is_forward=True)
+                results[place] = b.follow(tapes[origin].read(b, origin.dtype), results[place])
         return results
 
     return b.copy_nest(nest, rule), tapes

@@ -41,24 +41,30 @@ def halved(space: Space, nest: Op, times: int) -> Op:
 
 
 def _with_rows(space: Space, nest: Op, axis: str, rows: int) -> Op | None:
+    """Blocks that take runs keep their tiles, which start where a run does, and walk them."""
     size, uses, b = nest["tiles"][axis], users(nest), NestBuilder(space)
-    places = space.places(axis, size)
-    if size % rows or size == rows or "runs" in nest.attributes:
-        return None
-    if not all(_is_by_rows(op, axis, size, places, uses) for op in nest.body.walk()):
+    places, is_walked = space.places(axis, size), axis == nest.get("runs")
+    if size % rows or size == rows or not all(_is_by_rows(op, axis, size, places, uses) for op in nest.body.walk()):
         return None
 
     def rule(op: Op, copies: Copies) -> Replacement:
+        if op.name == "math.quot" and (start := made_by(op.operands[0], "tile.start")) and start["axis"] == axis:
+            return b.math("quot", b.start(b.root, axis), size)
         if op.name == "tile.load" and places in op.result.tile.axes:
-            own = b.index(b.start(b.root, axis)) % size + b.iota(places, rows)
+            first = b.index(b.start(region, axis))
+            own = (first - b.start(b.root, axis) if is_walked else first % size) + b.iota(places, rows)
             return b.value("tile.load", op.operands[0], b.routed(copies[op.operands[1]], {places: own.value}))
         if DECLARATIONS[op.name].typed:
             sizes = {x: rows if x == axis else n for x, n in op.result.tile.shape}
             return b.value(op.name, *copies.of(op.operands), type=ValueType.of(op.result.dtype, sizes), **op.attributes)
         return None
 
-    thin = nest.attributes | {"tiles": nest["tiles"] | {axis: rows}}
-    return b.copy_nest(Op(nest.name, nest.operands, thin, bodies=nest.bodies, location=nest.location), rule)
+    b.location, tiles = nest.location, nest["tiles"] | {axis: size if is_walked else rows}
+    level = b.begin(nest.name, *nest.operands, **nest.attributes | {"tiles": tiles})
+    with b.enter(level) as (block,), b.walk(block, {axis: rows} if is_walked else {}) as region:
+        block.name = "block"
+        b.copy_ops(nest.body.ops, Copies({nest.body.arguments[0]: region}), rule)
+    return level
 
 
 def _is_by_rows(op: Op, axis: str, size: int, places: str, uses: Mapping[Value, list[Op]]) -> bool:

@@ -13,13 +13,15 @@ H, Q, S, D = ct.axes("H Q S D")
 
 
 @ct.kernel(q=ct.read(H, Q, D), k=ct.read(H // 2, S, D), bias=ct.read(Q, S), out=ct.write(H, Q, D))
-def banded(q, k, bias, out, shift, *, rows, columns, start, stop, chained):
+def banded(q, k, bias, out, shift, *, rows, columns, start, stop, chained, padded):
     for block in ct.blocks({H: 1, Q: rows}):
         acc = ct.zeros(block.shape(Q, D), ct.float64)
         edges = [block.start(Q), block.end(Q), ct.extent(Q) - block.start(Q), ct.extent(Q) - block.end(Q)]
         first, last = (x and edges[x[0]] + x[1] + shift * x[2] for x in (start, stop))
+        first = ct.maximum(first, shift) if padded and start else first
         for step in block.walk({S: columns}, start=first, stop=last):
             weights = ct.sin(ct.dot(q[step], k[step], over=D) + bias[step]) if chained else bias[step]
+            weights = ct.where(step.index(S) <= step.index(Q), weights, 0) if padded else weights
             acc -= ct.dot(weights, k[step], over=S)
         out[block] = acc * q[block]
 
@@ -28,12 +30,12 @@ def check(seed, array):
     pick = random.Random(seed).choice
     start = pick([None, *((edge, pick([0, 0, -16, -37, 3]), pick([0, -1])) for edge in (0, 0, 1, 2, 3))])
     stop = pick([None] * bool(start) + [(edge, pick([0, 0, 16, 21, -3]), pick([0, 1])) for edge in (0, 1, 1, 2, 3)])
-    tiles = {"rows": pick([16, 24, 32, 64, 96]), "columns": pick([8, 16, 20, 64])}
+    constants = {"rows": pick([16, 24, 32, 64, 96]), "columns": pick([8, 16, 20, 64]), "padded": seed % 2}
     queries, keys = pick([(150, 131), (70, 170), (128, 128), (9, 40)])
     q = normal(3, queries, 4)
     gradient = assert_matches_differences(
         banded, q, normal(2, keys, 4), normal(queries, keys), np.empty_like(q), pick([0, 5, 50]),
-        array=array, deterministic=seed % 3 == 2, start=start, stop=stop, chained=pick([False, True]), **tiles,
+        array=array, deterministic=seed % 3 == 2, start=start, stop=stop, chained=pick([False, True]), **constants,
     )  # fmt: skip
     assert "banded_backward" not in gradient.kernels
 
@@ -41,6 +43,12 @@ def check(seed, array):
 @pytest.mark.parametrize("seed", seeds(12, 300))
 def test_simulated(seed):
     check(seed, np.asarray)
+
+
+def test_a_mask_and_a_start_that_is_not_aligned():
+    args = normal(2, 150, 4), normal(1, 150, 4), normal(150, 150), np.empty((2, 150, 4)), 5
+    constants = {"rows": 64, "columns": 16, "start": (0, -48, 0), "stop": (1, 0, 0), "chained": True, "padded": True}
+    assert_matches_differences(banded, *args, wrt=["k"], **constants)
 
 
 @pytest.mark.gpu

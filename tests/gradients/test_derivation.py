@@ -250,6 +250,21 @@ def test_an_epilogue_s_gradient_takes_fewer_rows_if_they_are_independent(epilogu
     assert find(gradient.kernels["wide_seeds"].ir, "tile.level")[0]["tiles"]["M"] == rows
 
 
+@pytest.mark.parametrize("rest", [False, True])
+def test_the_gradient_of_an_epilogue_in_runs_walks_fewer_rows(rest, backend):
+    @ct.kernel(a=ct.read(M, K), b=ct.read(G, K, N), ends=ct.read(G), c=ct.write(M, N))
+    def grouped(a, b, ends, c):
+        for block in ct.blocks({M: 64, N: 128}, runs={M: ends}, rest=rest):
+            acc = ct.zeros(block.shape(M, N), ct.float64)
+            for step in block.walk({K: 16}):
+                acc += ct.dot(a[step], b[step], over=K)
+            c[block] = ct.sin(acc) * block.index(M)
+
+    args = normal(190, 20) / 4, normal(3, 20, 130), np.int32([77, 77, 171]), np.zeros((190, 130))
+    gradient = assert_matches_differences(grouped, *args, array=backend.array, wrt=["a"])
+    assert find(gradient.kernels["grouped_seeds"].ir, "tile.walk")[0]["tiles"] == {"M": 16}
+
+
 @pytest.mark.gpu
 def test_a_tile_that_starts_at_a_masked_index():
     """As the rows of a saved sum do. The `&` binds less tightly than the `+` that a thread's own place is added by."""
@@ -511,3 +526,18 @@ def test_a_learnt_factor_after_a_mask_of_infinities():
             y[block] = ct.exp(ct.where(block.index(N) <= block.index(M), x[block], -math.inf) * temperature[block])
 
     assert_matches_differences(tempered, normal(11, 13), 1 + abs(normal(11)), np.zeros((11, 13)))
+
+
+@pytest.mark.parametrize("columns", [1, 16])
+def test_an_online_softmax_in_place(columns):
+    @ct.kernel(x=ct.update(M, N))
+    def in_place(x):
+        for block in ct.blocks({M: 8}):
+            top, total = ct.full(block.shape(M), -math.inf, x.dtype), ct.zeros(block.shape(M), x.dtype)
+            for step in block.walk({N: columns}):
+                new = ct.maximum(top, x[step].max(N))
+                top, total = new, total * ct.exp(top - new) + ct.exp(x[step] - new).sum(N)
+            for step in block.walk({N: columns}):
+                x[step] = ct.exp(x[step] - top) / total
+
+    assert_matches_differences(in_place, normal(11, 21))

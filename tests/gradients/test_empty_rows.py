@@ -136,6 +136,13 @@ def test_each_walk_is_blocked_afresh_and_only_statistics_are_saved(mask, weights
     assert "attend_replay" not in gradient.kernels and not any("acc" in name for name in gradient.saved)
 
 
+def test_an_output_that_owes_nothing_to_an_operand_needs_no_kernel():
+    args = arguments(np.float64, has_lse=True)
+    constants = {"mask": "chosen", "weights": "shifted", "ending": "one", "walks": "whole"}
+    gradient = attend.gradient(*args, wrt=["v"], of=["lse"], **constants)
+    assert not gradient.kernels and not gradient(*args, np.ones(75))["v"].any()
+
+
 @pytest.mark.torch
 def test_a_sink_of_minus_infinity_gets_nothing_through_the_lse_of_an_empty_row():
     torch = pytest.importorskip("torch")
