@@ -42,6 +42,7 @@ from cutile.lowering.to_hopper.skip_idle_warpgroups import skip_idle_warpgroups
 from cutile.lowering.to_hopper.tma_store import tma_store
 from cutile.lowering.to_hopper.version_steps import version_steps
 from cutile.lowering.to_hopper.write_early import write_early
+from cutile.lowering.to_layout.hoist_over_reductions import hoist_over_reductions
 from cutile.lowering.to_layout.infer_layouts import infer_layouts
 from cutile.lowering.to_layout.lower_cross_thread import lower_cross_thread
 from cutile.lowering.to_layout.lower_random import lower_random
@@ -161,6 +162,7 @@ PASSES_TO: dict[Phase, list[Pass]] = {
         Pass(infer_layouts),
         Pass(share_operands, optional=True),
         Pass(sink_reductions, optional=True),
+        Pass(hoist_over_reductions, optional=True),
         Pass(lower_random, removes="tile.random_bits"),
         Pass(lower_scan),
         Pass(lower_take, removes="tile.take"),

@@ -23,6 +23,7 @@ from cutile.lowering.rewrite import Replacement, Rewriter, rewrite
 from cutile.lowering.target import HOPPER, WARP
 from cutile.lowering.to_layout.algebra import column_parts, fragment_axes, layout_of
 
+_FEW_BLOCKS = 4
 _RENAMED = {"stage.mma": "hopper.wgmma", "stage.wait": "hopper.wgmma_wait"}
 
 
@@ -33,6 +34,7 @@ def select_instructions(kernel: Op) -> Op:
     maps: dict[tuple[Value, str], Value] = {}
     interleaved = {space.result for space in find(kernel, "stage.workspace") if _can_interleave(kernel, space.result)}
     multiplied = {unviewed(x) for mma in find(kernel, "stage.mma") for x in mma.operands}
+    repeated = {op for loop in find(launch, "stage.for") for op in loop.body.ops}
 
     for block in (body for op in within(launch) for body in op.bodies):
         _refresh_descriptors(products(block.ops))
@@ -57,6 +59,8 @@ def select_instructions(kernel: Op) -> Op:
                 return b.op("hopper.stmatrix", *op.operands[:2]).results
             if (type.dtype.size, type.swizzle, type.shape[-1][0]) == (4, 128, columns) and width % 32 == 0:
                 op.attributes["staggered"] = True
+        if op.name == "stage.write" and blocks > _FEW_BLOCKS and op in repeated:
+            b.op("hopper.refresh")  # or its address in each block would be kept through the loop
         if op.name == "stage.read" and _suits_matrices(op.result, *op.operands):
             return b.op("hopper.read", *op.operands, types=[op.result.type], vector=8, ldmatrix=True).results
         if op.name in ("stage.read", "stage.write"):
