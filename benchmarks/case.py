@@ -107,3 +107,11 @@ def heads(length, dim, causal, *, tokens=16384, width=2048, **options):
     words = [f"{length}x{dim}", *["causal"] * causal, *(value.__name__ for value in options.values())]
     flops = 4 * tokens * length * width / (1 + causal)
     return Case("-".join(words), (Operand(shape),) * 3, {"causal": causal, **options}, flops)
+
+
+def layer(batch, side, channels, stride=1):
+    """One of ResNet-50's 3×3 layers."""
+    image, taps = (batch, side, side, channels), (channels, 3, 3, channels)
+    operands = Operand(image), Operand(taps, scale=(9 * channels) ** -0.5)
+    flops = 2 * batch * (side // stride) ** 2 * 9 * channels**2
+    return Case(f"{batch}x{side}x{side}x{channels}-stride{stride}", operands, {"stride": stride, "padding": 1}, flops)

@@ -11,7 +11,7 @@ import numpy as np
 
 import cutile as ct
 from benchmarks import calls, gradient_cases, kernels, model_cases, user_cases
-from benchmarks.case import COPIES, Case, Group, Operand, heads, op, product
+from benchmarks.case import COPIES, Case, Group, Operand, heads, layer, op, product
 from benchmarks.gradient_cases import alibi
 
 
@@ -57,14 +57,6 @@ def experts(groups, tokens, n, k):
     weights = Operand((groups, k, n), transposed=True, scale=k**-0.5)
     operands = Operand((tokens, k)), weights, Operand((groups,), ct.int32, contents=_uneven_ends)
     return Case(f"{groups}x{tokens}x{n}x{k}", operands, flops=2 * tokens * n * k)
-
-
-def layer(batch, side, channels, stride=1):
-    """One of ResNet-50's 3×3 layers."""
-    image, taps = (batch, side, side, channels), (channels, 3, 3, channels)
-    operands = Operand(image), Operand(taps, scale=(9 * channels) ** -0.5)
-    flops = 2 * batch * (side // stride) ** 2 * 9 * channels**2
-    return Case(f"{batch}x{side}x{side}x{channels}-stride{stride}", operands, {"stride": stride, "padding": 1}, flops)
 
 
 def delivered(case, delivery):

@@ -8,7 +8,7 @@ import numpy as np
 
 import cutile as ct
 from benchmarks import calls, model_cases
-from benchmarks.case import COPIES, Case, Group, Operand, heads, op, product
+from benchmarks.case import COPIES, Case, Group, Operand, heads, layer, op, product
 from cutile.runtime.launch import loader
 
 
@@ -126,8 +126,10 @@ MODELLED = {
     "linear_attention delta rule 11x1024x12": (op("linear_attention"), _DELTA[0]),
     "linear_attention Mamba-2 11x1024x12": (op("linear_attention"), _MAMBA[0]),
     "matmul 4096x4096x1024": (op("matmul"), matmul(4096, 4096, 1024)),
+    "conv2d 32x56x56x64": (op("conv2d"), _given(layer(32, 56, 64), (32, 56, 56, 64))),
     "rms_norm 8192x4096": (op("rms_norm"), norm(8192, 4096, 1)),
     "layer_norm 8192x4096": (op("layer_norm"), norm(8192, 4096, 2)),
+    "layer_norm 512x65536": (op("layer_norm"), norm(512, 65536, 2)),
 }
 
 

@@ -97,7 +97,7 @@ def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
     return int(parts[0]), int(parts[1])
 
 
-def _windows(x: ArrayInfo, w: ArrayInfo, stride: Any, padding: Any, dilation: Any) -> tuple[list[Any], list[int]]:
+def windows_of(x: ArrayInfo, w: ArrayInfo, stride: Any, padding: Any, dilation: Any) -> tuple[list[Any], list[int]]:
     """The projections of the image's height and width, and the result's."""
     strides, gaps = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
     reaches = [gap * (taps - 1) for gap, taps in zip(gaps, w.shape[1:], strict=False)]
@@ -134,7 +134,7 @@ def _check_arrays(x: ArrayInfo, w: ArrayInfo, bias: ArrayInfo | None, groups: in
 
 def _plan(x: ArrayInfo, w: ArrayInfo, bias: ArrayInfo | None, groups: Any, *options: Any) -> Plan:
     _check_arrays(x, w, bias, groups := require_count("groups", groups))
-    windows, sizes = _windows(x, w, *options)
+    windows, sizes = windows_of(x, w, *options)
     out, group = new_array(x, (x.shape[0], *sizes, w.shape[0]), x.dtype), [G] * (groups > 1)
     operands = views = [x, w, bias, out]
     if group:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import cutile as ct
+from cutile.ops._conv_filters import of_filters
 from cutile.runtime.pytorch.rules import derived
 
 
@@ -22,11 +23,12 @@ def backward(
     stride, dilation = _pair(others["stride"]), _pair(others["dilation"])
     padding = "same" if padding is None else padding if isinstance(padding, str) else _pair(padding)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    is_own = "x" in wanted and x.numel() > 0 and (stride == (1, 1) or torch.are_deterministic_algorithms_enabled())
-    found = derived(
-        ct.ops.conv2d, {"x": x, "w": w, "bias": bias, **options}, {*wanted} - ({"x"} if is_own else set()), given
-    )
-    return found | ({"x": _of_image(given[0], x, w, **options)} if is_own else {})
+    own = {}
+    if "x" in wanted and x.numel() > 0 and (stride == (1, 1) or torch.are_deterministic_algorithms_enabled()):
+        own["x"] = _of_image(given[0], x, w, **options)
+    if "w" in wanted and (d_w := of_filters(given[0].contiguous(), x, w, **options)) is not None:
+        own["w"] = d_w
+    return own | derived(ct.ops.conv2d, {"x": x, "w": w, "bias": bias, **options}, {*wanted} - own.keys(), given)
 
 
 def _of_image(d_out: Any, x: Any, w: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> Any:

@@ -176,6 +176,10 @@ CASES = {
         ops.conv2d, conv2d, (2, 12, 11, 3), (8, 3, 2, 3), stride=(2, 3), padding=(0, 2), dilation=(2, 1)
     ),
     "grouped conv2d": case(ops.conv2d, conv2d, (2, 7, 8, 16), (12, 3, 3, 8), groups=2, padding="same"),
+    "conv2d of many images": case(ops.conv2d, conv2d, (70, 5, 6, 72), (24, 3, 2, 72), bias=(24,), padding="same"),
+    "strided and grouped conv2d of many images": case(
+        ops.conv2d, conv2d, (17, 9, 8, 16), (32, 2, 3, 8), stride=(2, 3), padding=(1, 2), dilation=(2, 1), groups=2
+    ),
     "depthwise conv2d": case(ops.conv2d, conv2d, (2, 7, 8, 6), (6, 3, 3, 1), groups=6, stride=2),
     "rms_norm": case(ops.rms_norm, lambda x, w, eps: F.rms_norm(x, w.shape, w, eps), (3, 37, 3000), (3000,), eps=1e-5),
     "layer_norm": case(
