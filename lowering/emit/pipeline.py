@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 
 from cutile.grammar.dtypes import F32, DType
+from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import BufferType
-from cutile.lowering.analysis.ir import maker
+from cutile.lowering.analysis.ir import find, maker
 from cutile.lowering.emit.memory import byte_offset, pointer
 from cutile.lowering.emit.writer import Writer, digit_of, total, translates
 from cutile.lowering.target import HOPPER, WARP, WARPGROUP, alignment
 from cutile.lowering.to_layout.algebra import column_parts, layout_of
+
+_BESIDE_A_SUM = 26  # registers that ptxas wants for a wgmma, and four more if they hold its left operand
 
 # The lines of the ops that need no more than their attributes put in, by the op and its kind.
 _STATEMENTS = {
@@ -149,8 +152,23 @@ def _wgmma(w: Writer, op: Op) -> None:
     group, parts = digit_of("warp", 4, groups, None) if groups > 1 else "0", column_parts(layout_of(op.result))
     left, right = _operand(w, a, op) if shared else w[a], _operand(w, b, op)
     held = "" if shared else f", a_kind={_operand_kind(a.dtype)}"
-    share = f"({rows}, {group}, {groups // parts}, {parts})"
+    share = f"({rows}, {group}, {groups // parts}, {parts}, {_width(w.kernel, op, parts)})"
     w.line(f"wgmma({result}, {left}, {right}, {share}, adds={bool(addend) and not op.get('overwrites')}{held})")
+
+
+def _width(kernel: Op, wgmma: Op, parts: int) -> int:
+    """The columns of one instruction. ptxas has it fit the registers that a thread has before any `setmaxnreg`."""
+    columns, right = wgmma.result.tile.sizes[wgmma["columns"]] // parts, wgmma.operands[1].buffer
+    registers = HOPPER.processor_registers // (find(kernel, "stage.launch")[0]["warps"] * WARP) // 8 * 8
+    registers -= _BESIDE_A_SUM + 4 * (not isinstance(wgmma.operands[0].type, BufferType))
+    widest = min(HOPPER.mma_columns, 2 * registers)
+    unit = max(right.panel if right.shape[-1][0] == wgmma["columns"] else 1, 16 if right.dtype.is_integer else 8)
+    if columns <= widest:
+        return columns
+    if parts > 1:
+        message = f"{parts} warpgroups share this product's columns, and have too few registers for {columns} each"
+        raise TileError(message, "use fewer warpgroups, or smaller tiles", wgmma.location)
+    return max(width for width in range(unit, widest + 1, unit) if columns % width == 0)
 
 
 @translates("hopper.wgmma_wait")

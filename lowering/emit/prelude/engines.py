@@ -49,10 +49,10 @@ def tma_copy(atom: cute.CopyAtom, coordinates: cute.Tensor, origin: Any, box: cu
 def wgmma(result: cute.Tensor, a: cute.Tensor, b: cute.Tensor, share: Any, adds: bool, a_kind: Any = None) -> None:
     """Starts result (+)= a @ b.T. `b` is a shared tile, and so is `a` unless `a_kind` gives its registers' type.
 
-    `share` is the rows, this warpgroup's number, how many take 64 rows in turn, and how many share the columns.
+    `share` is the rows, this warpgroup's number, how many take 64 rows in turn, how many share the columns, and how
+    many columns one instruction takes.
     """
-    (rows, group, groups, parts), columns, depth = share, cute.size(b, [0]), cute.size(b, [1])
-    width = columns // parts if columns // parts <= 256 else columns // 2
+    (rows, group, groups, parts, width), columns, depth = share, cute.size(b, [0]), cute.size(b, [1])
     source = wg.OperandSource.RMEM if a_kind else wg.OperandSource.SMEM
     majors = [OperandMajorMode.MN if cute.rank(x) > 1 and cute.rank(x, [0]) > 1 else OperandMajorMode.K for x in (a, b)]
     kinds, shape = (a_kind or a.element_type, b.element_type), (64, width, 256 // b.element_type.width)
@@ -74,7 +74,8 @@ def wgmma(result: cute.Tensor, a: cute.Tensor, b: cute.Tensor, share: Any, adds:
     else:
         left = mma.make_fragment_A(mine.partition_A(a))
     right = mma.make_fragment_B(mine.partition_B(b))
-    total = cute.make_tensor(result.iterator, mma.partition_shape_C((rows, columns)))
+    by_columns = cute.make_ordered_layout(mma.partition_shape_C((rows, columns)), order=(0, 2, 1))
+    total = cute.make_tensor(result.iterator, by_columns)
     steps = cute.size(right, [2])
 
     def step(k: Int32) -> None:
