@@ -1,7 +1,7 @@
-"""Builds nests. Each value is made once, and outside every loop and branch that it does not depend on.
+"""Builds nests. Each value is made once, and outside every loop that it does not depend on.
 
 So two values that are computed alike are one, and a tile that a walk does not change has one gradient, which the walk
-sums in registers.
+sums in registers. A tile leaves a branch only to leave a loop, so that what the kernel skips, its gradient skips.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from cutile.grammar.dialects import DECLARATIONS
 from cutile.grammar.dtypes import BOOL
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import Type, ValueType
-from cutile.lowering.analysis.ir import made_by
+from cutile.lowering.analysis.ir import is_tile, made_by
 from cutile.lowering.rewrite import Index, Replacement, Rewriter
 from cutile.lowering.to_loops.windows import clipped
 
@@ -88,11 +88,18 @@ class NestBuilder(Rewriter):
             self.block.ops.pop()
             depth = max([self._floor(), *map(self.depth, operands)])
             key = name, *operands, *types, repr(op.attributes)
+            while operands and is_tile(op.results[0].type) and self._is_branch(depth + 1):
+                if key in self.scopes[depth].made:
+                    break
+                depth += 1
             if (twin := self.scopes[depth].made.setdefault(key, op)) is not op:
                 return twin
             self.scopes[depth].block.ops.append(op)
         self._depths.update(dict.fromkeys(op.results, depth))
         return op
+
+    def _is_branch(self, depth: int) -> bool:
+        return depth < len(self.scopes) and self.scopes[depth].op.name == "tile.if"
 
     def _floor(self) -> int:
         """Nothing leaves a level, or a function that combines elements."""

@@ -165,24 +165,32 @@ class _Reverser:
         return g.without(self.b, lambda guard: not self.b.is_outside(guard.test))
 
     def branch(self, op: Op, copies: Copies, given: list[Cotangent | None], found: Gradients) -> None:
+        """Each side yields the gradients and the tests of guards that it makes, and zeros for the other's."""
         b, condition = self.b, copies[op.operands[0]]
-        branch, sides, yields = b.begin("tile.if", condition), list[Gradients](), []
+        branch, sides, yields = b.begin("tile.if", condition), list[Gradients](), dict[Value, int]()
         for side, body in enumerate(op.bodies):
             with b.enter(branch, side):
-                sides.append({x: self.leaving(g) for x, g in self.body(body, Copies(copies), given).items()})
-                yields += [(side, x, self.whole(g, x)) for x, g in sides[side].items() if not b.is_outside(g.value)]
+                sides.append({x: self.made_whole(g, x) for x, g in self.body(body, Copies(copies), given).items()})
+                made = [x for g in sides[side].values() for x in (g.value, *(guard.test for guard in g.guards))]
+                yields |= {x: side for x in made if not b.is_outside(x)}
         for side, body in enumerate(branch.bodies):
-            values = [value if own == side else self.whole(None, x) for own, x, value in yields]
+            values = [x if own == side else b.constant(0, x.tile) for x, own in yields.items()]
             body.ops += [Op("tile.yield", values, location=op.location)] if values else []
-        results = {(side, x): result for (side, x, _), result in zip(yields, b.end(branch), strict=True)}
+        results = Copies(zip(yields, b.end(branch), strict=True))
         for x in [x for x, g in sides[0].items() if g == sides[1].get(x)]:  # as for a sum that one side adds to
             self.add(found, x, sides[0].pop(x))
             del sides[1][x]
         for side, each in enumerate(sides):
             for x, g in each.items():
+                guards = tuple(replace(guard, test=results[guard.test]) for guard in g.guards)
                 self.add(
-                    found, x, replace(g, value=results.get((side, x), g.value)).guarded([Guard(condition, not side)])
+                    found, x, replace(g, value=results[g.value], guards=guards).guarded([Guard(condition, not side)])
                 )
+
+    def made_whole(self, g: Cotangent, like: Value) -> Cotangent:
+        """Ready to leave a branch, with the guards applied that were made in it."""
+        g = g.settled(self.b, lambda guard: not self.b.is_outside(guard.test))
+        return g if self.b.is_outside(g.value) else replace(g, value=self.whole(g, like))
 
     def walk(self, op: Op, copies: Copies, given: list[Cotangent | None], found: Gradients) -> None:
         """The gradient of a sum is the same in every step. Any other is carried, with the guards that every step keeps.

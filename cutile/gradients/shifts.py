@@ -171,6 +171,9 @@ class Responses(dict[Value, Response]):
     def _tested(self, op: Op) -> Response:
         is_first = op.operands[0] in self
         x, number = op.operands[not is_first], constant_of(op.operands[is_first])
+        if (size := made_by(x, "math.abs")) and self[size.operands[0]].kind == "shift" and number == math.inf:
+            is_less = op.name == "math.lt" and is_first  # as in `isinf` and `isfinite`
+            return Response("empty") if op.name == "math.eq" else Response("occupied") if is_less else OTHER
         is_least = number is not None and (
             number <= LEAST if self[x].kind == "shift" else number == 0 and self._has_total(x)
         )

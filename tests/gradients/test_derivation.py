@@ -368,6 +368,40 @@ def test_softmax_walks(name, deterministic):
     assert not {"each_acc", "each_state_2"} & gradient.reads, "the sums need no tape"
 
 
+def test_steps_that_a_branch_skips_are_skipped_in_the_gradient(backend):
+    @ct.kernel(q=ct.read(Q, D), k=ct.read(S, D), v=ct.read(S, E), chosen=ct.read(Q // 32, S // 16), out=ct.write(Q, E))
+    def skipping(q, k, v, chosen, out):
+        for block in ct.blocks({Q: 32}):
+            state = empty(block)
+            for step in block.walk({S: 16}):
+
+                @ct.when(chosen[step.at({Q: step.start(Q), S: step.start(S)})] != 0)
+                def _(step=step):
+                    nonlocal state
+                    state = softmax(ct.dot(q[step], k[step], over=D), v[step], state)
+
+            out[block] = state[2] / ct.where(state[1] == 0, 1, state[1])
+
+    chosen = np.int32([[1, 0, 1, 0, 1], [0, 0, 0, 0, 0], [0, 1, 1, 0, 0]])
+    args = normal(75, 8), normal(70, 8), normal(70, 4), chosen, np.empty((75, 4))
+    (main,) = assert_matches_differences(skipping, *args, array=backend.array)
+    assert sum(len(find(op, "tile.dot")) for op in find(main.ir, "tile.if")) == len(find(main.ir, "tile.dot")) == 5
+
+
+def test_a_guard_within_a_branch_holds_outside_it():
+    def function(x, block):
+        root, kept = ct.sqrt(x), x
+
+        @ct.when(block.start(M) == 0)
+        def _():
+            nonlocal kept
+            kept = ct.where(2 * x > 0, root, 1)
+
+        return kept
+
+    on_rows(function)
+
+
 def pooled(x, first, *, masked=False, part=False, resumed=False, gate=1.0, floor=0.0):
     """An online softmax of values `sin(x)`, in spellings whose total or divisor is not what it may seem."""
 

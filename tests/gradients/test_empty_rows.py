@@ -1,5 +1,6 @@
 """A row that sees no key has gradients of zero, however its attention is spelt."""
 
+import functools
 import itertools
 import math
 
@@ -21,9 +22,9 @@ MASKS = {
 }
 
 
-def shifted(x, keep, top):
+def shifted(x, keep, top, test=None):
     new = ct.maximum(top, x.max(S))
-    safe = ct.where(new == -INF, 0, new)
+    safe = ct.where(new == -INF, 0, new) if test is None else ct.where(test(new), new, 0)
     return new, ct.exp(x - safe), ct.exp(top - safe)
 
 
@@ -45,6 +46,7 @@ def floored(x, keep, top):
 # For each: the first maximum, and a function that gives the next, the weights and the decay.
 WEIGHTS = {
     "shifted": (-INF, shifted),
+    "finite": (-INF, functools.partial(shifted, test=ct.isfinite)),
     "mended": (-INF, mended),
     "masked again": (-INF, masked_again),
     "floored": (-1e30, floored),
@@ -125,6 +127,7 @@ def test_compiled(mask, weights, ending, walks, has_lse):
     [
         ("added", "shifted", "zero", "stopped"),
         ("scaled after", "mended", "floor", "stopped"),
+        ("chosen", "finite", "one", "stopped"),
         ("chosen", "masked again", "epsilon", "whole"),
         ("loaded", "floored", "reciprocal", "in two"),
     ],
