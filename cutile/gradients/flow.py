@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -30,6 +31,9 @@ def _edges(op: Op, of_values: bool) -> Iterator[tuple[Value, Iterable[Value]]]:
             yield argument, [first, last]
     elif op.name == "tile.if":
         yield from ((x, [body.yielded[place] for body in op.bodies]) for place, x in enumerate(op.results))
+    elif of_values and op.name in ("tile.scan", "tile.fold"):
+        states = zip(op.operands[1:], op.body.yielded, strict=True)
+        yield from zip([*op.body.arguments, *op.results], itertools.cycle(states))
     elif "follows" in op.attributes:
         yield op.result, op.operands[2 - of_values :]
     elif op.name == "math.bitcast":

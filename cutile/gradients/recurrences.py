@@ -78,7 +78,7 @@ class _Combination:
     """A scan's function, applied to two whole states."""
 
     def __init__(self, site: Site, states: Sequence[Value]) -> None:
-        self.b, self.body = site.b, site.op.body
+        self.b, self.body, self.singular = site.b, site.op.body, site.singular
         self.copies = Copies(site.copies | dict(zip(self.body.arguments, states, strict=True)))
         self.b.copy_ops(self.body.ops[:-1], self.copies, self.on_tiles)
         self.varying = {
@@ -100,7 +100,7 @@ class _Combination:
         for op in reversed(self.body.ops[:-1]):
             wanted = [i for i, x in enumerate(op.operands) if x in self.varying and x.dtype.is_float]
             if op.result in found and wanted:
-                for place, g in shares(Site(self.b, op, self.copies, wanted), [found[op.result]]):
+                for place, g in shares(Site(self.b, op, self.copies, wanted, self.singular), [found[op.result]]):
                     found[op.operands[place]] = g.plus(self.b, found.get(op.operands[place]))
         return {place: found[x].multiplied(self.b) for place, x in enumerate(self.body.arguments) if x in found}
 

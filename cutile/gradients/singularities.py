@@ -19,7 +19,9 @@ from cutile.lowering.analysis.uses import reachable
 
 _LOGARITHMS = ("math.log", "math.log2", "math.log10")
 _POLES = {"math.div": 1} | dict.fromkeys((*_LOGARITHMS, "math.sqrt", "math.rsqrt", "math.cbrt", "math.pow"), 0)
-_FINITE = (*EXPONENTIALS, "tile.dot", "tile.load", "math.tanh", "math.erf", "math.erfc", "math.atan")
+_BOUNDED_BELOW = (*EXPONENTIALS, "math.expm1", "math.tanh", "math.erf", "math.erfc", "math.atan")
+_SATURATING = (*_BOUNDED_BELOW, "math.pow")  # so that a score of -inf is a fair input, as their last operand
+_FINITE = (*_BOUNDED_BELOW, "tile.dot", "tile.load")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def singularities(nest: Op, steep: Iterable[Value] = ()) -> Singularities:
     def onward(x: Value) -> Iterable[Value]:
         return [y for y in later[x] if _keeps_infinite(y, x)]
 
-    exponents = reachable((op.operands[0] for op in find(nest, *EXPONENTIALS)), _unless(earlier, _is_finite))
+    exponents = reachable((op.operands[-1] for op in find(nest, *_SATURATING)), _unless(earlier, _is_finite))
     loaded = reachable((x for x in exponents if made_by(x, "tile.load")), onward) & exponents
     infinite = reachable(filter(_may_be_infinite, results), onward) | loaded
     poles = [op for op in find(nest, *_POLES) if not op.get("guarded") and _nears_pole(op, vanishing)]

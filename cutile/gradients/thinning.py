@@ -67,6 +67,14 @@ def _with_rows(space: Space, nest: Op, axis: str, rows: int) -> Op | None:
     return level
 
 
+def _is_masked(value: Value, axis: str) -> bool:
+    """Whether the overhang along an axis, of which fewer rows leave less, adds nothing to a sum."""
+    op = made_by(value, "tile.mask", "tile.reduce", "tile.broadcast", "math.cast")
+    if op is None or op.get("fill") or op.get("by", "add") != "add":
+        return False
+    return op.get("axis") == axis or _is_masked(op.operands[0], axis)
+
+
 def _is_by_rows(op: Op, axis: str, size: int, places: str, uses: Mapping[Value, list[Op]]) -> bool:
     """Whether an op does the same if the rows along `axis` are taken fewer at a time. `places` are a tape's rows."""
 
@@ -87,7 +95,8 @@ def _is_by_rows(op: Op, axis: str, size: int, places: str, uses: Mapping[Value, 
         others = [x for x in uses[op.result] if not is_index(x)]
         return all(x.name == "math.quot" and constant_of(x.operands[1]) == size for x in others)
     if op.name == "tile.reduce":
-        return op["by"] == "add" and all(x.name == "tile.store" and axis not in own_axes(x) for x in uses[op.result])
+        is_added = all(x.name == "tile.store" and axis not in own_axes(x) for x in uses[op.result])
+        return op["by"] == "add" and is_added and _is_masked(op.operands[0], axis)
     if op.name == "tile.valid":
         return all(x.name == "tile.mask" and x["axis"] == axis for x in uses[op.result])
     if op.name == "tile.mask":

@@ -146,6 +146,29 @@ def test_an_output_that_owes_nothing_to_an_operand_needs_no_kernel():
     assert not gradient.kernels and not gradient(*args, np.ones(75))["v"].any()
 
 
+def log_sum(a, b):
+    safe = ct.where((top := ct.maximum(a, b)) == -INF, 0, top)
+    return safe + ct.log(ct.exp(a - safe) + ct.exp(b - safe))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, gain: ct.exp(ct.scan(log_sum, x * gain, S)) + ct.reduce(log_sum, x, S),
+        lambda x, gain: gain * ct.tanh(x / gain),
+        lambda x, gain: 2 ** (x * gain) + ct.expm1(x / gain),
+    ],
+)
+def test_other_functions_of_masked_scores(function):
+    @ct.kernel(x=ct.read(Q, S), gain=ct.read(), y=ct.write(Q, S))
+    def rows(x, gain, y):
+        for block in ct.blocks({Q: 8}):
+            y[block] = function(x[block], gain[...])
+
+    x = np.where(np.arange(12) < 3, -INF, normal(10, 12))
+    assert_matches_differences(rows, x, np.array(0.7), np.empty_like(x))
+
+
 @pytest.mark.torch
 def test_a_sink_of_minus_infinity_gets_nothing_through_the_lse_of_an_empty_row():
     torch = pytest.importorskip("torch")

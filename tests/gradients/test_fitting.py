@@ -7,7 +7,7 @@ import cutile as ct
 from cutile.gradients import derivation
 from cutile.lowering.analysis.ir import find
 from cutile.lowering.pipeline import lower
-from tests.gradients.differences import derived, normal
+from tests.gradients.differences import assert_matches_differences, derived, normal
 from tests.gradients.test_random_gradients import check
 from tests.test_random_kernels import seeds
 
@@ -47,6 +47,16 @@ def test_rows_that_are_independent_are_halved():
 def test_halving_changes_no_random_kernel_s_gradient(seed, monkeypatch):
     monkeypatch.setattr(derivation, "_fitting", lambda derive: derive(1 + seed % 2))
     check(seed, np.asarray)
+
+
+def test_rows_whose_overhang_counts_are_not_halved(monkeypatch):
+    @ct.kernel(x=ct.read(M, N), w=ct.read(N), total=ct.accumulate(N))
+    def padded(x, w, total):
+        for block in ct.blocks({M: 16}):
+            total[block] += (x[block].pad(1) * w[block]).sum(M)
+
+    monkeypatch.setattr(derivation, "_fitting", lambda derive: derive(1))
+    assert_matches_differences(padded, normal(20, 5), normal(5), np.zeros(5))
 
 
 @pytest.mark.parametrize(
