@@ -128,7 +128,7 @@ def _updating(block: Block, state: Sequence[Value]) -> tuple[Block, Sequence[Val
 def _online_sum(walk: Op, block: Block, state: Sequence[Value], top: int) -> OnlineSum | None:
     old, new = state[top], block.yielded[top]
     behind = ancestry([new])
-    if not any(old in op.operands and op.result in behind for op in block.ops if op.name in ("math.max", "math.min")):
+    if not any(old in op.operands and op.result in behind for op in block.ops if _is_extreme(op)):
         return None
     to_new = Responses(block.ops, {new: SHIFT}, new.tile.axes, exact=True)
     tests = {x: response for x, response in to_new.items() if response.kind in ("empty", "occupied")}
@@ -153,6 +153,12 @@ def _online_sum(walk: Op, block: Block, state: Sequence[Value], top: int) -> Onl
             return None
         sums[place], others = (own, product, decay, terms), others + terms
     return OnlineSum(walk, top, old, new, to_new, sums) if ancestry(others).isdisjoint(decaying) else None
+
+
+def _is_extreme(op: Op) -> bool:
+    """Whether it takes the greater or the less of two values."""
+    test = made_by(op.operands[0], "math.lt", "math.le") if op.name == "math.where" else None
+    return {*test.operands} == {*op.operands[1:]} if test else op.name in ("math.max", "math.min")
 
 
 def ancestry_to(value: Value, ends: Collection[Value]) -> set[Value]:

@@ -112,7 +112,8 @@ class Responses(dict[Value, Response]):
         if op.name == "math.where":
             return self._chosen(op, *found)
         if op.name in ("math.eq", "math.ne", "math.lt", "math.le"):
-            return self._tested(op)
+            is_isnan = op.operands[0] is op.operands[1] and first and first.kind in ("shift", "scale")
+            return None if is_isnan else self._tested(op)
         kinds = {x.kind for x in found if x}
         if kinds not in ({"shift"}, {"scale"}) or not op.result.dtype.is_float:
             return OTHER

@@ -38,6 +38,11 @@ def masked_again(x, keep, top):
     return new, ct.where(keep, ct.exp(x - new), 0), ct.where(new == -INF, 1, ct.exp(top - new))
 
 
+def cleaned(x, keep, top):
+    new = ct.where((most := x.max(S)) > top, most, top)
+    return new, *(ct.where(ct.isnan(y), 0, y) for y in (ct.exp(x - new), ct.exp(top - new)))
+
+
 def floored(x, keep, top):
     new = ct.maximum(top, x.max(S))
     return new, ct.exp(x - new), ct.exp(top - new)
@@ -49,6 +54,7 @@ WEIGHTS = {
     "finite": (-INF, functools.partial(shifted, test=ct.isfinite)),
     "mended": (-INF, mended),
     "masked again": (-INF, masked_again),
+    "cleaned": (-INF, cleaned),
     "floored": (-1e30, floored),
     "no maximum": (0, lambda x, keep, top: (top, ct.exp(x), 1)),
     "sigmoid": (0, lambda x, keep, top: (top, ct.sigmoid(x), 1)),
@@ -127,6 +133,7 @@ def test_compiled(mask, weights, ending, walks, has_lse):
     [
         ("added", "shifted", "zero", "stopped"),
         ("scaled after", "mended", "floor", "stopped"),
+        ("added", "cleaned", "one", "whole"),
         ("chosen", "finite", "one", "stopped"),
         ("chosen", "masked again", "epsilon", "whole"),
         ("loaded", "floored", "reciprocal", "in two"),
