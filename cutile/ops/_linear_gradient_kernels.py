@@ -103,6 +103,7 @@ class _Adjoint(Decays):
         self.d_so_far = d_gaps.sum(U) - d_gaps.sum(T).rename({U: T})
 
     def of_queries(self, state: ct.Tile) -> ct.Tile:
+        self.d_whole = ct.exp(self.whole) * (state * self.d_state).sum(N).sum(P)  # here, where few tiles are live
         d_q = ct.dot(self.d_out, state, over=P) * (ct.exp(self.so_far) * self.scale)
         self.d_so_far += (d_q * self.q).sum(N)
         return d_q + ct.dot(self.d_scores, self.earlier_k, over=U)
@@ -119,9 +120,8 @@ class _Adjoint(Decays):
         d_k += ct.dot(self.d_overlaps, self.earlier_k, over=U)
         return d_k + ct.dot(_turned(self.d_overlaps), self.earlier_k, over=U)
 
-    def of_decays(self, state: ct.Tile) -> ct.Tile:
-        d_whole = ct.exp(self.whole) * (state * self.d_state).sum(N).sum(P)
-        return self.d_so_far.cumsum(T, reverse=True) + (self.d_until_end.cumsum(T) - self.d_until_end) + d_whole
+    def of_decays(self) -> ct.Tile:
+        return self.d_so_far.cumsum(T, reverse=True) + (self.d_until_end.cumsum(T) - self.d_until_end) + self.d_whole
 
     def of_state(self) -> ct.Tile:
         d_state, since_start = self.d_state * ct.exp(self.whole), ct.exp(self.so_far)
@@ -164,7 +164,7 @@ def unwind(
                 chunk.of_pairs(residuals[step])
                 d_q[own] = chunk.of_queries(state)
                 d_k[own] = chunk.of_keys(state, residuals[step])
-                d_g[own] = chunk.of_decays(state)
+                d_g[own] = chunk.of_decays()
                 if d_beta:
                     d_beta[own] = chunk.d_rates
             d_state = chunk.of_state()

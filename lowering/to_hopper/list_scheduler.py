@@ -109,10 +109,15 @@ def schedule(graph: Graph, budget: int) -> list[Op]:
 
 
 def _most_frugal(graph: Graph, budget: int) -> ListScheduler:
-    """A product that fits when it is issued may crowd the work that runs under it, so less budget may do better."""
+    """A product that fits when it is issued may crowd the work that runs under it, so less budget may do better.
+
+    So may the order in which the products were written.
+    """
     tried: list[ListScheduler] = []
-    for less in (1, 2, 3):
+    for less, as_written in ((1, False), (2, False), (3, True)):
         tried.append(ListScheduler(graph, budget - less * SPARE_REGISTERS, frugal=True))
+        for mma in graph.waits if as_written else ():
+            tried[-1].reach(mma)
         tried[-1].finish()
         if tried[-1].peak <= budget:
             break
