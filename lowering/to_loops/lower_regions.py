@@ -21,13 +21,15 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value
 from cutile.grammar.types import SIZE_CLASSES, Projection, TensorType, ValueType, binds
 from cutile.lowering.analysis.index_widths import Sum, Widths
-from cutile.lowering.analysis.integers import affine_form, reaches_edge
+from cutile.lowering.analysis.integers import affine_form, multiple_of, reaches_edge
 from cutile.lowering.analysis.ir import constant_of, made_by
 from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.rewrite import Index, Rewriter, digits, product
 from cutile.lowering.to_loops.block_level import block_level
 from cutile.lowering.to_loops.narrow_indices import FAR_OUTSIDE, project, tamed
 from cutile.lowering.to_loops.windows import Region, Window, clipped, named
+
+_MOST_GRAIN = 2**16  # only a power of two still divides a bound that has wrapped
 
 
 def lower_regions(kernel: Op) -> Op:
@@ -149,7 +151,9 @@ class _Windows:
         longest = _least(old.longest, None if stop is None else max(stop - max(first or 0, 0), 0))
         even = first is None and not affine_form(op.operands[2]).plus(affine_form(op.operands[1]), -1).terms
         limit = clipped(op.operands[2], start, end)
-        new = Window(start, limit, old.size, steps=old.steps, longest=longest, even=even)
+        multiples = (multiple_of(x, self.b.axes) for x in (old.start.value, *op.operands[1:]))
+        grain = math.gcd(_MOST_GRAIN, *multiples)
+        new = Window(start, limit, old.size, steps=old.steps, longest=longest, even=even, grain=grain, outer=end)
         self.regions[op.result] = self.regions[op.operands[0]] | {op["axis"]: new}
 
     def route(self, op: Op) -> None:

@@ -23,6 +23,8 @@ class Window:
     steps: tuple[Value, ...] = ()  # the counters of the walks whose steps it lies in
     longest: int | None = None  # that constant bounds let it be
     even: bool = False  # whether its bounds are a constant apart, before they are clipped
+    grain: int = 1  # a tile whose size divides this is cut short by nothing but the `outer` limit
+    outer: Index | None = None
 
     @property
     def full(self) -> bool:
@@ -42,6 +44,7 @@ class Window:
         position = position.builder.index(position.builder.cast(position.value, self.start.value.dtype))
         overruns = self.tiled and self.size is not None and self.size % size != 0
         limit = self.start + self.length() if overruns else self.limit
+        limit = self.outer if self.outer and self.grain % size == 0 else limit
         multiple = size if self.multiple % size == 0 else 1
         return Window(self.start + position * size, limit, size, True, multiple, self.steps)
 

@@ -380,6 +380,27 @@ def test_tma_stores_nothing_of_a_product_whose_layer_is_outside(backend):
     np.testing.assert_array_equal(backend.numpy(arrays[3]), [0 * a, a.astype(float) @ b.astype(float), 0 * a])
 
 
+@pytest.mark.parametrize("grain", [128, 64, 32])
+def test_bounds_at_whole_steps_cut_no_step_short(backend, grain):
+    @ct.kernel(a=ct.read(M, K), b=ct.read(K, N), starts=ct.read(S), stops=ct.read(S), c=ct.write(S, M, N))
+    def stretches(a, b, starts, stops, c):
+        for block in ct.blocks({S: 1}):
+            acc = ct.zeros(block.shape(M, N), ct.float32)
+            for step in block.walk({K: 64}, start=starts[block] * grain, stop=stops[block] * grain):
+                acc += ct.dot(a[step], b[step], over=K)
+            c[block] = acc
+
+    a, b = (np.random.default_rng(0).integers(-3, 3, shape).astype(bfloat16) for shape in [(64, 200), (200, 64)])
+    starts, stops = np.int32([[0, -1, 1, 2, 1, 9], [1, 2, 9, 1, 4, 11]])
+    arrays = [a, b, starts, stops, np.zeros((6, 64, 64), np.float32)]
+    sources = find(lower(stretches.bind(*arrays)[0], "buffers"), "stage.source")
+    assert {"limits" in source.attributes for source in sources} == {grain < 64}
+    assert_exact(stretches, *arrays)
+    stretches(*(arrays := [*map(backend.array, arrays)]))
+    within = (starts[:, None] * grain <= np.arange(200)) & (np.arange(200) < stops[:, None] * grain)
+    np.testing.assert_array_equal(backend.numpy(arrays[4]), (a.astype(float) * within[:, None]) @ b.astype(float))
+
+
 def assert_exact(kernel, *arrays):
     assert set(kernel.check(*arrays).errors.values()) == {0}
 
