@@ -247,9 +247,9 @@ class _Scheduler:
 
 
 def _refreshing(ops: list[Op]) -> list[Op]:
-    """Saves the registers of addresses by working them out again at the last wait or, in a long step, at each."""
+    """Saves the registers of addresses by working them out again at the first wait or, in a long step, at each."""
     waits = [op for op in ops if op.name == "stage.wait"]
-    for wait in waits if is_long(ops) else waits[-1:]:
+    for wait in waits if is_long(ops) else waits[:1]:
         ops.insert(ops.index(wait), Op("hopper.refresh", location=wait.location))
     return ops
 
