@@ -182,7 +182,7 @@ class Bounds:
     ) -> Iterator[tuple[str, int, Index]]:
         """The axis, the side and the value of each bound that the inequalities give a walk from a block's tile.
 
-        A start is rounded down to a whole step, so that loads stay aligned. The masks cover what that adds.
+        Each is rounded outwards to a whole step, so that loads stay aligned and whole. The masks cover what that adds.
         """
         for signs, rest, rounded in self.inequalities:
             varies = {axis for x in rest.terms if isinstance(x, Value) for axis in self.steps.varying(x)}
@@ -201,7 +201,8 @@ class Bounds:
                 bound = bound.max(0).ceil_divide(size := self.steps.sizes[own]) * size
             is_aligned = not self.following and rest == Form()
             is_aligned &= all(signs[x] < 0 and blocked[x] % walked[own] == 0 for x in others)
-            yield own, side, bound if side or is_aligned else bound.max(0) // walked[own] * walked[own]
+            bound = bound.widened() + (walked[own] - 1) if side else bound
+            yield own, side, bound if is_aligned and not side else bound.max(0) // walked[own] * walked[own]
 
 
 def sums_along(op: Op, axis: str) -> bool:

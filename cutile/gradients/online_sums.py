@@ -73,18 +73,20 @@ class OnlineSum:
         maxima = [x.source for x in ancestry_to(self.new, [self.old]) if made_by(x, "tile.reduce")]
         scores = [op.operands[0] for op in maxima if op and op["by"] == "max"]
         scores = [maker(x).operands[0] if made_by(x, "tile.mask") else x for x in scores]
-        if (mask := mask_of(weights, 0)) and any(_keeps_finite(mask[0], x) for x in scores):
+        if (mask := mask_of(weights, 0)) and any(_keeps_finite(*mask, x) for x in scores):
             weights = mask[1]
         between = ancestry_to(weights, [self.new, *scores]) - {self.new, *scores}
         is_pointwise = all(not is_tile(x.type) or (x.source and x.source.name.startswith("math.")) for x in between)
         return len(scores) == 1 and is_pointwise and made_by(weights, *EXPONENTIALS) is not None
 
 
-def _keeps_finite(guard: Guard, scores: Value) -> bool:
-    """Whether it fails only where some scores are -inf."""
+def _keeps_finite(guard: Guard, weights: Value, scores: Value) -> bool:
+    """Whether a guard on some weights fails only where their scores are -inf."""
     op, mask = made_by(guard.test, "math.ne" if guard.outcome else "math.eq"), mask_of(scores, -math.inf)
     is_tested = op is not None and op.operands[0] is scores and constant_of(op.operands[1]) == -math.inf
-    return is_tested or (mask is not None and mask[0] == guard)
+    same = made_by(guard.test, "math.eq" if guard.outcome else "math.ne")
+    is_number = same is not None and same.operands[0] is same.operands[1] is weights
+    return is_tested or is_number or (mask is not None and mask[0] == guard)
 
 
 def _bare(term: Value) -> Value | None:

@@ -169,17 +169,26 @@ class Responses(dict[Value, Response]):
                 return True
         return value in self.totals
 
-    def _tested(self, op: Op) -> Response:
+    def _has_maximum(self, value: Value) -> bool:
+        """Whether it is infinite only if the maximum is, unlike a score from which that has been taken."""
+        op = made_by(value, "math.add", "math.sub", "math.mul", "math.div", "math.max", "math.neg", *_LINEAR)
+        if op is None or value in self.seeds:
+            return value in self.seeds
+        is_sum = op.name in ("math.add", "math.sub")
+        return all(self._has_maximum(x) if x in self else not is_sum or constant_of(x) is not None for x in op.operands)
+
+    def _tested(self, op: Op) -> Response | None:
+        """No shift changes whether a value is infinite. If that value is the maximum, the test is of an empty row."""
         is_first = op.operands[0] in self
         x, number = op.operands[not is_first], constant_of(op.operands[is_first])
         if (size := made_by(x, "math.abs")) and self[size.operands[0]].kind == "shift" and number == math.inf:
-            is_less = op.name == "math.lt" and is_first  # as in `isinf` and `isfinite`
-            return Response("empty") if op.name == "math.eq" else Response("occupied") if is_less else OTHER
-        is_least = number is not None and (
-            number <= LEAST if self[x].kind == "shift" else number == 0 and self._has_total(x)
-        )
+            x, is_first, number = size.operands[0], not is_first, -math.inf  # as in `isinf` and `isfinite`
+        is_shift = self[x].kind == "shift"
+        is_least = number is not None and (number <= LEAST if is_shift else number == 0 and self._has_total(x))
         if not is_least or (op.name in ("math.lt", "math.le") and is_first != (op.name == "math.le")):
             return OTHER
+        if is_shift and not self._has_maximum(x):
+            return None
         return Response("empty" if op.name in ("math.eq", "math.le") else "occupied")
 
     def _chosen(self, op: Op, test: Response | None, *arms: Response | None) -> Response | None:

@@ -163,6 +163,9 @@ def log_sum(a, b):
     [
         lambda x, gain: ct.exp(ct.scan(log_sum, x * gain, S)) + ct.reduce(log_sum, x, S),
         lambda x, gain: gain * ct.tanh(x / gain),
+        lambda x, gain: (p := ct.where(ct.isinf(z := x - x.max(S)), 0.05, ct.exp(z))) / p.sum(S),
+        lambda x, gain: ct.where((z := x - x.max(S)) == -INF, -3, z) - ct.log(ct.exp(z).sum(S)),
+        lambda x, gain: ct.where((z := x.take(S, 0) - x.max(S)) == -INF, 3, z) - ct.log(ct.exp(x - x.max(S)).sum(S)),
         lambda x, gain: 2 ** (x * gain) + ct.expm1(x / gain),
     ],
 )
