@@ -110,6 +110,7 @@ SCHEDULES = [
     scheduled(_CUBE, kernels.matmul, _NARROW, pingpong=True),
     scheduled(_CUBE, kernels.matmul, _NARROW, coarsen={"N": 2}),
     scheduled(_CUBE, kernels.matmul, _NARROW, warpgroups=1),
+    scheduled(_CUBE, kernels.matmul, _NARROW, rings=False),
     *(scheduled(_LONG, kernels.matmul, _NARROW, split=split) for split in (4, "fill", "stream")),
     scheduled(_LONG, kernels.added_matmul, _NARROW, split=8, atomic=True),
     scheduled(product(512, 512, 512), kernels.matmul, sequential=["block"]),

@@ -62,7 +62,9 @@ class Bounds:
             for bound in self._bounds_of(op):
                 if all(map(steps.of, bound.values)):
                     self.fixed.append(bound)
-                elif not self._is_implied(bound):
+                    continue
+                self.fixed += self._last_stop(bound)
+                if not self._is_implied(bound):
                     self.free &= self._follow(bound)
 
     def _bounds_of(self, op: Op) -> Iterator[Bound]:
@@ -119,16 +121,33 @@ class Bounds:
                 return True
         return False
 
+    def _leader(self, bound: Bound) -> str | None:
+        """The axis of the blocks that a bound moves with, if there is only one, and it is not in runs."""
+        nest, moving = self.steps.nest, {x for x in bound.values if not self.steps.of(x)}
+        axes = (axis for axis in nest["tiles"] if axis != nest.get("runs"))
+        return next((x for x in axes if moving <= {self._own("tile.start", x), self._own("tile.valid", x)}), None)
+
+    def _last_stop(self, bound: Bound) -> list[Bound]:
+        """That of the last block, if it is `block.end` and so much more. No block reads what lies past it."""
+        if not bound.side or (axis := self._leader(bound)) is None:
+            return []
+        slope, count, rest = self.parts_of(bound, axis)
+        last = rest.plus(self._extent(axis))
+        return (
+            [bound._replace(form=last)] if slope == count == 1 and not last.at_least(self._extent(bound.axis)) else []
+        )
+
+    def _extent(self, axis: str) -> Form:
+        return Form(0, {axis: 1}) if (fixed := self.steps.axes[axis].extent) is None else Form(fixed)
+
     def _follow(self, bound: Bound) -> bool:
         """Whether a bound moves in step with one axis of the blocks, and each sum has a tile to mask for it."""
-        steps, outwards = self.steps, 2 * bound.side - 1
-        axis = next((maker(x)["axis"] for x in bound.values if made_by(x, "tile.start") and not steps.of(x)), "")
-        if axis not in steps.nest["tiles"] or axis == steps.nest.get("runs") or bound.axis not in steps.tiled:
+        steps, outwards, axis = self.steps, 2 * bound.side - 1, self._leader(bound)
+        if axis is None or bound.axis not in steps.tiled:
             return False
         slope, count, rest = self.parts_of(bound, axis)
         sums = [x.source for x in steps.closure(self.terms) if x.source and sums_along(x.source, bound.axis)]
-        is_plain = abs(slope) == 1 and all(map(steps.of, bound._replace(form=rest).values))
-        if not is_plain or not all(any(axis in x.tile.axes for x in op.operands) for op in sums):
+        if abs(slope) != 1 or not all(any(axis in x.tile.axes for x in op.operands) for op in sums):
             return False
         farthest = max(outwards * count, outwards * count * steps.sizes[axis]) - bound.side
         signs = {bound.axis: -outwards, axis: outwards * slope}

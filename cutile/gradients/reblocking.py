@@ -21,7 +21,7 @@ from cutile.gradients.independence import Steps
 from cutile.gradients.rules import product_dtype
 from cutile.gradients.space import Space
 from cutile.grammar.dialects import DECLARATIONS
-from cutile.grammar.dtypes import I32, I64, DType
+from cutile.grammar.dtypes import F64, I32, I64, DType
 from cutile.grammar.nodes import Op, Value
 from cutile.grammar.types import Projection, TensorType, ValueType
 from cutile.lowering.analysis.integers import Form
@@ -30,7 +30,7 @@ from cutile.lowering.analysis.uses import ancestry
 from cutile.lowering.rewrite import Index, Replacement
 
 _FEW = 16  # a tile that has fewer places along an axis keeps them
-_MOST_ADDED = 2**22
+_MOST_ADDED, _FAR = 2**22, 2**61
 _MOST_HELD = 256  # columns of gradients, beside a step of 64
 
 
@@ -276,13 +276,18 @@ class _Reblocker:
         return self.value_of(form, block)
 
     def value_of(self, form: Form, block: Value) -> Index:
-        """In 64 bits, unless it is a number that can be added to any index."""
+        """In 64 bits, unless it is a number that can be added to any index. It saturates, with room to add some."""
         b, values = self.b, [x for x in form.terms if isinstance(x, Value)]
         is_small = not form.terms and abs(form.constant) < _MOST_ADDED
-        copies, total = self.copied(values, block), b.index(b.constant(form.constant, I32 if is_small else I64))
+        copies, wrapped = self.copied(values, block), (form.constant + 2**63) % 2**64 - 2**63
+        total, rough = b.index(b.constant(wrapped, I32 if is_small else I64)), b.constant(form.constant, F64)
         for term, factor in form.terms.items():
-            total += (b.extent(term) if isinstance(term, str) else b.index(copies[term])).widened() * factor
-        return total
+            part = b.extent(term) if isinstance(term, str) else b.index(copies[term])
+            total, rough = total + part.widened() * factor, b.math("fma", b.cast(part.value, F64), factor, rough)
+        if abs(form.constant) < _FAR and all(x.dtype.size <= 4 for x in values):
+            return total
+        far = b.index(b.math("lt", rough, 0)).where(b.constant(-_FAR, I64), _FAR)
+        return b.index(b.math("lt", b.math("abs", rough), _FAR)).where(total, far)
 
     def copied(self, values: Sequence[Value], region: Value, masks: Sequence[tuple[str, Value]] = ()) -> Copies:
         """Computes some values of the kernel for a tile of the new nest. Sums along the axes of `masks` heed them."""

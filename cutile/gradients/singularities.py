@@ -19,6 +19,7 @@ from cutile.lowering.analysis.uses import reachable
 
 _LOGARITHMS = ("math.log", "math.log2", "math.log10")
 _POLES = {"math.div": 1} | dict.fromkeys((*_LOGARITHMS, "math.sqrt", "math.rsqrt", "math.cbrt", "math.pow"), 0)
+_POWERS = ("math.rsqrt", "math.pow")
 _BOUNDED_BELOW = (*EXPONENTIALS, "math.expm1", "math.tanh", "math.erf", "math.erfc", "math.atan")
 _SATURATING = (*_BOUNDED_BELOW, "math.pow")  # so that a score of -inf is a fair input, as their last operand
 _FINITE = (*_BOUNDED_BELOW, "tile.dot", "tile.load")
@@ -46,6 +47,9 @@ def singularities(nest: Op, steep: Iterable[Value] = ()) -> Singularities:
     loaded = reachable((x for x in exponents if made_by(x, "tile.load")), onward) & exponents
     infinite = reachable(filter(_may_be_infinite, results), onward) | loaded
     poles = [op for op in find(nest, *_POLES) if not op.get("guarded") and _nears_pole(op, vanishing)]
+    reciprocals = [op.result for op in poles if op.name in _POWERS or op.operands[0] not in vanishing]
+    huge = reachable(reciprocals, lambda x: [y for y in later[x] if _keeps_huge(y)])
+    poles += [op for op in find(nest, "math.mul") if op.result in huge]
     starts = [*steep, *(x for op in poles for x in op.operands)]
     return Singularities(vanishing, infinite, reachable(starts, _unless(dependences(nest)[0], _absorbs)))
 
@@ -76,6 +80,11 @@ def _keeps_infinite(result: Value, operand: Value) -> bool:
     """A factor that is broadcast is taken for a scale, not a score."""
     is_scale = made_by(result, "math.mul", "math.div") and operand.tile.count < result.tile.count
     return not (is_scale or _is_finite(result))
+
+
+def _keeps_huge(result: Value) -> bool:
+    op = made_by(result, "math.mul", "math.neg", "math.cast", "math.where", "tile.broadcast")
+    return op is not None and "follows" not in op.attributes
 
 
 def _nears_pole(op: Op, vanishing: set[Value]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -11,19 +10,17 @@ import cutile as ct
 from cutile.common.invariance import mode
 from cutile.lowering.cost.search import fastest
 from cutile.ops._checks import FLOATS, require_all, require_count, require_dtype, shapes_of
+from cutile.ops._conv_windows import B, C, G, H, N, R, S, Tile, W, windows_of
 from cutile.ops._library import library_op
 from cutile.ops._plans import Plan, Planner, new_array, specialise, work_of
 from cutile.ops._views import split
 from cutile.runtime.arrays.memory import ArrayInfo
 from cutile.runtime.launch.occupancy import processors
 
-B, H, W, G, N, R, S, C = ct.axes("B H W G N R S C")
 PIXELS, PLACES, TAPS = ct.fuse(B, H, W), ct.fuse(H, W), ct.fuse(R, S, C)
 
-Tile = tuple[int, int, int]
 Pair = int | tuple[int, int]
 
-_LARGEST_OPTION = 2**20
 _FEW_CHANNELS = 16
 _NARROW_GROUP = 16  # its inputs times its outputs
 _TILES = [(128, 256), (256, 128), (128, 128), (256, 64), (128, 64), (64, 64)]
@@ -86,34 +83,6 @@ def choose(
             ]
     (tile, by_image), schedule = fastest(options, processors(x.device))
     return tile, by_image, schedule
-
-
-def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
-    parts = value if isinstance(value, tuple) and len(value) == 2 else (value, value)
-    if not all(isinstance(part, numbers.Integral) and least <= int(part) <= _LARGEST_OPTION for part in parts):
-        raise ct.TileError(
-            f"{name} is {value!r}", f"pass a whole number from {least} to {_LARGEST_OPTION}, or a tuple of two"
-        )
-    return int(parts[0]), int(parts[1])
-
-
-def windows_of(x: ArrayInfo, w: ArrayInfo, stride: Any, padding: Any, dilation: Any) -> tuple[list[Any], list[int]]:
-    """The projections of the image's height and width, and the result's."""
-    strides, gaps = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
-    reaches = [gap * (taps - 1) for gap, taps in zip(gaps, w.shape[1:], strict=False)]
-    if not isinstance(padding, str):
-        pads = [2 * pad for pad in _pair("padding", padding, 0)]
-    elif padding == "valid" or (padding == "same" and strides == (1, 1)):
-        pads = reaches if padding == "same" else [0, 0]
-    else:
-        message = f"padding is {padding!r} and stride is {stride!r}"
-        raise ct.TileError(message, 'pass numbers, "valid", or with a stride of 1 "same"')
-    slacks = [length + pad - reach - 1 for length, pad, reach in zip(x.shape[1:], pads, reaches, strict=False)]
-    if min(slacks) < 0:
-        raise ct.TileError(f"{shapes_of(x=x, w=w)}, so the filter is larger than the padded image", "add padding")
-    terms = zip((H, W), (R, S), strides, gaps, pads, strict=True)
-    windows = [step * place + gap * tap - pad // 2 for place, tap, step, gap, pad in terms]
-    return windows, [slack // step + 1 for slack, step in zip(slacks, strides, strict=True)]
 
 
 def _check_arrays(x: ArrayInfo, w: ArrayInfo, bias: ArrayInfo | None, groups: int) -> None:

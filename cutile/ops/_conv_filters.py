@@ -12,7 +12,7 @@ from typing import Any
 import cutile as ct
 from cutile.lowering.cost.search import fastest, schedules
 from cutile.lowering.target import rounded_up
-from cutile.ops._conv import B, C, G, H, N, R, S, Tile, W, windows_of
+from cutile.ops._conv_windows import B, C, G, H, N, R, S, Tile, W, windows_of
 from cutile.ops._plans import Plan, Planner, new_array, specialise, work_of
 from cutile.ops._views import split
 from cutile.runtime.arrays.memory import ArrayInfo

@@ -1,6 +1,7 @@
 """A sum whose bounds follow its block's tile is blocked afresh, and adds up the same terms."""
 
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -55,3 +56,26 @@ def test_a_mask_and_a_start_that_is_not_aligned():
 @pytest.mark.parametrize("seed", seeds(1, 12))
 def test_compiled(seed):
     check(seed, ct.to_device)
+
+
+@ct.kernel(q=ct.read(Q, D), k=ct.read(S, D), out=ct.write(Q, D))
+def windowed(q, k, out, left, right, *, stops):
+    for block in ct.blocks({Q: 16}):
+        acc = ct.zeros(block.shape(Q, D), ct.float64)
+        for step in block.walk({S: 16}, stop=block.end(Q) if stops else None):
+            seen = (step.index(Q) - step.index(S) < left) & (step.index(S) - right <= step.index(Q))
+            acc += ct.dot(ct.where(seen, ct.dot(q[step], k[step], over=D), 0), k[step], over=S)
+        out[block] = acc
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_window_as_wide_as_an_integer_can_be(deterministic, backend):
+    args = normal(40, 4), normal(50, 4), np.empty((40, 4)), sys.maxsize, sys.maxsize
+    assert_matches_differences(windowed, *args, stops=False, deterministic=deterministic, array=backend.array)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_nan_past_the_last_block_s_stop_reaches_no_gradient(deterministic):
+    k = np.where(np.arange(100)[:, None] < 40, normal(100, 4), np.nan)
+    args = normal(40, 4), k, np.empty((40, 4)), 25, 0
+    assert_matches_differences(windowed, *args, stops=True, deterministic=deterministic)

@@ -443,7 +443,8 @@ def test_attention_s_backward_pass_is_five_products_that_skip_what_is_masked():
     gradient = attention.gradient(q, q, q, q.copy(), 0.1)
     _, main, _ = gradient
     assert blocks(gradient) == [("BHQ", []), ("BHS", ["d_q_sum"]), ("element", [])]
-    assert len(find(main.ir, "tile.dot")) == 5 and len(find(main.ir, "tile.range")) == 1
+    first = find(main.ir, "tile.walk")[0].operands[0].source.operands[1].source
+    assert len(find(main.ir, "tile.dot")) == 5 and (first.name, first["axis"]) == ("tile.start", "S")
     assert gradient.saved == ("saved_top", "saved_total")
 
 

@@ -66,6 +66,7 @@ ENDINGS = {
     "zero": lambda acc, total: ct.where(total == 0, 0, acc / total),
     "reciprocal": lambda acc, total: acc * ct.where(total > 0, 1 / total, 0),
     "floor": lambda acc, total: acc / ct.maximum(total, 1e-30),
+    "floored reciprocal": lambda acc, total: acc * (1 / ct.maximum(total, 1e-30)),
     "epsilon": lambda acc, total: acc / (total + 1e-6),
 }
 WALKS = {
@@ -151,6 +152,10 @@ def test_an_output_that_owes_nothing_to_an_operand_needs_no_kernel():
     constants = {"mask": "chosen", "weights": "shifted", "ending": "one", "walks": "whole"}
     gradient = attend.gradient(*args, wrt=["v"], of=["lse"], **constants)
     assert not gradient.kernels and not gradient(*args, np.ones(75))["v"].any()
+
+
+def test_float16_values_beside_a_huge_reciprocal():
+    check(np.asarray, False, mask="chosen", weights="sigmoid", ending="floored reciprocal", walks="whole")
 
 
 def log_sum(a, b):

@@ -96,7 +96,7 @@ def test_an_edit_that_breaks_a_dump_is_an_error_of_the_file(step, old, new, mess
 
 
 def test_an_edit_that_cannot_be_compiled_is_an_error_of_the_file():
-    text = dumps(ct.parse(MATMUL.read_text()).ir)["eliminate_masks"].replace("N: 256", "N: 1024")
+    text = dumps(ct.parse(MATMUL.read_text()).ir)["eliminate_masks"].replace("bf16", "f64").replace("f32", "f64")
     with pytest.raises(ct.TileError, match="cannot be compiled"):
         ct.parse(text).compile()
 
