@@ -53,6 +53,7 @@ class Bounds:
     def __init__(self, steps: Steps, terms: Iterable[Value]) -> None:
         self.steps, self.fixed, self.free = steps, list[Bound](), True
         self.following: list[tuple[Bound, str]] = []
+        self.last: list[Bound] = []  # the stops past which no block reads
         self.terms = terms = list(terms)
         shared = set.intersection(*map(support, terms))
         in_order = [op.result for op in find(steps.nest, "math.lt", "math.le")]
@@ -63,7 +64,7 @@ class Bounds:
                 if all(map(steps.of, bound.values)):
                     self.fixed.append(bound)
                     continue
-                self.fixed += self._last_stop(bound)
+                self.last += self._last_stop(bound)
                 if not self._is_implied(bound):
                     self.free &= self._follow(bound)
 

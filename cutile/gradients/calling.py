@@ -44,7 +44,7 @@ class Gradient:
         for name in (name for name in of or () if name in self._derivation.refusals):
             raise self._derivation.refusals[name]
         self.of = tuple(x.name for x in self._derivation.outputs if of is None or x.name in of)
-        self._passes: dict[tuple[tuple[str, ...], bool], tuple[Backward, dict[str, Launcher]]] = {}
+        self._passes: dict[tuple[tuple[str, ...], bool, bool], tuple[Backward, dict[str, Launcher]]] = {}
         self._fitted: dict[Launcher, Launcher] = {}
         backward, self._derived = self._pass(self.of, deterministic)
         self.kernels, self.reads = dict(self._derived), backward.reads
@@ -53,14 +53,16 @@ class Gradient:
         self.forward = module(self._forward)
         self.updated = [x.name for x in self._derivation.space.mutable]
 
-    def _pass(self, of: tuple[str, ...], deterministic: bool) -> tuple[Backward, dict[str, Launcher]]:
-        if (of, deterministic) not in self._passes:
-            backward = self._derivation.backward(of, deterministic)
+    def _pass(
+        self, of: tuple[str, ...], deterministic: bool, assuming: bool = True
+    ) -> tuple[Backward, dict[str, Launcher]]:
+        if (key := (of, deterministic, assuming)) not in self._passes:
+            backward = self._derivation.backward(*key)
             modules = {str(x.symbol): self._module(x) for x in backward.kernels}
             products = [x for x in backward.kernels if x.symbol in backward.reblocked and Fitted.suits(x)]
             self._fitted |= {modules[str(x.symbol)]: Fitted(modules[str(x.symbol)], self._module) for x in products}
-            self._passes[of, deterministic] = backward, modules
-        return self._passes[of, deterministic]
+            self._passes[key] = backward, modules
+        return self._passes[key]
 
     def serving(self, ir: Op, wrt: Collection[str]) -> Gradient:
         """Itself, if it is the gradient that a call needs."""
@@ -137,7 +139,9 @@ class Gradient:
                 x: filled(empty_like(sample, infos[x].shape, infos[x].dtype), 0) for x in self.of if x not in given
             }
         else:
-            backward, kernels = self._pass(tuple(x for x in self.of if x in given), deterministic)
+            backward, kernels = self._pass(of := tuple(x for x in self.of if x in given), deterministic)
+            if not backward.suits(extents):
+                backward, kernels = self._pass(of, deterministic, assuming=False)
         space, names = backward.space, self._derivation.names
         arrays = {**values, **{names[name]: array for name, array in given.items()}}
         sizes: dict[Any, Any] = {**extents, **{("scalar", name): x for name, x in values.items() if name not in infos}}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -59,6 +59,10 @@ class Backward:
     arrays: dict[str, Like] = field(default_factory=dict)
     results: dict[str, str] = field(default_factory=dict)
 
+    def suits(self, extents: Mapping[str, int]) -> bool:
+        forms = self.space.assumed or ()
+        return all(x.constant + sum(n * extents[str(axis)] for axis, n in x.terms.items()) >= 0 for x in forms)
+
     @property
     def reads(self) -> set[str]:
         return {x.name for kernel in self.kernels for x in kernel.body.arguments}
@@ -88,10 +92,10 @@ class Derivation:
     def forward(self, saved: Collection[str]) -> Op:
         return saving_forward(self.space, {x: tape for x, tape in self.tapes.items() if tape.tensor.name in saved})
 
-    def backward(self, of: Collection[str], deterministic: bool) -> Backward:
-        """Given the gradients of the outputs in `of`."""
+    def backward(self, of: Collection[str], deterministic: bool, assuming: bool) -> Backward:
+        """Given the gradients of the outputs in `of`. If it is `assuming`, it may be only for some extents."""
         outputs = [x for x in self.outputs if x.name in of]
-        return _fitting(lambda halvings: _Deriver(self, outputs, deterministic).derive(halvings))
+        return _fitting(lambda halvings: _Deriver(self, outputs, deterministic, assuming).derive(halvings))
 
 
 def _fitting(derive: Callable[[int], Backward]) -> Backward:
@@ -114,10 +118,11 @@ def _tiles(backward: Backward) -> list[dict[str, int]]:
 
 
 class _Deriver:
-    def __init__(self, derivation: Derivation, outputs: list[Value], deterministic: bool) -> None:
+    def __init__(self, derivation: Derivation, outputs: list[Value], deterministic: bool, assuming: bool) -> None:
         self.nest, self.sources, self.names = derivation.nest, derivation.sources, derivation.names
         self.outputs, self.deterministic = outputs, deterministic
         self.space = derivation.space.fork()
+        self.space.assumed = [] if assuming else None
         self.made = Backward(self.space)
         self.nests: dict[str, Op] = {}  # by the end of the kernel's name
         self.targets: dict[Value, Value] = {}  # the tensor that each input's gradient is added to

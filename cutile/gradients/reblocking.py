@@ -197,6 +197,7 @@ class _Reblocker:
         }
         self.retyped = {x: Value(self.divided(x.tensor), x.name) for x in group.tensors}
         self.counts: dict[str, Value] = {}
+        self.read: list[tuple[str, Value]] = []  # how much of the block's tile the kernel ever loads, by axis
 
     def choose_runs(self) -> None:
         """Blocks that take an axis in runs keep to the runs. The rest of the kernel's own must not go missing."""
@@ -261,6 +262,7 @@ class _Reblocker:
             else:
                 block = narrowed
             tests.append(b.index(b.valid(narrowed, axis)) > 0)
+        found += self.last_stops(block, blocked)
         found += bounds.from_masks(b, block, blocked, walked, lambda form: self.value_of(form, block))
         for axis in walked:
             start, stop = _tightest(found, axis)
@@ -269,11 +271,25 @@ class _Reblocker:
             block = b.narrowed(block, axis, start, stop)
         return block
 
+    def last_stops(self, block: Value, blocked: Mapping[str, int]) -> Iterator[tuple[str, int, Index]]:
+        """Keeps out what the kernel never loads, which may be NaN. That takes registers, and few calls have any."""
+        b, space = self.b, self.b.space
+        for bound in self.taken.bounds.last:
+            if not bound.values and space.assumed is not None:
+                space.assumed.append(bound.form.plus(Form(0, {bound.axis: 1}), -1))
+            elif all(self.steps.varying(x) <= blocked.keys() for x in bound.values):
+                yield bound.axis, bound.side, (stop := self.bound_of(bound.form, block))
+                if blocked.get(bound.axis, 1) > 1:
+                    count = b.valid(b.narrowed(block, bound.axis, None, stop), bound.axis)
+                    self.read.append((bound.axis, count))
+
     def bound_of(self, form: Form, block: Value) -> Index:
         value = next(iter(form.terms), None)
-        if isinstance(value, Value) and form == Form(0, {value: 1}):
-            return self.b.index(self.copied([value], block)[value]).signed()
-        return self.value_of(form, block)
+        if value is None or form != Form(0, {value: 1}):
+            return self.value_of(form, block)
+        if isinstance(value, str):
+            return self.b.extent(value)
+        return self.b.index(self.copied([value], block)[value]).signed()
 
     def value_of(self, form: Form, block: Value) -> Index:
         """In 64 bits, unless it is a number that can be added to any index. It saturates, with room to add some."""
@@ -297,6 +313,11 @@ class _Reblocker:
         def rule(op: Op, copies: Copies) -> Replacement:
             if op.result in self.taken.handed:
                 return b.value("tile.load", self.taken.handed[op.result], region)
+            if op.name == "tile.load" and (cuts := [x for x in self.read if x[0] in op.result.tile.axes]):
+                tile = loaded = b.copy_op(op, copies)[0]
+                for axis, count in cuts:
+                    tile = b.value("tile.mask", tile, count, axis=axis)
+                return b.follow(tile, loaded) if op.result in steps.active else tile
             if op in steps.bounding:
                 return copies[op.operands[0]]
             if op.name == "tile.valid" and op["axis"] in self.counts and op.operands[0] is steps.step:

@@ -18,6 +18,7 @@ from cutile.grammar.errors import TileError
 from cutile.grammar.nodes import Block, Op, Value, axes_of
 from cutile.grammar.types import SIZE_CLASSES, Access, Axis, TensorType, ValueType, binds
 from cutile.grammar.verifier import verify
+from cutile.lowering.analysis.integers import Form
 from cutile.lowering.analysis.ir import find, within
 from cutile.lowering.analysis.uses import inputs
 from cutile.lowering.transforms.canonicalize import canonicalize
@@ -31,6 +32,7 @@ class Space:
     def __init__(self, kernel: Op) -> None:
         self.kernel, self.axes = kernel, dict(axes_of(kernel))
         self.extents: dict[str, Extent] = {}
+        self.assumed: list[Form] | None = None  # sums of extents that are taken not to be negative, if any may be
         self.shared = {x: Value(_open(x.type), x.name) for x in kernel.body.arguments}
         self.access = {self.shared[x]: x.type.access for x in self.shared if isinstance(x.type, TensorType)}
         self.mutable = {x for x, access in self.access.items() if access == "update"}  # whose loads stay in place

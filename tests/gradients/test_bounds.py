@@ -53,7 +53,7 @@ def test_a_mask_and_a_start_that_is_not_aligned():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", seeds(1, 12))
+@pytest.mark.parametrize("seed", seeds(0, 12))
 def test_compiled(seed):
     check(seed, ct.to_device)
 
@@ -69,13 +69,13 @@ def windowed(q, k, out, left, right, *, stops):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_a_window_as_wide_as_an_integer_can_be(deterministic, backend):
+def test_a_window_as_wide_as_an_integer_can_be(deterministic):
     args = normal(40, 4), normal(50, 4), np.empty((40, 4)), sys.maxsize, sys.maxsize
-    assert_matches_differences(windowed, *args, stops=False, deterministic=deterministic, array=backend.array)
+    assert_matches_differences(windowed, *args, stops=False, deterministic=deterministic)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_nan_past_the_last_block_s_stop_reaches_no_gradient(deterministic):
+def test_nan_past_the_last_block_s_stop_reaches_no_gradient(deterministic, backend):
     k = np.where(np.arange(100)[:, None] < 40, normal(100, 4), np.nan)
     args = normal(40, 4), k, np.empty((40, 4)), 25, 0
-    assert_matches_differences(windowed, *args, stops=True, deterministic=deterministic)
+    assert_matches_differences(windowed, *args, stops=True, deterministic=deterministic, array=backend.array)

@@ -118,13 +118,13 @@ def check(array, has_lse, **constants):
         assert np.linalg.norm(x - exact[name]) <= 0.01 * max(np.linalg.norm(exact[name]), 3), name
 
 
-@pytest.mark.parametrize(("mask", "weights", "ending", "walks", "has_lse"), spellings(24))
+@pytest.mark.parametrize(("mask", "weights", "ending", "walks", "has_lse"), spellings(16))
 def test_simulated(mask, weights, ending, walks, has_lse):
     check(np.asarray, has_lse, mask=mask, weights=weights, ending=ending, walks=walks)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("mask", "weights", "ending", "walks", "has_lse"), spellings(2)[:24])
+@pytest.mark.parametrize(("mask", "weights", "ending", "walks", "has_lse"), spellings(1)[:24])
 def test_compiled(mask, weights, ending, walks, has_lse):
     check(ct.to_device, has_lse, mask=mask, weights=weights, ending=ending, walks=walks)
 

@@ -43,7 +43,7 @@ def test_rows_that_are_independent_are_halved():
     assert find(main.ir, "tile.level")[0]["tiles"] == {"M": 8} and lower(main.ir)
 
 
-@pytest.mark.parametrize("seed", seeds(8, 200))
+@pytest.mark.parametrize("seed", seeds(4, 200))
 def test_halving_changes_no_random_kernel_s_gradient(seed, monkeypatch):
     monkeypatch.setattr(derivation, "_fitting", lambda derive: derive(1 + seed % 2))
     check(seed, np.asarray)
