@@ -7,7 +7,7 @@ its two axes is walked.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from cutile.gradients.building import NestBuilder
@@ -163,13 +163,21 @@ class Bounds:
         return slope, count, Form(bound.form.constant, terms)
 
     def masks(
-        self, b: NestBuilder, step: Value, sizes: Mapping[str, int], value_of: Callable[[Form], Index]
+        self,
+        b: NestBuilder,
+        step: Value,
+        sizes: Mapping[str, int],
+        walked: Collection[str],
+        value_of: Callable[[Form], Index],
     ) -> Iterator[tuple[str, Value]]:
-        """The axis of each bound that follows, and where it holds in a step whose tiles have other `sizes`."""
+        """The axis of each bound that follows, and where it holds in a step whose tiles have other `sizes`.
+
+        A step that lies within one of the kernel's tiles has one limit. A block may yet be given another size.
+        """
         for bound, axis in self.following:
             (slope, count, rest), size = self.parts_of(bound, axis), self.steps.sizes[axis]
             places = b.indices(step, axis, sizes[axis])
-            start = b.index(places if size % sizes[axis] else b.start(step, axis)) // size * size
+            start = b.index(places if size % sizes[axis] or axis not in walked else b.start(step, axis)) // size * size
             limit = value_of(rest) + start * slope + (b.extent(axis) - start).min(size) * count
             edge, own = b.broadcast(limit.value, places.tile), b.index(b.indices(step, bound.axis, sizes[bound.axis]))
             yield bound.axis, (own < edge if bound.side else own >= edge).value

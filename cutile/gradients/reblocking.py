@@ -234,7 +234,7 @@ class _Reblocker:
         with b.enter(level) as (block,):
             b.location = steps.walk.location
             with b.walk(self.bounded(block, blocked, walked), walked) as step:
-                masks = [*self.taken.bounds.masks(b, step, self.sizes, lambda form: self.value_of(form, step))]
+                masks = [*self.taken.bounds.masks(b, step, self.sizes, walked, lambda x: self.value_of(x, step))]
                 copies = self.copied([term for place in places for term in self.taken.terms[place]], step, masks)
                 for place in places:
                     for term in self.taken.terms[place]:

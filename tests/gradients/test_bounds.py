@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import cutile as ct
+from cutile.gradients.tiling import retiled
+from cutile.kernels import Module
 from tests.gradients.differences import assert_matches_differences, normal
 from tests.test_random_kernels import seeds
 
@@ -79,3 +81,22 @@ def test_nan_past_the_last_block_s_stop_reaches_no_gradient(deterministic, backe
     k = np.where(np.arange(100)[:, None] < 40, normal(100, 4), np.nan)
     args = normal(40, 4), k, np.empty((40, 4)), 25, 0
     assert_matches_differences(windowed, *args, stops=True, deterministic=deterministic, array=backend.array)
+
+
+def test_a_product_s_blocks_may_be_given_other_tiles():
+    """As they are for each call, so that one may straddle two of the kernel's own."""
+
+    @ct.kernel(a=ct.read(Q, S), b=ct.read(S, D), c=ct.write(Q, D))
+    def staircase(a, b, c):
+        for block in ct.blocks({Q: 128, D: 64}):
+            acc = ct.zeros(block.shape(Q, D))
+            for step in block.walk({S: 64}, stop=block.end(Q)):
+                acc += ct.dot(a[step], b[step], over=S)
+            c[block] = acc
+
+    a, b = np.ones((300, 300), np.float16), np.ones((300, 64), np.float16)
+    gradient = staircase.gradient(a, b, b.copy(), wrt=["a"])
+    (name,) = gradient.kernels
+    gradient.kernels[name] = Module(retiled(gradient.kernels[name].ir, {"Q": 96}, ct.Schedule()))
+    seen = np.arange(300) // 128 <= np.arange(300)[:, None] // 128
+    np.testing.assert_array_equal(gradient(a, b, b.copy(), b)["a"], 64 * seen)
