@@ -100,17 +100,17 @@ class Derivation:
 
 def _fitting(derive: Callable[[int], Backward]) -> Backward:
     """The pass with the largest tiles that fit shared memory. If none do, the kernels that are too large lose speed."""
-    tried: list[Backward] = []
-    for halvings in range(_MOST_HALVINGS + 1):
-        made = derive(halvings)
-        if tried and _tiles(made) == _tiles(tried[-1]):
+    made = derive(0)
+    for halvings in itertools.count(1):
+        large = [kernel for kernel in made.kernels if not fits(kernel)]
+        if not large or halvings > _MOST_HALVINGS or _tiles(smaller := derive(halvings)) == _tiles(made):
             break
-        if all(map(fits, made.kernels)):
-            return made
-        tried.append(made)
-    for kernel, choice in itertools.product(tried[-1].kernels, ("rings", "overlap")):
-        kernel.attributes |= {} if fits(kernel) else {choice: False}
-    return tried[-1]
+        made = smaller
+    for kernel in large:
+        kernel.attributes["rings"] = False
+        if not fits(kernel):  # as products that overlap hold their operands together
+            kernel.attributes["overlap"] = False
+    return made
 
 
 def _tiles(backward: Backward) -> list[dict[str, int]]:

@@ -6,7 +6,7 @@ import math
 
 from cutile.grammar.errors import SharedMemoryError, TileError
 from cutile.grammar.nodes import Op, Value
-from cutile.lowering.analysis.ir import find, is_tile
+from cutile.lowering.analysis.ir import find, is_tile, made_by
 from cutile.lowering.pipeline import lower
 from cutile.lowering.target import HOPPER
 
@@ -25,16 +25,16 @@ def _most_bytes(kernel: Op) -> int:
     """What is loaded or multiplied, and the largest other tile. Only 16-bit operands serve two products as they lie."""
     dots = find(kernel, "tile.dot")
     held = {(x, x.dtype.size == 2 or op): x for op in dots for x in op.operands[:2]}
-    multiplied = {y for x in held.values() for y in _masked(x)}
+    multiplied = {y for x in held.values() for y in _originals(x)}
     loaded = [op.result for op in find(kernel, "tile.load") if dots and op.result not in multiplied]
     tiles = [x for op in kernel.body.walk() for x in op.results if is_tile(x.type)]
     return sum(map(_padded_bytes, [*held.values(), *loaded])) + max(map(_padded_bytes, tiles), default=0)
 
 
-def _masked(value: Value) -> list[Value]:
+def _originals(value: Value) -> list[Value]:
     """A tile, and those that it is a masked or renamed copy of."""
-    is_copy = value.source and value.source.name in ("tile.mask", "tile.rename")
-    return [value, *(_masked(value.source.operands[0]) if value.source and is_copy else ())]
+    op = made_by(value, "tile.mask", "tile.rename")
+    return [value, *(_originals(op.operands[0]) if op else ())]
 
 
 def _padded_bytes(value: Value) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cutile.gradients.building import Copies, NestBuilder
@@ -32,7 +32,7 @@ class Site:
     op: Op
     copies: Copies
     wanted: Sequence[int]  # the positions of the operands that need a gradient
-    singular: Singularities = field(default_factory=Singularities)
+    singular: Singularities
 
     @property
     def is_steep(self) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from cutile.gradients.flow import dependences
 from cutile.gradients.shifts import EXPONENTIALS
@@ -29,12 +29,12 @@ _FINITE = (*_BOUNDED_BELOW, "tile.dot", "tile.load")
 class Singularities:
     """The values that may be `vanishing` or `infinite`, and those that are `steep`: their gradient may be infinite."""
 
-    vanishing: set[Value] = field(default_factory=set)
-    infinite: set[Value] = field(default_factory=set)
-    steep: set[Value] = field(default_factory=set)
+    vanishing: set[Value]
+    infinite: set[Value]
+    steep: set[Value]
 
 
-def singularities(nest: Op, steep: Iterable[Value] = ()) -> Singularities:
+def singularities(nest: Op, steep: Iterable[Value]) -> Singularities:
     """Some of the tensors that the nest stores to may be known to be `steep`."""
     earlier, later = dependences(nest, of_values=True)
     results = [x for op in within(nest) for x in op.results if x in earlier or x in later]
